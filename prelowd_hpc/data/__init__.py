@@ -1,0 +1,1 @@
+"""Datasets as HDF5 shards with a manifest: writing, verifying, reading and generating them."""

@@ -1,0 +1,90 @@
+"""One shard: a run of trajectories in an HDF5 file, with a CRC for each, so that every read is checked."""
+
+import contextlib
+import hashlib
+import math
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from prelowd_hpc.errors import DamagedError, check_format
+from prelowd_hpc.workspace.files import atomic
+
+FORMAT_VERSION = 1
+_MAX_BYTES = 64 * 2**20
+
+Trajectories = NDArray[np.float32]
+
+
+def split(samples: int, shape: Sequence[int]) -> list[range]:
+    """The trajectories of each shard. The split depends on the dataset alone, never on the number of ranks."""
+    size = max(1, min(_MAX_BYTES // (4 * math.prod(shape)), math.ceil(samples / 8)))
+    return [range(start, min(start + size, samples)) for start in range(0, samples, size)]
+
+
+def file_name(number: int) -> str:
+    return f"shard-{number:05}.h5"
+
+
+def write(path: Path, indices: range, shape: Sequence[int], trajectories: Iterable[Trajectories]) -> None:
+    """Stream trajectories of `shape`, (snapshots, channels, *grid), into a new shard."""
+    # HDF5's locks fail on many network file systems, and a shard has one writer.
+    with atomic(path) as temporary, h5py.File(temporary, "w", locking=False, libver=("v110", "v110")) as file:
+        file.attrs.update(format_version=FORMAT_VERSION, first=indices.start)
+        u = file.create_dataset("u", (len(indices), *shape), dtype="<f4", track_times=False)
+        sums = []
+        for row, values in zip(range(len(indices)), trajectories, strict=True):
+            values = np.ascontiguousarray(values, dtype="<f4")
+            u[row] = values
+            sums.append(zlib.crc32(values.data))
+        file.create_dataset("crc32", data=np.array(sums, dtype="<u4"), track_times=False)
+
+
+def read(path: Path, first: int, rows: Iterable[int]) -> Iterator[Trajectories]:
+    """Yield these rows of the shard that starts at trajectory `first`."""
+    with _open(path) as file:
+        check_format(int(file.attrs["format_version"]), FORMAT_VERSION, path)
+        if file.attrs["first"] != first:
+            raise DamagedError(f"{path} is damaged: it holds another part of the dataset.")
+        u, sums = file["u"], file["crc32"][:]
+        for row in rows:
+            values = u[row]
+            if zlib.crc32(values.data) != sums[row]:
+                raise DamagedError(f"{path} is damaged: trajectory {first + row} does not match its checksum.")
+            yield values
+
+
+def is_whole(path: Path, indices: range) -> bool:
+    try:
+        return path.exists() and sum(1 for _ in read(path, indices.start, range(len(indices)))) == len(indices)
+    except DamagedError:
+        return False
+
+
+def describe(path: Path, indices: range) -> dict[str, Any]:
+    """The shard's entry in the manifest."""
+    return {"file": path.name, "first": indices.start, "count": len(indices), "sha256": sha256(path)}
+
+
+def sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+@contextlib.contextmanager
+def _open(path: Path) -> Iterator[h5py.File]:
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            yield file
+    except (OSError, KeyError, IndexError, RuntimeError) as error:
+        if getattr(error, "errno", None):  # the file system's trouble says nothing about the file
+            raise
+        raise DamagedError(f"{path} is damaged: {error}") from error

@@ -1,0 +1,67 @@
+"""The truncated Fourier transform of one axis as real matrices."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from prelowd_hpc.errors import InputError
+
+
+class Basis(NamedTuple):
+    """Coefficients are ordered (mode, real or imaginary part) and scaled like means, which suits half precision."""
+
+    analysis: Tensor  # (2 * modes, points)
+    synthesis: Tensor  # (points, 2 * modes)
+
+
+def make_basis(points: int, modes: int, like: Tensor) -> Basis:
+    """The first `modes` rows of `rfft` and columns of `irfft`, with the type and device of `like`."""
+    if modes > points // 2 + 1:
+        raise InputError(
+            f"The model has {modes} modes, but an axis of {points} points holds at most {points // 2 + 1}. "
+            f"Use a grid of at least {2 * modes - 2} points on every axis."
+        )
+    mode = torch.arange(modes, device=like.device)[:, None]
+    angle = (mode * torch.arange(points, device=like.device) % points).double() * (2 * math.pi / points)
+    paired = (mode > 0) & (2 * mode != points)  # modes 0 and Nyquist are their own conjugates
+    waves = torch.stack([angle.cos(), -angle.sin() * paired], dim=1)
+    synthesis = (waves * (1 + paired[:, :, None])).flatten(0, 1).T.contiguous()
+    return Basis((waves.flatten(0, 1) / points).to(like.dtype), synthesis.to(like.dtype))
+
+
+def make_bases(grid: Sequence[int], modes: int, like: Tensor) -> tuple[Basis, ...]:
+    return tuple(make_basis(points, modes, like) for points in grid)
+
+
+class _MixingBlocks(torch.autograd.Function):
+    """Autograd's own backward pass through these views would copy the blocks several times."""
+
+    @staticmethod
+    def forward(weight: Tensor) -> Tensor:
+        inputs, outputs, modes, _ = weight.shape
+        real, imaginary = weight.reshape(inputs * outputs, -1).T.contiguous().view(modes, 2, inputs, outputs).unbind(1)
+        blocks = weight.new_empty(modes, 2, inputs, 2, outputs)
+        blocks[:, 0, :, 0] = real
+        blocks[:, 0, :, 1] = imaginary
+        blocks[:, 1, :, 0] = -imaginary
+        blocks[:, 1, :, 1] = real
+        return blocks.view(modes, 2 * inputs, 2 * outputs)
+
+    @staticmethod
+    def setup_context(ctx: object, inputs: object, output: object) -> None:
+        """The map is linear, so there is nothing to save."""
+
+    @staticmethod
+    def backward(ctx: object, gradient: Tensor) -> Tensor:
+        modes, inputs, outputs = gradient.shape[0], gradient.shape[1] // 2, gradient.shape[2] // 2
+        parts = gradient.reshape(modes, 2, inputs, 2, outputs)
+        planes = torch.stack([parts[:, 0, :, 0] + parts[:, 1, :, 1], parts[:, 0, :, 1] - parts[:, 1, :, 0]], dim=1)
+        return planes.view(2 * modes, -1).T.contiguous().view(inputs, outputs, modes, 2)
+
+
+def mixing_blocks(weight: Tensor) -> Tensor:
+    """Complex (in, out, modes, 2) weights as one real [[Re, Im], [-Im, Re]] matrix per mode."""
+    return _MixingBlocks.apply(weight)

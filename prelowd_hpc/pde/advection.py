@@ -1,0 +1,11 @@
+"""Advection along the diagonal, u_t + beta * sum_d u_{x_d} = 0, by its exact solution u0(x - beta t)."""
+
+import numpy as np
+
+from prelowd_hpc.pde.problem import Array, Field, Problem, cell_centres
+
+
+def solve(initial: Field, problem: Problem) -> Array:
+    axes = cell_centres(problem.grid)
+    shifts = problem.coefficient * problem.dt * np.arange(problem.snapshots)
+    return np.stack([initial([(x - shift) % 1 for x in axes]) for shift in shifts])

@@ -1,0 +1,1 @@
+"""What to compute and where: study files, site profiles, and the tasks that a study expands to."""

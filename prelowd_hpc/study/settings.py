@@ -1,0 +1,122 @@
+"""Frozen, validated settings, and the messages that bad ones get."""
+
+import difflib
+import re
+from collections.abc import Iterable
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from prelowd_hpc.errors import InputError
+from prelowd_hpc.study.yaml_file import Document, Key
+
+T = TypeVar("T")
+S = TypeVar("S", bound="Settings")
+
+_DECIMAL_COMMA = "Write decimals with a point, as in 0.001, and thousands with no separator."
+
+
+class Conflict(ValueError):
+    """A complete message about the given keys, which are relative to the section that raises it."""
+
+    def __init__(self, message: str, *keys: str | Key) -> None:
+        super().__init__(message)
+        self.keys: list[Key] = [tuple(key.split(".")) if isinstance(key, str) else key for key in keys]
+
+
+def nearest(word: str, valid: Iterable[str]) -> str:
+    """The way out of a misspelling."""
+    names = list(valid)
+    close = difflib.get_close_matches(word.lower(), names, n=1)
+    return (f"Did you mean {close[0]!r}? " if close else "") + f"Valid: {', '.join(names)}."
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        for key in values.keys() - cls.model_fields.keys():
+            hint = _DECIMAL_COMMA if key.isdigit() else nearest(key, cls.model_fields)
+            raise Conflict(f"unknown key {key!r}.\n{hint}", (key,))
+        return {key: value for key, value in values.items() if value is not None}
+
+
+def one_of(*names: str) -> BeforeValidator:
+    """Accept these words in any letter case."""
+
+    def match(value: Any) -> str:
+        for name in names:
+            if str(value).strip().lower() == name.lower():
+                return name
+        raise ValueError(nearest(str(value), names))
+
+    return BeforeValidator(match)
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"\s*[-+]?\d+(,\d+)+\s*", value):
+        raise ValueError(_DECIMAL_COMMA)
+    return value
+
+
+def _whole(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d{1,2}", value):
+        return float(value)
+    return _number(value)
+
+
+def as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _filled_list(value: Any) -> Any:
+    items = as_list(value)
+    if not items:
+        raise ValueError("Give at least one value.")
+    # In brackets YAML reads 0,001 as two items.
+    if any(isinstance(item, str) and re.fullmatch(r"0\d+", item) for item in items[1:]):
+        raise ValueError(_DECIMAL_COMMA)
+    return items
+
+
+Real = Annotated[float, BeforeValidator(_number)]
+Positive = Annotated[Real, Field(gt=0)]
+Whole = Annotated[int, Field(ge=0, le=10**9), BeforeValidator(_whole)]
+Count = Annotated[int, Field(ge=1, le=10**9), BeforeValidator(_whole)]
+# One value or several, in any order and with repeats.
+SetOf = Annotated[tuple[T, ...], BeforeValidator(_filled_list), AfterValidator(lambda items: tuple(sorted(set(items))))]
+
+
+def inherit(values: Any, section: str, base: str) -> Any:
+    """Fill `section` with the keys of `base` that it does not set itself."""
+    if not isinstance(values, dict):
+        return values
+    parent, own = values.get(base) or {}, values.get(section) or {}
+    if isinstance(parent, Settings):
+        parent = parent.model_dump()
+    if isinstance(parent, dict) and isinstance(own, dict):
+        return values | {section: parent | {key: value for key, value in own.items() if value is not None}}
+    return values
+
+
+def validate(schema: type[S], document: Document) -> S:
+    """Build the settings, or raise an InputError that names the first mistake and where it was typed."""
+    try:
+        return schema.model_validate(document.values)
+    except ValidationError as errors:
+        error = errors.errors()[0]
+    key, cause = tuple(error["loc"]), error.get("ctx", {}).get("error")
+    name = ".".join(part for part in key if isinstance(part, str))
+    if isinstance(cause, Conflict):
+        place = document.place(*[key + part for part in cause.keys])
+        raise InputError(f"{place}: {f'in {name}, ' if name else ''}{cause}")
+    if error["type"] == "missing":
+        raise InputError(f"{document.place(key)}: {name} is missing. Add it; `prelowd init paper` writes an example.")
+    if error["type"] == "model_type":
+        cause = "It is a section: give it keys, as in {key: value}."
+    advice = str(cause or error["msg"].replace("Input should", "It should") + ".")
+    raise InputError(f"{document.place(key)}: {name} is {str(error['input'])[:80]!r}.\n{advice}")

@@ -1,0 +1,1 @@
+"""One run: its data order, steps, schedule, checkpoints, evaluation and result. Nothing here knows of Slurm."""

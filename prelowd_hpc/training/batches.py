@@ -1,0 +1,34 @@
+"""Which trajectories a run trains on, and the order of their pairs. Both follow from its seed alone."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_SUBSET, _ORDER = 1, 2  # separate random streams of one seed
+
+
+def training_indices(total: int, validation: int, samples: int, seed: int) -> list[int]:
+    """The start of one permutation of the trajectories after the validation ones, so that subsets are nested."""
+    order = np.random.default_rng([_SUBSET, seed]).permutation(total - validation)
+    return (validation + order[:samples]).tolist()
+
+
+def batches(trajectories: Tensor, batch_size: int, seed: int, skip: int = 0) -> Iterator[tuple[Tensor, Tensor]]:
+    """Endless (inputs, targets) from (samples, snapshots, channels, *grid), less the first `skip` batches."""
+    snapshots = trajectories.flatten(0, 1)
+    for rows in itertools.islice(_rows(trajectories, batch_size, seed), skip, None):
+        yield snapshots[rows], snapshots[rows + 1]
+
+
+def _rows(trajectories: Tensor, batch_size: int, seed: int) -> Iterator[Tensor]:
+    samples, snapshots = trajectories.shape[:2]
+    inputs = np.arange(samples * snapshots).reshape(samples, snapshots)[:, :-1].ravel()
+    rng = np.random.default_rng([_ORDER, seed])
+    while True:
+        # Short epochs go to the device many at a time: each copy makes the host wait.
+        epochs = np.stack([rng.permutation(inputs) for _ in range(1 + 8192 // len(inputs))])
+        for epoch in torch.from_numpy(epochs).to(trajectories.device):
+            yield from epoch.split(batch_size)

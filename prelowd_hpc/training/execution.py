@@ -1,0 +1,95 @@
+"""How a run executes: device, precision, compilation, and the size of the pieces that a batch is cut into."""
+
+import contextlib
+import ctypes
+import math
+import platform
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from prelowd_hpc.errors import InputError
+from prelowd_hpc.study.schema import Training
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+# On a CPU, compiling pays only in a run of at least this many operations; see docs/performance.md.
+_FLOPS_WORTH_COMPILING = 1e14
+
+
+@dataclass(frozen=True)
+class Execution:
+    device: torch.device
+    precision: str
+    compile: bool
+    may_fall_back: bool  # from compiled to eager
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def choose(training: Training, flops: float, device: torch.device) -> Execution:
+    """Resolve `auto` from the settings and the hardware alone, so that a run repeats exactly."""
+    on_gpu = device.type == "cuda"
+    precision = training.precision
+    if precision == "auto":
+        precision = "fp16" if on_gpu else "bf16" if has_bf16_units(device) else "fp32"
+    elif precision == "bf16" and on_gpu and not has_bf16_units(device):
+        raise InputError(f"{device_name(device)} has no bf16. Set training.precision to fp16 or auto.")
+    if training.compile == "auto":
+        return Execution(device, precision, on_gpu or flops > _FLOPS_WORTH_COMPILING, may_fall_back=True)
+    return Execution(device, precision, training.compile, may_fall_back=False)
+
+
+def has_bf16_units(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(_cpu_fact("flags").split())
+
+
+def device_name(device: torch.device) -> str:
+    return (
+        torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu_fact("model name") or platform.machine()
+    )
+
+
+def _cpu_fact(name: str) -> str:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        return next((line.partition(":")[2].strip() for line in lines if line.startswith(name)), "")
+    return ""
+
+
+def piece_size(width: int, grid: Sequence[int], device: torch.device) -> int:
+    """Samples to take at once: on a CPU as many as keep a layer in cache, on a GPU as many as keep it busy."""
+    values = 2**26 if device.type == "cuda" else 2**19 * max(2, torch.get_num_threads())
+    return 2 ** max(0, int(math.log2(values / (width * math.prod(grid)))))
+
+
+@contextlib.contextmanager
+def exact_float32() -> Iterator[None]:
+    """Whatever the process had set before, float32 is the default type and its products are not rounded to TF32."""
+    precision, dtype = torch.get_float32_matmul_precision(), torch.get_default_dtype()
+    torch.set_float32_matmul_precision("highest")
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.enable_grad():
+            yield
+    finally:
+        torch.set_float32_matmul_precision(precision)
+        torch.set_default_dtype(dtype)
+
+
+def prepare_process(threads: int) -> None:
+    """Set up a process that does nothing but train."""
+    torch.set_num_threads(threads)
+    # glibc hands freed blocks back to the system, and every step would fault their pages in again.
+    with contextlib.suppress(AttributeError, OSError):
+        libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
+        libc.mallopt(mmap_threshold, 32 * 2**20)
+        libc.mallopt(trim_threshold, 2**30)

@@ -1,0 +1,44 @@
+"""The plateau schedule, kept in tensors on the device so that a step never waits for its loss."""
+
+import torch
+from torch import Tensor
+
+from prelowd_hpc.study.schema import Training
+
+_WINDOW = 10
+_FACTOR = 0.2
+_THRESHOLD = 1e-4
+_SMALLEST_DROP = 1e-8  # ReduceLROnPlateau's `eps`
+_STALLED = 1e-4
+
+
+class Plateau:
+    """ReduceLROnPlateau's rule on the mean of the last ten losses.
+
+    With `stop_when_stalled` a stalled rate becomes 0, at which AdamW changes nothing. So the weights are the same
+    however many steps later the host looks and stops.
+    """
+
+    def __init__(self, training: Training, device: torch.device) -> None:
+        self.training = training
+        self.rate = torch.tensor(training.learning_rate, dtype=torch.float64, device=device)
+        self.best = torch.full_like(self.rate, torch.inf)
+        self.waited = torch.zeros_like(self.rate)
+
+    def state(self) -> dict[str, Tensor]:
+        return {"rate": self.rate, "best": self.best, "waited": self.waited}
+
+    def update(self, losses: Tensor) -> None:
+        """Set the rate of the next step from the losses of all steps so far."""
+        recent = losses[-_WINDOW:].double().mean()
+        improved = recent < self.best * (1 - _THRESHOLD)
+        self.best.copy_(torch.where(improved, recent, self.best))
+        self.waited.add_(1).masked_fill_(improved, 0)
+        due = self.waited > self.training.patience
+        self.waited.masked_fill_(due, 0)
+        lowered = self.rate * _FACTOR
+        if self.training.stop_when_stalled:
+            lowered.masked_fill_(lowered < self.training.learning_rate * _STALLED, 0)
+        else:
+            due &= self.rate - lowered > _SMALLEST_DROP
+        self.rate.copy_(torch.where(due, lowered, self.rate))

@@ -1,0 +1,27 @@
+"""Which code this is: the release, and a digest that also tells edited copies of one release apart."""
+
+import functools
+import hashlib
+from pathlib import Path
+
+__version__ = "0.1.0"
+
+PACKAGE = Path(__file__).resolve().parent
+_NUMERICAL = ("pde", "data", "models", "training")
+
+
+def source_files() -> list[Path]:
+    return sorted(PACKAGE.rglob("*.py"))
+
+
+def digest_of(files: list[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in files:
+        digest.update(f"{path.relative_to(PACKAGE)}\0".encode() + path.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+@functools.cache
+def numerical_code() -> str:
+    """A digest of the source files that compute data and results."""
+    return digest_of([path for path in source_files() if path.relative_to(PACKAGE).parts[0] in _NUMERICAL])

@@ -1,0 +1,167 @@
+"""One worker per task, without locks.
+
+A task's folder holds one file per attempt. To claim the task is to create the next attempt's file, which only one
+process can do, and may be tried only when the last attempt is over. An owner that finds a later file has lost the task.
+"""
+
+import contextlib
+import functools
+import os
+import re
+import socket
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import psutil
+
+from prelowd_hpc.errors import DamagedError, PrelowdError
+from prelowd_hpc.workspace.causes import Cause, Ending
+from prelowd_hpc.workspace.files import names_in, read_record, write_record
+
+HEARTBEAT_SECONDS = 15
+SILENCE_SECONDS = 180  # covers NFS attribute caches, which last up to a minute
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """The Slurm job that an attempt ran in."""
+
+    job_name: str
+    job_id: str
+    minutes: int
+    memory_gb: float
+
+
+@dataclass(frozen=True)
+class Attempt:
+    path: Path
+    host: str = ""
+    pid: int = 0
+    process_start: float = 0
+    started: float = 0
+    allocation: Allocation | None = None
+    ending: Ending | None = None
+
+    @property
+    def number(self) -> int:
+        return int(self.path.stem.rpartition("-")[2])
+
+    @property
+    def on_this_host(self) -> bool:
+        return self.host == _host()
+
+    def is_alive(self) -> bool:
+        if self.ending:
+            return False
+        if not self.on_this_host:
+            return time.time() - self.path.stat().st_mtime < SILENCE_SECONDS
+        try:
+            process = psutil.Process(self.pid)
+            return abs(process.create_time() - self.process_start) < 5 and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            return False
+
+    def write(self, *, exclusive: bool = False) -> None:
+        values = asdict(self)
+        del values["path"]
+        write_record(self.path, values, exclusive=exclusive)
+
+
+def read_attempts(folder: Path, names: Iterable[str] | None = None) -> list[Attempt]:
+    """Oldest first. `names` saves listing the folder again."""
+    listed = names_in(folder) if names is None else names
+    attempts = [_read(folder / name) for name in listed if re.fullmatch(r"attempt-\d+\.json", name)]
+    return sorted(attempts, key=lambda attempt: attempt.number)
+
+
+def _read(path: Path) -> Attempt:
+    try:
+        values = read_record(path)
+    except DamagedError as error:
+        return Attempt(path, ending=Ending(Cause.DAMAGED, str(error)))
+    if allocation := values["allocation"]:
+        values["allocation"] = Allocation(**allocation)
+    if ending := values["ending"]:
+        values["ending"] = Ending(Cause(ending[0]), ending[1])
+    return Attempt(path, **values)
+
+
+class Claim:
+    """A held attempt. A thread touches its file, to tell other hosts that the owner lives."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self.attempt = attempt
+        self._over = threading.Event()
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    def _beat(self) -> None:
+        while not self._over.wait(HEARTBEAT_SECONDS):
+            with contextlib.suppress(OSError):
+                os.utime(self.attempt.path)
+
+    def is_lost(self) -> bool:
+        return _path(self.attempt.path.parent, self.attempt.number + 1).exists()
+
+    def end(self, ending: Ending) -> None:
+        self._over.set()
+        # On a full disk the attempt stays open, and is found to be over once this process has gone.
+        with contextlib.suppress(OSError):
+            replace(self.attempt, ending=ending).write()
+
+
+def claim(folder: Path, allocation: Allocation | None = None) -> Claim | None:
+    """Take the task, or return None if another process has it."""
+    attempts = read_attempts(folder)
+    if attempts and attempts[-1].is_alive():
+        # A requeued job takes over from its earlier self, which may live on in a node that Slurm has given up.
+        requeued = allocation is not None and attempts[-1].allocation == allocation
+        if not requeued:
+            return None
+    path = _path(folder, attempts[-1].number + 1 if attempts else 1)
+    attempt = Attempt(path, _host(), os.getpid(), psutil.Process().create_time(), time.time(), allocation)
+    try:
+        attempt.write(exclusive=True)
+    except FileExistsError:
+        return None
+    return Claim(attempt)
+
+
+def record_ending(folder: Path, last: Attempt | None, allocation: Allocation | None, ending: Ending) -> None:
+    """Write down how a dead attempt ended, or how a job ended that never reached the task."""
+    if last and last.allocation == allocation:
+        replace(last, ending=ending).write()
+        return
+    with contextlib.suppress(FileExistsError):
+        path = _path(folder, last.number + 1 if last else 1)
+        Attempt(path, started=time.time(), allocation=allocation, ending=ending).write(exclusive=True)
+
+
+@contextlib.contextmanager
+def exclusively(folder: Path, what: str, patience: float = 600) -> Iterator[None]:
+    """Wait until no other process is inside a block like this one on `folder`."""
+    deadline = time.monotonic() + patience
+    while not (held := claim(folder)):
+        if time.monotonic() > deadline:
+            owner = read_attempts(folder)[-1]
+            raise PrelowdError(f"Process {owner.pid} on {owner.host} is still {what}. Try again when it has ended.")
+        time.sleep(0.2)
+    try:
+        yield
+    finally:
+        held.end(Ending(Cause.DONE))
+
+
+def _path(folder: Path, number: int) -> Path:
+    return folder / f"attempt-{number:03}.json"
+
+
+@functools.cache
+def _host() -> str:
+    """A name under which process ids compare. Containers may share a host name and not their process ids."""
+    try:
+        return f"{socket.gethostname()}/{os.stat('/proc/self/ns/pid').st_ino}"
+    except OSError:
+        return socket.gethostname()

@@ -1,0 +1,103 @@
+"""Where everything of a study lies, and what its workspace remembers."""
+
+import re
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from prelowd_hpc.errors import InputError
+from prelowd_hpc.study.loading import dump, load_site, load_study
+from prelowd_hpc.study.schema import Study
+from prelowd_hpc.study.selection import with_inputs
+from prelowd_hpc.study.site import Site
+from prelowd_hpc.study.tasks import Task, expand, short_hash
+from prelowd_hpc.workspace.files import read_record, write_record, write_text
+
+MANIFEST = "manifest.json"
+RESULT = "result.json"
+MODEL = "model.safetensors"
+CHECKPOINT = "checkpoint.safetensors"
+SCORING = "checkpoint-evaluation.json"
+HISTORY = "history.npz"
+EXAMPLE = "example.npz"
+LOG = "log.txt"
+
+_NUMERICAL_SECTIONS = ("data", "source", "target", "model", "training", "pretraining")
+
+
+class Workspace:
+    """A study and its folder. Making one writes nothing."""
+
+    def __init__(self, study: Study, root: str | Path | None = None) -> None:
+        if root is None:
+            root = Path("runs", re.sub(r"[^\w.-]+", "-", study.name).strip(".-")[:100] or "study")
+        self.study = study
+        self.root = Path(root).expanduser().resolve()
+        self._folders: dict[str, Path] = {}
+
+    @classmethod
+    def open(cls, root: str | Path) -> "Workspace":
+        path = Path(root).expanduser() / "study.yaml"
+        if not path.is_file():
+            hint = f"Did you mean runs/{root}?" if Path("runs", root, "study.yaml").is_file() else ""
+            hint = hint or "Give the folder that `prelowd run` or `submit` made, by default runs/<name>."
+            raise InputError(f"{root} is not a workspace: it has no study.yaml. {hint}")
+        return cls(load_study(path), root)
+
+    @cached_property
+    def tasks(self) -> list[Task]:
+        return expand(self.study)
+
+    def folder(self, task: Task) -> Path:
+        """Data and pretrainings go to the store, unless the workspace held them before it had one."""
+        if task.id not in self._folders:
+            kind = "data" if task.stage == "generate" else "tasks"
+            folder = self.root.joinpath(kind, task.id)
+            if self.study.store and task.stage != "finetune" and not folder.exists():
+                folder = Path(self.study.store, kind, task.id)
+            self._folders[task.id] = folder
+        return self._folders[task.id]
+
+    def check_compatible(self, *, replace: bool = False) -> None:
+        """Refuse a study whose numbers would differ from those of the study that is here already."""
+        if self.root.exists() and not self.root.is_dir():
+            raise InputError(f"{self.root} is a file. Give --out a folder.")
+        if replace or not (self.root / "study.yaml").exists():
+            return
+        if changes := list(_differences(Workspace.open(self.root).study, self.study)):
+            raise InputError(
+                f"{self.root} holds a study with other settings:\n  " + "\n  ".join(changes) + "\n"
+                "Use --out for another folder, or --replace to change this one's study; that deletes nothing."
+            )
+
+    def remember(self, tasks: Iterable[Task]) -> None:
+        """Store the study, and add these tasks to what has been asked for."""
+        path, text = self.root / "study.yaml", dump(self.study)
+        old = path.read_text(encoding="utf-8") if path.exists() else None
+        if old != text:
+            if old:
+                write_text(self.root / "earlier" / f"study-{short_hash(old)}.yaml", old)
+            write_text(path, text)
+        # One file per request: two commands at once cannot lose each other's.
+        ids = sorted(task.id for task in tasks)
+        if not (request := self.root / "requests" / f"{short_hash(ids)}.json").exists():
+            write_record(request, {"tasks": ids})
+
+    def asked(self) -> list[Task]:
+        requests = self.root.glob("requests/*.json")
+        return with_inputs(self.tasks, (name for path in requests for name in read_record(path)["tasks"]))
+
+    def remember_site(self, site: Site) -> None:
+        write_text(self.root / "site.yaml", dump(site))
+
+    def site(self) -> Site | None:
+        return load_site(self.root / "site.yaml") if (self.root / "site.yaml").exists() else None
+
+
+def _differences(old: Study, new: Study) -> Iterator[str]:
+    for section in _NUMERICAL_SECTIONS:
+        before: dict[str, Any] = getattr(old, section).model_dump(exclude={"compile"})
+        for key, value in before.items():
+            if (now := getattr(getattr(new, section), key)) != value:
+                yield f"{section}.{key}: {value} there, {now} now"

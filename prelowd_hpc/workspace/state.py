@@ -1,0 +1,70 @@
+"""What a task's own files say about it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from prelowd_hpc.errors import DamagedError
+from prelowd_hpc.study.tasks import Generation, Run, Task
+from prelowd_hpc.workspace.claims import Attempt, read_attempts
+from prelowd_hpc.workspace.files import names_in, read_record
+from prelowd_hpc.workspace.layout import MANIFEST, MODEL, RESULT, Workspace
+
+
+@dataclass
+class Stored:
+    """One look at a task's folder."""
+
+    task: Task
+    folder: Path
+    names: list[str]
+    record: dict[str, Any] | None = None  # the result or the manifest
+    damage: str | None = None
+
+    @property
+    def finished(self) -> bool:
+        """Whether the task's numbers are all there."""
+        if self.record is None:
+            return False
+        if isinstance(self.task, Generation):
+            return {shard["file"] for shard in self.record["shards"]} <= set(self.names)
+        return str(self.task.rollout) in self.record["errors"]
+
+    @property
+    def usable(self) -> bool:
+        """Whether it is finished, and still holds what other tasks start from."""
+        return self.finished and (self.task.stage != "pretrain" or MODEL in self.names)
+
+    @property
+    def inputs(self) -> tuple[Task, ...]:
+        """What must be usable before the task can go on. A trained model needs only data, to be scored."""
+        return (self.task.data,) if isinstance(self.task, Run) and MODEL in self.names else self.task.inputs
+
+    @cached_property
+    def attempts(self) -> list[Attempt]:
+        return read_attempts(self.folder, self.names)
+
+    @property
+    def attempt_count(self) -> int:
+        return sum(name.startswith("attempt-") for name in self.names)
+
+    @property
+    def last(self) -> Attempt | None:
+        return self.attempts[-1] if self.attempts else None
+
+
+def look(workspace: Workspace, task: Task) -> Stored:
+    folder = workspace.folder(task)
+    stored = Stored(task, folder, names_in(folder))
+    name = MANIFEST if isinstance(task, Generation) else RESULT
+    if name in stored.names:
+        try:
+            stored.record = read_record(folder / name)
+            if stored.record["id"] != task.id:
+                raise DamagedError(f"{folder / name} belongs to another task, {stored.record['id']}.")
+        except DamagedError as error:
+            stored.record, stored.damage = None, str(error)
+        except FileNotFoundError:
+            pass
+    return stored

@@ -1,0 +1,80 @@
+"""Measure what bf16, fp16 and stop_when_stalled do to the final error.
+
+    python scripts/measure_precision.py WORK_DIR
+
+Start it once per core: the copies share the runs, and a stopped one continues. It rewrites the tables in
+results/precision/. A CPU without half-precision units multiplies those types about 30 times slower, so there the
+products are computed as such units do: operands and result in half precision, the sum in float32.
+"""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from prelowd_hpc.data.generate import generate
+from prelowd_hpc.data.world import World
+from prelowd_hpc.models import products
+from prelowd_hpc.study.loading import load_study
+from prelowd_hpc.study.selection import select
+from prelowd_hpc.study.tasks import Generation, Task
+from prelowd_hpc.training.execution import prepare_process
+from prelowd_hpc.training.run import execute
+from prelowd_hpc.workspace.causes import Cause, Ending
+from prelowd_hpc.workspace.claims import claim
+from prelowd_hpc.workspace.layout import Workspace
+from prelowd_hpc.workspace.state import look
+
+RESULTS = Path(__file__).resolve().parents[1] / "results" / "precision"
+VARIANTS: dict[str, tuple[list[str], list[str]]] = {  # name: (--set, --only)
+    "fp32": ([], []),
+    "bf16": (["training.precision=bf16"], []),
+    "fp16": (["training.precision=fp16"], []),
+    "fp32, all 5,000 steps": (["training.stop_when_stalled=false"], ["pde=diffusion"]),
+}
+
+
+def summed_in_float32(product: Callable[..., Tensor], activations: int) -> Callable[..., Tensor]:
+    def emulated(*operands: Tensor) -> Tensor:
+        dtype = operands[activations].dtype
+        return product(*(operand.to(dtype).float() for operand in operands)).to(dtype)
+
+    return emulated
+
+
+def run_if_free(workspace: Workspace, task: Task) -> None:
+    ready = not look(workspace, task).finished and all(look(workspace, parent).usable for parent in task.inputs)
+    if ready and (held := claim(workspace.folder(task))):
+        if isinstance(task, Generation):
+            generate(task, workspace.folder(task), World(), lambda share: True)
+        else:
+            execute(workspace, task)
+        held.end(Ending(Cause.DONE))
+
+
+def main(root: Path) -> None:
+    prepare_process(threads=1)
+    if not torch.cuda.is_available():
+        for name, activations in {"pointwise": 0, "along_axis": 1, "per_mode": 0}.items():
+            setattr(products, name, summed_in_float32(getattr(products, name), activations))
+    rows = []
+    for variant, (overrides, only) in VARIANTS.items():
+        workspace = Workspace(load_study(RESULTS / "study.yaml", overrides), root)
+        tasks = select(workspace.tasks, only)
+        for task in 2 * tasks:  # the second pass takes those whose inputs another copy was still making
+            run_if_free(workspace, task)
+        for task in tasks:
+            if task.stage == "finetune" and (result := look(workspace, task).record):
+                errors = {f"rollout_{length}": entry["error_percent"] for length, entry in result["errors"].items()}
+                rows.append({"variant": variant, **task.coordinates, "steps": result["steps"], **errors})
+    frame = pd.DataFrame(rows)
+    frame.to_csv(RESULTS / "runs.csv", index=False, float_format="%.5g")
+    summary = frame.groupby(["pde", "config", "variant"], sort=False)[["rollout_1", "rollout_5", "steps"]]
+    print(summary.agg(["mean", "std", "count"]).sort_index().round(4).to_string())
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
