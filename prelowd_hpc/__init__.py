@@ -1,0 +1,51 @@
+"""Pretrain a neural operator in lower dimensions, and run the whole study on one machine or on Slurm.
+
+The names in `__all__` are the public interface; the submodules are not. They load on first use, so that importing
+the package does not import torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from prelowd_hpc.version import __version__
+
+if TYPE_CHECKING:
+    from prelowd_hpc.api import collate, run
+    from prelowd_hpc.errors import PrelowdError
+    from prelowd_hpc.models.ffno import FFNO
+    from prelowd_hpc.models.files import load_model, save_model
+    from prelowd_hpc.models.transfer import transfer
+    from prelowd_hpc.study.loading import load_study
+
+__all__ = [
+    "FFNO",
+    "PrelowdError",
+    "__version__",
+    "collate",
+    "load_model",
+    "load_study",
+    "run",
+    "save_model",
+    "transfer",
+]
+
+_HOMES = {
+    "FFNO": "models.ffno",
+    "PrelowdError": "errors",
+    "collate": "api",
+    "load_model": "models.files",
+    "load_study": "study.loading",
+    "run": "api",
+    "save_model": "models.files",
+    "transfer": "models.transfer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

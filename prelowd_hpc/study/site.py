@@ -17,6 +17,7 @@ _RESERVED = {
     "ntasks-per-node": "generate.ranks",
     "array": "pack and max_parallel",
 } | dict.fromkeys(("dependency", "job-name", "output", "error", "open-mode", "signal", "hold", "wrap", "wait"), "")
+_SWITCHES = {"True": "true", "TRUE": "true", "yes": "true", "False": "false", "FALSE": "false", "no": "false"}
 
 
 def parse_minutes(text: str) -> int:
@@ -51,7 +52,7 @@ def _options(options: dict[str, str | None]) -> dict[str, str]:
         if name in _RESERVED:
             way_out = f"Use {_RESERVED[name]} instead." if _RESERVED[name] else "Remove it."
             raise Conflict(f"prelowd sets --{name} itself.\n{way_out}", (typed,))
-        named[name] = _time(value) if name == "time" else "true" if value is None else value
+        named[name] = _time(value) if name == "time" else "true" if value is None else _SWITCHES.get(value, value)
     return named
 
 

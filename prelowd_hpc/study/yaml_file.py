@@ -84,7 +84,7 @@ def _check_nesting(text: str, reader: "_Reader") -> None:
     depth = 0
     for event in yaml.parse(text, Loader=yaml.SafeLoader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        reader.check_depth(depth, event.start_mark.line)
+        reader.check_depth(depth, event.start_mark.line if event.start_mark else 0)
 
 
 class _Reader:

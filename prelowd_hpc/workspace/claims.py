@@ -34,6 +34,10 @@ class Allocation:
     minutes: int
     memory_gb: float
 
+    @property
+    def element(self) -> int:
+        return int(self.job_id.partition("_")[2] or 0)
+
 
 @dataclass(frozen=True)
 class Attempt:

@@ -84,9 +84,12 @@ class Workspace:
         if not (request := self.root / "requests" / f"{short_hash(ids)}.json").exists():
             write_record(request, {"tasks": ids})
 
-    def asked(self) -> list[Task]:
-        requests = self.root.glob("requests/*.json")
-        return with_inputs(self.tasks, (name for path in requests for name in read_record(path)["tasks"]))
+    def asked(self, among: list[Task] | None = None) -> list[Task]:
+        """The tasks that were asked for, with their inputs; or those of the fine-tunings `among` these."""
+        ids = {name for path in self.root.glob("requests/*.json") for name in read_record(path)["tasks"]}
+        if among is not None:
+            ids &= {task.id for task in among if task.stage == "finetune"}
+        return with_inputs(self.tasks, ids)
 
     def remember_site(self, site: Site) -> None:
         write_text(self.root / "site.yaml", dump(site))

@@ -1,0 +1,50 @@
+"""The functions of the Python interface that span several parts of the package."""
+
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from prelowd_hpc.errors import PrelowdError
+from prelowd_hpc.launch.local import share_cores
+from prelowd_hpc.launch.start import Request, start_here
+from prelowd_hpc.study.schema import Study
+from prelowd_hpc.study.selection import select
+from prelowd_hpc.workspace.layout import Workspace
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+log = logging.getLogger(__name__)
+
+
+def run(
+    study: Study,
+    out: str | Path | None = None,
+    *,
+    only: Iterable[str] = (),
+    workers: int | None = None,
+    threads: int | None = None,
+    replace: bool = False,
+) -> "pd.DataFrame":
+    """Do what `prelowd run` does, and return `collate(out)`. Raises PrelowdError if a task failed."""
+    workspace = Workspace(study, out)
+    tasks = select(workspace.tasks, [only] if isinstance(only, str) else only)
+    _, endings = start_here(Request(workspace, tasks, replace=replace), share_cores(tasks, workers, threads))
+    frame = collate(workspace.root)
+    if failed := [f"{name}: {ending}" for name, ending in endings.items() if ending.cause.is_failure]:
+        raise PrelowdError(f"{len(failed)} tasks failed, and the others are kept. The first was {failed[0]}")
+    return frame
+
+
+def collate(workspace: str | Path) -> "pd.DataFrame":
+    """Write the workspace's tables, and return the rows of results.csv."""
+    from prelowd_hpc.report.collate import write_tables
+    from prelowd_hpc.report.frames import Results
+    from prelowd_hpc.report.tables import tables
+
+    results = Results(Workspace.open(workspace))
+    write_tables(results, list(tables(results.summary)))
+    for warning in results.warnings():
+        log.warning("%s", warning)
+    return results.runs

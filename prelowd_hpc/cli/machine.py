@@ -1,0 +1,13 @@
+"""`bench` and `doctor`."""
+
+import click
+
+
+@click.command()
+def bench() -> None:
+    pass
+
+
+@click.command()
+def doctor() -> None:
+    pass

@@ -1,0 +1,88 @@
+"""The group of commands, and how errors reach the user."""
+
+import logging
+import sys
+from typing import Any
+
+import click
+
+from prelowd_hpc.cli import data, launching, machine, results, studies, watching
+from prelowd_hpc.errors import PrelowdError
+from prelowd_hpc.version import __version__
+
+_COMMANDS = [
+    studies.init,
+    studies.plan,
+    data.generate,
+    launching.run,
+    launching.submit,
+    watching.status,
+    watching.logs,
+    launching.resume,
+    launching.cancel,
+    results.clean,
+    results.collate,
+    data.data,
+    machine.bench,
+    machine.doctor,
+]
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        click.echo(("Warning: " if record.levelno == logging.WARNING else "") + record.getMessage(), file=sys.stderr)
+
+
+class _Group(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
+            raise
+        except KeyboardInterrupt:
+            click.echo("Stopped. Finished work is kept, and the same command continues.", err=True)
+            ctx.exit(130)
+        except Exception as error:
+            if ctx.meta.get("debug"):
+                raise
+            click.echo(f"Error: {_explain(error)}", err=True)
+            ctx.exit(error.exit_status if isinstance(error, PrelowdError) else 1)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, PrelowdError):
+        return str(error)
+    if isinstance(error, OSError):
+        return f"{error}\nFinished work is kept. Check the path, its permissions and the free space, and try again."
+    return f"{type(error).__name__}: {error}\nThis is a bug. Add --debug for the traceback."
+
+
+def _note_debug(ctx: click.Context, param: click.Parameter, value: bool) -> None:
+    if value:
+        ctx.meta["debug"] = True
+
+
+_debug_option = click.option("--debug", is_flag=True, expose_value=False, callback=_note_debug, help="Show tracebacks.")
+
+
+@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="prelowd")
+@_debug_option
+def main() -> None:
+    """Pretrain a neural operator in 1D, fine-tune it in 2D, and run the whole study here or on Slurm.
+
+    STUDY is a file or the name of a shipped study; try `prelowd run quick`. DIR is a study's workspace, by default
+    runs/<name>.
+    """
+    log = logging.getLogger("prelowd_hpc")
+    log.handlers, log.propagate = [_Messages()], False
+    log.setLevel(logging.INFO)
+
+
+for _command in _COMMANDS:
+    main.add_command(_command)
+    for _leaf in _command.commands.values() if isinstance(_command, click.Group) else [_command]:
+        _debug_option(_leaf)

@@ -1,0 +1,52 @@
+"""Arguments that several commands share."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+Command = Callable[..., None]
+
+only = click.option("--only", multiple=True, metavar="KEY=VALUES", help="A part of the grid, as in config=C0,C1.")
+replace = click.option("--replace", is_flag=True, help="Change the settings of the workspace's study; deletes nothing.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+workers = click.option("--workers", type=click.IntRange(min=1), help="Runs at once. [default: one per core or GPU]")
+threads = click.option("--threads", type=click.IntRange(min=1), help="Threads per run. [default: cores / workers]")
+interval = click.option(
+    "--interval", type=click.FloatRange(min=1), default=60, show_default=True, help="Seconds between looks of --watch."
+)
+
+
+def site(*, required: bool = False) -> Callable[[Command], Command]:
+    return click.option("--site", metavar="SITE", required=required, help="A site profile: a file or a shipped name.")
+
+
+def study(command: Command) -> Command:
+    """STUDY with --out and --set, passed on as `workspace`."""
+
+    @click.argument("study")
+    @click.option("--out", type=click.Path(path_type=Path), metavar="DIR", help="The workspace. [default: runs/<name>]")
+    @click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="As in training.iterations=200.")
+    @functools.wraps(command)
+    def with_workspace(study: str, out: Path | None, overrides: tuple[str, ...], **options: Any) -> None:
+        from prelowd_hpc.study.loading import load_study
+        from prelowd_hpc.workspace.layout import Workspace
+
+        command(Workspace(load_study(study, overrides), out), **options)
+
+    return with_workspace
+
+
+def folder(command: Command) -> Command:
+    """DIR, passed on as `workspace`."""
+
+    @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+    @functools.wraps(command)
+    def with_workspace(folder: Path, **options: Any) -> None:
+        from prelowd_hpc.workspace.layout import Workspace
+
+        command(Workspace.open(folder), **options)
+
+    return with_workspace

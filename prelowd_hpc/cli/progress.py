@@ -1,0 +1,73 @@
+"""The progress of a local run: a bar on a terminal, and a line for each task that ends."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from prelowd_hpc.cli import text
+from prelowd_hpc.launch.estimate import Estimator
+from prelowd_hpc.launch.local import Share
+from prelowd_hpc.launch.policy import Choice
+from prelowd_hpc.launch.pool import Listener
+from prelowd_hpc.launch.status import Survey
+from prelowd_hpc.study.tasks import Task
+from prelowd_hpc.workspace.causes import Cause, Ending
+
+
+class _View(Listener):
+    def __init__(self, survey: Survey, choice: Choice, workers: int, bar: Progress) -> None:
+        self.bar, self.workers, self.total = bar, workers, len(choice.chosen)
+        self.row = bar.add_task("", total=self.total)
+        self.estimator = Estimator(survey.statuses.values())
+        self.left = {status.task.id: status.task for status in choice.chosen}
+        self.started: dict[str, float] = {}
+        self.heard: dict[str, tuple[float, float]] = {}  # when each running task last reported, and its share then
+        self.outlook, self.estimated = "", 0.0
+
+    def advanced(self, task: Task, share: float) -> None:
+        now = time.monotonic()
+        self.started.setdefault(task.id, now)
+        then, before = self.heard.get(task.id, (now, 0))
+        if before:  # the first report includes start-up, or a checkpoint's head start
+            self.estimator.add(task, now - then, share - before)
+        self.heard[task.id] = now, share
+        self._refresh()
+
+    def ended(self, task: Task, ending: Ending) -> None:
+        del self.left[task.id]
+        now = time.monotonic()
+        then, before = self.heard.pop(task.id, (now, 0))
+        if ending.cause is Cause.DONE and task.id in self.started:
+            self.estimator.add(task, now - then, 1 - before)
+        self._refresh()
+        self.bar.advance(self.row)
+        took = f" in {text.duration(now - self.started[task.id])}" if task.id in self.started else ""
+        outcome = f"done{took}{self.outlook if self.left else ''}" if ending.cause is Cause.DONE else str(ending)
+        text.log.info("[%d/%d] %s: %s", self.total - len(self.left), self.total, task.id, outcome)
+
+    def _refresh(self) -> None:
+        if time.monotonic() - self.estimated < 1:
+            return
+        self.estimated = time.monotonic()
+        if seconds := self.estimator.total(self.left.values()):
+            seconds -= sum(
+                share * (self.estimator.seconds(self.left[name]) or 0) for name, (_, share) in self.heard.items()
+            )
+            self.outlook = f"; about {text.duration(seconds / min(self.workers, len(self.left)))} left"
+        self.bar.update(self.row, description=f"{len(self.heard)} running{self.outlook}")
+
+
+@contextlib.contextmanager
+def show_progress(share: Share, survey: Survey, choice: Choice) -> Iterator[Listener]:
+    text.log.info(
+        "Running %d tasks: %d at once, with %d threads each.", len(choice.chosen), share.workers, share.threads
+    )
+    console = Console(stderr=True)
+    columns = [BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")]
+    with Progress(
+        *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
+    ) as bar:
+        yield _View(survey, choice, share.workers, bar)

@@ -1,0 +1,80 @@
+"""`collate` and `clean`."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+import textwrap
+from typing import TYPE_CHECKING
+
+import click
+
+from prelowd_hpc.cli import options, text
+from prelowd_hpc.errors import InputError
+
+if TYPE_CHECKING:
+    from prelowd_hpc.workspace.layout import Workspace
+
+
+@click.command()
+@options.folder
+@click.option(
+    "--format", "style", type=click.Choice(["text", "markdown", "latex"]), default="text", help="What to print."
+)
+def collate(workspace: Workspace, style: str) -> None:
+    """Print the tables, and write them with tidy CSV and JSON to DIR/tables/."""
+    print_tables(workspace, style)
+
+
+def print_tables(workspace: Workspace, style: str = "text") -> None:
+    from prelowd_hpc.report import tables
+    from prelowd_hpc.report.collate import write_tables
+    from prelowd_hpc.report.frames import Results
+
+    results, width = Results(workspace), shutil.get_terminal_size((100, 24)).columns
+    parts = list(tables.tables(results.summary))
+    if style == "text":
+        click.echo(f"{tables.plain(parts, width)}\n\n{textwrap.fill(tables.LEGEND, width)}")
+    else:
+        click.echo({"markdown": tables.markdown, "latex": tables.latex}[style](workspace.study.name, parts), nl=False)
+    for warning in results.warnings():
+        text.log.warning("%s", warning)
+    write_tables(results, parts)
+    text.log.info("The tables are in %s.", text.argument(workspace.root / "tables"))
+    if results.damaged:
+        raise click.exceptions.Exit(1)
+
+
+@click.command()
+@options.folder
+@click.option(
+    "--weights", is_flag=True, help="Fine-tuned models. They are needed to predict, or to score another rollout."
+)
+@click.option("--data", is_flag=True, help="Datasets. They are generated again if a task needs them.")
+@click.option("--stale", is_flag=True, help="Large files of tasks that are no longer in the study.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+def clean(workspace: Workspace, yes: bool, **kinds: bool) -> None:
+    """Free disk, after showing what would go. Results always stay."""
+    from prelowd_hpc.launch.clean import KINDS, removable
+    from prelowd_hpc.launch.status import Survey
+
+    found = removable(Survey(workspace))
+    shown = [kind for kind in KINDS if kinds[kind]] or list(KINDS)
+    for kind in shown:
+        size = text.size(sum(path.stat().st_size for path in found[kind]) / 1e9)
+        click.echo(f"--{kind:<8}{size:>11} in {len(found[kind]):,} files: {KINDS[kind]}")
+    if workspace.study.store:
+        click.echo(f"The store, {workspace.study.store}, may serve other studies and is left alone.")
+    if not any(kinds.values()):
+        click.echo("Nothing was deleted. Name what should go with these options.")
+        return
+    paths = {path for kind in shown for path in found[kind]}
+    if paths and not yes:
+        if not sys.stdin.isatty():
+            raise InputError("Nothing was deleted, because there is no terminal to ask on. Add --yes.")
+        click.confirm("Delete these?", abort=True, err=True)
+        again = removable(Survey(workspace))  # work may have started while the question stood
+        paths &= {path for kind in shown for path in again[kind]}
+    for path in sorted(paths):
+        path.unlink(missing_ok=True)
+    click.echo(f"Deleted {len(paths):,} files.")

@@ -1,0 +1,154 @@
+"""A survey of a study as text."""
+
+import re
+import textwrap
+from collections import Counter, defaultdict
+
+import click
+
+from prelowd_hpc.cli import text
+from prelowd_hpc.launch.estimate import Estimator
+from prelowd_hpc.launch.status import STATES, Status, Survey
+from prelowd_hpc.study.tasks import STAGES, Run
+from prelowd_hpc.workspace.files import tail
+from prelowd_hpc.workspace.layout import LOG
+
+# Worst first: a cell of the grid shows the worst state among its seeds.
+_MARKS = {
+    "failed": ("F", "red"),
+    "blocked": ("b", "yellow"),
+    "running": ("R", "cyan"),
+    "queued": ("q", "blue"),
+    "todo": (".", None),
+    "done": ("#", "green"),
+}
+
+
+def print_json(survey: Survey) -> None:
+    counts = Counter(status.state for status in survey.statuses.values())
+    asked = {task.id for task in survey.workspace.asked()}
+    text.print_json(
+        {
+            "format_version": 1,
+            "name": survey.workspace.study.name,
+            "counts": {state: counts[state] for state in STATES},
+            "seconds_remaining": _seconds_remaining(survey),
+            "scheduler_problem": survey.cluster.problem,
+            "tasks": [status.as_json() | {"asked": name in asked} for name, status in survey.statuses.items()],
+        }
+    )
+
+
+def print_overview(survey: Survey) -> None:
+    statuses, where = list(survey.statuses.values()), text.argument(survey.workspace.root)
+    click.echo(f"Study {survey.workspace.study.name}, in {where}\n")
+    counts = Counter((status.task.stage, status.state) for status in statuses)
+    text.print_rows(["", *STATES], [[stage, *(counts[stage, state] for state in STATES)] for stage in STAGES])
+    _print_grid(survey)
+    groups = _failures(statuses)
+    for group in groups[:10]:
+        click.echo(f"{len(group):>5}  {group[0].reason}")
+    if len(groups) > 10:
+        click.echo(f"       and {len(groups) - 10} more causes")
+    site = survey.workspace.site()
+    if (
+        site
+        and site.train.gpus
+        and any(s.task.stage == "finetune" and (s.stored.record or {}).get("device") == "cpu" for s in statuses)
+    ):
+        text.log.warning(
+            "The profile asks for GPUs, but some runs used the CPU. Try `prelowd doctor --site SITE --probe`."
+        )
+
+    asked = survey.of(survey.workspace.asked())
+    if any(status.alive for status in statuses):
+        seconds = _seconds_remaining(survey)
+        click.echo(
+            f"About {text.duration(seconds)} left, not counting waits in the queue."
+            if seconds
+            else "Time left: unknown until a run has finished."
+        )
+    if groups:
+        click.echo(f"`prelowd logs {where} --failed` says more, and `prelowd resume {where}` tries again.")
+    elif any(status.state == "todo" for status in asked):
+        click.echo(f"`prelowd resume {where}` starts what is left to do.")
+    elif all(status.state == "done" for status in asked):
+        rest = any(status.state != "done" for status in statuses)
+        click.echo(
+            f"All that was asked for is done. `prelowd resume {where} --all` starts the rest." if rest else "All done."
+        )
+
+
+def _print_grid(survey: Survey) -> None:
+    cells: dict[str, dict[str, dict[int, set[str]]]] = defaultdict(lambda: defaultdict(lambda: defaultdict(set)))
+    for status in survey.statuses.values():
+        if isinstance(run := status.task, Run) and run.config:
+            cells[run.data.name][run.config][run.samples].add(status.state)
+    click.echo()
+    for name, configs in cells.items():
+        widths = {config: max(len(config), len(sizes)) for config, sizes in configs.items()}
+        if name == next(iter(cells)):
+            click.echo(
+                " " * max(map(len, cells)) + "".join(f" {config:<{width}}" for config, width in widths.items()).rstrip()
+            )
+        marks = [_marks(sizes) + " " * (widths[config] - len(sizes)) for config, sizes in configs.items()]
+        click.echo(f"{name:<{max(map(len, cells))}} " + " ".join(marks).rstrip())
+    legend = ", ".join(f"{mark} {state}" for state, (mark, _) in reversed(_MARKS.items()))
+    click.echo(f"One mark per sample size, for the worst of its seeds: {legend}\n")
+
+
+def _marks(sizes: dict[int, set[str]]) -> str:
+    worst = [next(look for state, look in _MARKS.items() if state in states) for states in sizes.values()]
+    return "".join(click.style(mark, fg=colour) for mark, colour in worst)
+
+
+def _seconds_remaining(survey: Survey) -> float | None:
+    """At the present number of running tasks, or failing that the profile's."""
+    statuses, site = survey.statuses.values(), survey.workspace.site()
+    running = [status for status in statuses if status.state == "running"]
+    local = any(status.allocation is None for status in running)
+    left = [s.task for s in survey.of(survey.workspace.asked()) if s.alive or (local and s.state == "todo")]
+    seconds = Estimator(statuses, site).total(left)
+    allowed = (site.max_parallel or len(left)) * site.train.runs_at_once if site else 1
+    at_once = sum(status.task.stage == "finetune" for status in running) or (len(running) if local else allowed)
+    return None if seconds is None else seconds / max(1, min(at_once, len(left)))
+
+
+def _failures(statuses: list[Status]) -> list[list[Status]]:
+    """Failed and blocked tasks whose reasons differ only in numbers and paths: failures first, largest group first."""
+    groups = defaultdict(list)
+    for status in statuses:
+        if status.state in ("failed", "blocked"):
+            reason = str(status.reason)
+            groups[
+                reason if status.state == "blocked" else re.sub(r"/\S+|\d+(\.\d+)?|\b(nan|inf)\b", "#", reason)
+            ].append(status)
+    return sorted(groups.values(), key=lambda group: (group[0].state == "blocked", -len(group)))
+
+
+def print_failures(survey: Survey, statuses: list[Status]) -> None:
+    groups = _failures(statuses)
+    if not groups:
+        click.echo("No task has failed.")
+    for group in groups:
+        click.secho(f"{len(group)} {'task' if len(group) == 1 else 'tasks'}: {group[0].reason}", bold=True)
+        for status in group[:5]:
+            click.echo(f"  {status.task.id}")
+        if len(group) > 5:
+            click.echo(f"  and {len(group) - 5} more")
+        if group[0].state == "failed":
+            print_logs(survey, group[0], size=1500, indent="    ")
+        click.echo()
+
+
+def print_logs(survey: Survey, status: Status, size: int, indent: str = "") -> None:
+    """The last `size` bytes of the task's own log, and of its last Slurm job's."""
+    paths = [status.stored.folder / LOG]
+    if had := status.allocation:
+        paths += [job.log(had.element) for job in survey.cluster.jobs if job.name == had.job_name]
+    logs = {path: tail(path, size) for path in paths if path.exists()}
+    for path, content in logs.items():
+        whole_lines = content.partition("\n")[2] if path.stat().st_size > size else content
+        click.echo(textwrap.indent(f"==> {path}\n{whole_lines.rstrip()}", indent))
+    if not logs:
+        click.echo(f"{indent}{status.task.id} has no log: it is {status.state}.")

@@ -1,0 +1,79 @@
+"""`init` and `plan`."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from prelowd_hpc.cli import options, text
+from prelowd_hpc.errors import InputError
+
+if TYPE_CHECKING:
+    from prelowd_hpc.workspace.layout import Workspace
+
+
+@click.command()
+@click.argument("study")
+@click.argument("file", type=click.Path(path_type=Path), required=False)
+def init(study: str, file: Path | None) -> None:
+    """Write a commented copy of a shipped study or site profile to edit."""
+    import yaml
+
+    from prelowd_hpc.study.loading import shipped
+    from prelowd_hpc.study.settings import nearest
+
+    known = shipped("study") | shipped("site profile")
+    if study not in known:
+        raise InputError(f"{study!r} is not a shipped study or site profile. {nearest(study, known)}")
+    file = file or Path(f"{study}.yaml")
+    if file.exists():
+        raise InputError(f"{file} exists already. Give another file name.")
+    name = yaml.safe_dump({"name": file.stem}, allow_unicode=True).strip()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(re.sub(r"(?m)^name: .*$", lambda _: name, known[study].read_text()), encoding="utf-8")
+    click.echo(file)
+
+
+@click.command()
+@options.study
+@options.only
+@options.site()
+@options.as_json
+def plan(workspace: Workspace, only: tuple[str, ...], site: str | None, as_json: bool) -> None:
+    """Show a study's tasks, disk, arrays and hours. Changes nothing."""
+    from prelowd_hpc.launch.plan import plan
+    from prelowd_hpc.study.loading import load_site
+    from prelowd_hpc.study.selection import select
+
+    summary = plan(workspace, select(workspace.tasks, only), load_site(site) if site else None)
+    try:
+        workspace.check_compatible()
+    except InputError as error:
+        summary["warnings"].append(str(error))
+    if as_json:
+        text.print_json(summary)
+    else:
+        click.echo(f"Study {workspace.study.name}, in {text.argument(workspace.root)}\n")
+        _print_plan(summary)
+    for warning in summary["warnings"]:
+        text.log.warning("%s", warning)
+
+
+def _print_plan(summary: dict[str, Any]) -> None:
+    rows = []
+    for stage, label in (("generate", "datasets"), ("pretrain", "pretrainings"), ("finetune", "fine-tunings")):
+        hours, source = summary["hours"][stage], summary["estimated_from"][stage]
+        time = "unknown" if hours is None else f"{text.duration(3600 * hours)}, from {source}" if hours else "-"
+        rows.append(
+            [label, summary["tasks"][stage], summary["remaining"][stage], text.size(summary["disk_gb"][stage]), time]
+        )
+    text.print_rows(["", "tasks", "to do", "disk", "time, summed over tasks"], rows)
+    if summary["hours"]["finetune"] is None:
+        click.echo("\nFor times, finish a few runs with --only, or use `prelowd doctor --site SITE --probe`.")
+    if summary.get("arrays"):
+        keys = ["stage", "wave", "tasks", "elements", "at_once", "minutes", "memory_gb"]
+        click.echo()
+        text.print_rows(["array", *keys[1:]], [[array[key] for key in keys] for array in summary["arrays"]])

@@ -1,0 +1,64 @@
+"""`status` and `logs`."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING
+
+import click
+
+from prelowd_hpc.cli import options, text
+from prelowd_hpc.errors import InputError
+
+if TYPE_CHECKING:
+    from prelowd_hpc.workspace.layout import Workspace
+
+
+@click.command()
+@options.folder
+@options.as_json
+@click.option("--watch", is_flag=True, help="Show it again and again, until nothing is queued or running.")
+@options.interval
+def status(workspace: Workspace, as_json: bool, watch: bool, interval: float) -> None:
+    """Show what is done, running, waiting and failed, and why."""
+    from prelowd_hpc.cli import status_view
+    from prelowd_hpc.launch.status import Survey
+
+    while True:
+        survey = Survey(workspace)
+        if watch and not as_json:
+            click.clear()
+        (status_view.print_json if as_json else status_view.print_overview)(survey)
+        if survey.cluster.problem:
+            text.log.warning("Slurm cannot be asked, so submitted tasks show as queued. %s", survey.cluster.problem)
+        if not (watch and any(status.alive for status in survey.statuses.values())):
+            break
+        time.sleep(interval)
+    if any(status.state == "failed" for status in survey.statuses.values()):
+        raise click.exceptions.Exit(1)
+
+
+@click.command()
+@options.folder
+@click.argument("task", required=False)
+@click.option("--failed", is_flag=True, help="Group the failures by cause. [default without TASK]")
+def logs(workspace: Workspace, task: str | None, failed: bool) -> None:
+    """Show a task's log, or the failures grouped by cause.
+
+    TASK is a task's id, or any part of it that no other has.
+    """
+    from prelowd_hpc.cli import status_view
+    from prelowd_hpc.launch.status import Survey
+
+    survey = Survey(workspace)
+    wanted = (task or "").rstrip("/").rpartition("/")[2].lower()
+    matches = [status for name, status in survey.statuses.items() if wanted in name.lower()]
+    if not matches:
+        raise InputError(f"No task's id contains {task!r}. `prelowd status --json` lists them.")
+    if failed or not task:
+        status_view.print_failures(survey, matches)
+    elif len(matches) > 1:
+        listed = "\n  ".join(status.task.id for status in matches[:10])
+        raise InputError(f"{len(matches)} tasks match {task!r}. Give more of the id:\n  {listed}")
+    else:
+        status_view.print_logs(survey, matches[0], size=2**24)

@@ -1,0 +1,111 @@
+"""One look at a workspace's jobs: one `squeue`, and one `sacct` if a job has ended with work left."""
+
+import re
+from collections import defaultdict
+from functools import cached_property
+from pathlib import Path
+
+from prelowd_hpc.errors import SchedulerError
+from prelowd_hpc.launch.slurm import queries
+from prelowd_hpc.launch.slurm.jobs import Job, read_jobs
+from prelowd_hpc.launch.slurm.queries import Entry
+from prelowd_hpc.workspace.causes import Cause, Ending
+from prelowd_hpc.workspace.files import tail
+
+# Lines that an element writes to its log.
+STARTED = "prelowd: element started"
+OUT_OF_TIME = "prelowd: out of time"
+
+# In order of precedence: a cause, the states that mean it, and what Slurm writes to the log.
+_SIGNS = [
+    (
+        Cause.OUT_OF_MEMORY,
+        {"OUT_OF_MEMORY"},
+        r"oom[-_]kill|exceeded (job |step |step/job )?memory limit|: Out Of Memory",
+    ),
+    (Cause.TIME_LIMIT, {"TIMEOUT", "DEADLINE"}, rf"DUE TO TIME LIMIT|{OUT_OF_TIME}"),
+    (Cause.NODE_FAILURE, {"NODE_FAIL", "BOOT_FAIL"}, r"DUE TO NODE FAILURE"),
+    (Cause.PREEMPTED, {"PREEMPTED"}, r"DUE TO PREEMPTION"),
+    (Cause.CANCELLED, {"CANCELLED"}, r"\*\*\* JOB \S+ ON \S+ CANCELLED AT"),
+]
+
+
+class Cluster:
+    """The records are read before the queue, so a job that has an id and is not in the queue has ended."""
+
+    def __init__(self, root: Path) -> None:
+        self.jobs = read_jobs(root)
+        self.problem: str | None = None  # why the queue is unknown
+        self._entries: dict[int, dict[int, Entry]] = defaultdict(dict)  # by job number and element
+        self._verdicts: dict[tuple[int, int], Ending | None] = {}
+
+    def ask(self) -> None:
+        named = {job.name: job for job in self.jobs if job.submitted_from_here}
+        try:
+            entries = queries.queue(named)
+        except SchedulerError as error:
+            self.problem = str(error)
+            return
+        for entry in sorted(entries, key=lambda entry: not entry.alive):
+            if job := named.get(entry.name):
+                job.job_id = job.job_id or entry.job_id  # its submitter died before it could note the id
+                if job.job_id == entry.job_id:
+                    self._entries[job.number].setdefault(entry.element, entry)
+
+    def require_queue(self) -> None:
+        if self.problem:
+            raise SchedulerError(f"Slurm cannot be asked what is running, so nothing was changed. {self.problem}")
+
+    def entry(self, job: Job, index: int) -> Entry | None:
+        """The element's place in the queue, if it may still run."""
+        entry = self._entries[job.number].get(index)
+        return entry if entry and entry.alive else None
+
+    def live_jobs(self) -> list[Job]:
+        return [job for job in self.jobs if any(entry.alive for entry in self._entries[job.number].values())]
+
+    def is_abandoned(self, job: Job) -> bool:
+        """A closing job is held while its submitter works. If that died, it would wait for ever."""
+        entry = self.entry(job, 0)
+        return job.closes and entry is not None and entry.reason == "JobHeldUser"
+
+    @cached_property
+    def _history(self) -> dict[tuple[str, int], set[str]]:
+        names = {job.job_id: job.name for job in self.jobs if job.job_id}
+        entries = queries.history(names)
+        ours = {entry.job_id for entry in entries if names.get(entry.job_id) == entry.name}  # ids are reused
+        states = defaultdict(set)
+        for entry in entries:
+            if entry.job_id in ours:
+                states[entry.job_id, entry.element].add(entry.state)
+        return states
+
+    def verdict(self, job: Job, index: int) -> Ending | None:
+        """What Slurm did to an element that has ended, or None if the element ended by itself."""
+        if (job.number, index) not in self._verdicts:
+            self._verdicts[job.number, index] = self._judge(job, index)
+        return self._verdicts[job.number, index]
+
+    def _judge(self, job: Job, index: int) -> Ending | None:
+        states = set(self._history.get((str(job.job_id), index), ()))
+        if entry := self._entries[job.number].get(index):
+            states.add(entry.state)
+        log = tail(job.log(index)).rpartition(STARTED)[2]  # a requeued element appends to its log
+        for cause, meaning, words in _SIGNS:
+            if states & meaning or re.search(words, log, flags=re.IGNORECASE):
+                limit = {
+                    Cause.OUT_OF_MEMORY: f"{job.batch.memory_gb:g} GB",
+                    Cause.TIME_LIMIT: f"{job.batch.minutes} min",
+                }
+                return Ending(cause, f"the job had {limit[cause]}" if cause in limit else "")
+        if job.cancelled or ("FAILED" not in states and not job.log(index).exists()):
+            return Ending(Cause.CANCELLED)
+        return None
+
+    def last_words(self, job: Job, index: int) -> Ending:
+        """For an element that ended by itself without reaching any task: its set-up failed, or it was killed."""
+        log = tail(job.log(index))
+        if re.search(r"\b(Killed|Terminated)\b", log) or not log.rpartition(STARTED)[2].strip():
+            return Ending(Cause.KILLED, "the job ended before it started a task")
+        lines = [line.strip() for line in log.splitlines() if line.strip() and not line.startswith(("srun:", "Abort("))]
+        return Ending(Cause.EXCEPTION, f"the job ended before it started a task: {lines[-1][:500] if lines else ''}")

@@ -1,0 +1,106 @@
+"""What a Slurm job runs: `python -m prelowd_hpc.launch.slurm.element JOB_FOLDER`."""
+
+import logging
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+from prelowd_hpc.errors import PrelowdError, SchedulerError
+from prelowd_hpc.launch.pool import Listener, Pool
+from prelowd_hpc.launch.signals import noting_signals
+from prelowd_hpc.launch.slurm import queries
+from prelowd_hpc.launch.slurm.cluster import OUT_OF_TIME, STARTED
+from prelowd_hpc.launch.slurm.jobs import Job, read_job
+from prelowd_hpc.launch.slurm.sbatch import warning_seconds
+from prelowd_hpc.launch.slurm.submit import feed
+from prelowd_hpc.launch.worker import log_with_times
+from prelowd_hpc.study.schema import Study
+from prelowd_hpc.study.site import Site, Train
+from prelowd_hpc.study.tasks import Generation, Task
+from prelowd_hpc.workspace.causes import Cause, Ending
+from prelowd_hpc.workspace.layout import Workspace
+
+log = logging.getLogger("prelowd_hpc")
+
+_MAX_REQUEUES = 200
+
+
+class _Log(Listener):
+    def ended(self, task: Task, ending: Ending) -> None:
+        log.info("%s: %s", task.id, ending)
+
+
+def main(folder: Path, stops: list[int]) -> int:
+    job = read_job(folder)
+    job_id = os.environ.get("SLURM_ARRAY_JOB_ID") or os.environ["SLURM_JOB_ID"]
+    if job.job_id not in (None, job_id):
+        raise SchedulerError(f"{folder} belongs to job {job.job_id}, not to this one, which does nothing.")
+    job.job_id = job_id
+    if job.closes:
+        feed(job)
+        return 0
+    index = int(os.environ["SLURM_ARRAY_TASK_ID"])
+    workspace = Workspace(Study.model_validate(job.frozen.study), job.root)
+    names = set(job.batch.elements[index])
+    tasks = [task for task in workspace.tasks if task.id in names]
+    if isinstance(tasks[0], Generation):
+        return _generate(workspace, tasks[0], job, index, stops)
+
+    log.info(STARTED)
+    stage = Site.model_validate(job.frozen.site).stage(job.batch.stage)
+    assert isinstance(stage, Train)
+    if not stage.gpus and not any(option.startswith(("gres", "gpus")) for option in stage.sbatch):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a node's GPUs may be visible to a job that was not given them
+    pool = Pool(workspace, stage.runs_at_once, stage.threads, _Log(), job.frozen.seen, job.allocation(index))
+    pool.run(tasks, stops, grace_seconds=0.75 * warning_seconds(job.batch.minutes))
+    causes = [pool.endings[name].cause if name in pool.endings else None for name in names]
+    if signal.SIGUSR2 in stops and (None in causes or Cause.INTERRUPTED in causes):
+        _requeue(job.element_id(index), pool.progressed, stops)
+    return int(any(cause and cause is not Cause.DONE for cause in causes))
+
+
+def _generate(workspace: Workspace, task: Generation, job: Job, index: int, stops: list[int]) -> int:
+    from prelowd_hpc.data.world import join
+    from prelowd_hpc.launch.ranks import generate_together
+
+    log.info(STARTED)
+    world = join()
+    ending = generate_together(workspace, task, world, stops, job.frozen.seen.get(task.id, 0), job.allocation(index))
+    if world.rank:
+        return 0
+    log.info("%s: %s", task.id, ending or "another process has it")
+    if ending and ending.cause is Cause.INTERRUPTED and signal.SIGUSR2 in stops:
+        _requeue(job.element_id(index), True, stops)  # a rank stops only after it has written a shard
+    return int(ending is not None and ending.cause is not Cause.DONE)
+
+
+def _requeue(job_id: str, progressed: bool, stops: list[int]) -> None:
+    """Go back into the queue, unless that could go on for ever."""
+    if signal.SIGTERM in stops:  # Slurm is ending the job already, perhaps because the user cancelled it
+        return
+    if not progressed:
+        log.error("%s: nothing was saved within the limit, so the job is not requeued.", OUT_OF_TIME)
+    elif int(os.environ.get("SLURM_RESTART_COUNT", "0")) >= _MAX_REQUEUES:
+        log.error("%s: the job has been requeued %d times.", OUT_OF_TIME, _MAX_REQUEUES)
+    else:
+        try:
+            log.info("The time limit is near: requeueing.")
+            queries.call("scontrol", "requeue", job_id)
+        except SchedulerError as error:
+            if signal.SIGTERM not in stops:  # the requeue's own SIGTERM may reach scontrol before it has returned
+                log.error("%s: %s", OUT_OF_TIME, error)
+        else:
+            deadline = time.monotonic() + 10
+            while signal.SIGTERM not in stops and time.monotonic() < deadline:
+                time.sleep(0.1)
+
+
+if __name__ == "__main__":
+    log_with_times()
+    with noting_signals() as received:
+        try:
+            sys.exit(main(Path(sys.argv[1]), received))
+        except PrelowdError as problem:
+            sys.exit(str(problem))

@@ -1,0 +1,102 @@
+"""Slurm's commands and the parsers of their replies."""
+
+import os
+import re
+import subprocess
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from prelowd_hpc.errors import SchedulerError
+
+# Any other state, also one of a later Slurm, may still run.
+_ENDED = frozenset(
+    ["BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"]
+)
+DEFAULT_ARRAY_SIZE = 1001
+
+
+class Entry(NamedTuple):
+    """A job, or one element of an array. A plain job has index 0."""
+
+    name: str
+    job_id: str
+    element: int
+    state: str
+    reason: str = ""
+
+    @property
+    def alive(self) -> bool:
+        return self.state not in _ENDED
+
+
+def call(*command: str) -> str:
+    """Run one of Slurm's commands, free of the variables with which users set its filters and formats."""
+    prefixes = ("SQUEUE_", "SACCT_", "SCANCEL_", "SCONTROL_")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", env=environment, timeout=90, check=False
+        )
+    except FileNotFoundError:
+        raise SchedulerError(f"{command[0]} is not on the PATH. Is this a machine of the cluster?") from None
+    except subprocess.TimeoutExpired:
+        raise SchedulerError(f"{command[0]} did not answer within 90 s.") from None
+    if done.returncode:
+        raise SchedulerError(f"{command[0]} failed: {(done.stderr or done.stdout).strip()}")
+    return done.stdout
+
+
+def queue(names: Collection[str]) -> list[Entry]:
+    """All that the controller still knows of jobs with these names. Unlike an id, a purged name is no error."""
+    if not names:
+        return []
+    options = ["--all", "--array", "--noheader", "--states=all", "--format=%j|%F|%K|%T|%r"]
+    return list(parse_queue(call("squeue", *options, f"--name={','.join(names)}")))
+
+
+def history(job_ids: Collection[str]) -> list[Entry]:
+    """What accounting knows of these jobs: nothing where there is none."""
+    if not job_ids:
+        return []
+    try:
+        options = ["--noheader", "--parsable2", "--format=JobID,JobName,State"]
+        return list(parse_history(call("sacct", *options, f"--jobs={','.join(job_ids)}")))
+    except SchedulerError:
+        return []
+
+
+def max_array_size() -> int:
+    configuration = call("scontrol", "show", "config")
+    sizes = re.findall(r"(?:^MaxArraySize\s*= *|\bmax_array_tasks=)(\d+)", configuration, flags=re.MULTILINE)
+    size = min(map(int, sizes), default=DEFAULT_ARRAY_SIZE)
+    if size == 0:
+        raise SchedulerError("This cluster allows no job arrays. Use slurm/run.sbatch, which runs a study in one job.")
+    return size
+
+
+def parse_queue(text: str) -> Iterator[Entry]:
+    for line in text.splitlines():
+        fields = line.strip().split("|", 4)
+        if len(fields) == 5:
+            name, job_id, indices, state, reason = fields
+            yield from (Entry(name, job_id, index, state, reason) for index in parse_indices(indices))
+
+
+def parse_history(text: str) -> Iterator[Entry]:
+    """Of a job's steps only one that ran out of memory is kept, since the job's own state may not say so."""
+    for line in text.splitlines():
+        if match := re.fullmatch(r"(\d+)(?:_([^.|]+))?(\.[^|]+)?\|(.*)\|([A-Z_]+)[^|]*", line.strip()):
+            job_id, indices, step, name, state = match.groups()
+            if not step or state == "OUT_OF_MEMORY":
+                yield from (Entry(name, job_id, index, state) for index in parse_indices(indices or "0"))
+
+
+def parse_indices(text: str) -> list[int]:
+    """`7`, or a set such as `[2-4,6,8-20:2%3]`. `N/A` stands for a plain job."""
+    if text == "N/A":
+        return [0]
+    indices: list[int] = []
+    for part in text.strip("[]").partition("%")[0].split(","):
+        if match := re.fullmatch(r"(\d+)(?:-(\d+)(?::([1-9]\d*))?)?", part):
+            indices += range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1))
+    return indices

@@ -1,0 +1,83 @@
+"""From a request to running or queued work: the steps that `run`, `submit` and `resume` share."""
+
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+
+from prelowd_hpc.errors import SchedulerError
+from prelowd_hpc.launch.local import Share, run_here
+from prelowd_hpc.launch.policy import Choice, Retries, check_disk, check_no_retraining, choose
+from prelowd_hpc.launch.pool import Listener
+from prelowd_hpc.launch.status import Survey
+from prelowd_hpc.study.site import Site
+from prelowd_hpc.study.tasks import Task
+from prelowd_hpc.workspace.causes import Ending
+from prelowd_hpc.workspace.layout import Workspace
+
+log = logging.getLogger(__name__)
+
+Display = Callable[[Survey, Choice], AbstractContextManager[Listener]]
+
+
+@dataclass(frozen=True)
+class Request:
+    workspace: Workspace
+    tasks: list[Task]
+    retries: Retries = field(default_factory=Retries)
+    replace: bool = False
+
+    def consider(self, *, trust_silence: bool = False) -> tuple[Survey, Choice]:
+        """Decide what would run, or refuse. Nothing is written."""
+        self.workspace.check_compatible(replace=self.replace)
+        survey = Survey(self.workspace, trust_silence=trust_silence)
+        choice = choose(survey, self.tasks, self.retries)
+        if not self.replace:
+            check_no_retraining(choice.chosen)
+        check_disk([status.stored for status in choice.chosen])
+        return survey, choice
+
+
+def start_here(
+    request: Request, share: Share, display: Display = lambda survey, choice: nullcontext(Listener())
+) -> tuple[Choice, dict[str, Ending]]:
+    """Run on this machine, and return when that is done."""
+    survey, choice = request.consider(trust_silence=True)
+    if survey.cluster.problem:
+        log.warning("%s Going by the workspace's files alone; no task can run twice.", survey.cluster.problem)
+    request.workspace.remember(request.tasks)
+    _mention(choice)
+    if not choice.chosen:
+        return choice, {}
+    with display(survey, choice) as listener:
+        return choice, run_here(survey, choice.chosen, share, listener)
+
+
+def start_on_slurm(request: Request, site: Site) -> Choice:
+    """Submit, and return at once."""
+    from prelowd_hpc.launch.slurm import queries, sbatch, submit
+
+    workspace = request.workspace
+    sbatch.check_path(workspace.root)
+    if not workspace.root.is_dir():  # refuse bad input before the lock makes the folder
+        request.consider()
+    try:
+        max_array_size = queries.max_array_size()
+    except SchedulerError as error:
+        raise SchedulerError(f"Slurm cannot be asked, so nothing was submitted. {error}") from error
+    with submit.alone(workspace.root):
+        survey, choice = request.consider()
+        survey.cluster.require_queue()
+        workspace.remember(request.tasks)
+        workspace.remember_site(site)
+        _mention(choice)
+        if choice.chosen:
+            submit.submit(survey, choice.chosen, site, max_array_size)
+    return choice
+
+
+def _mention(choice: Choice) -> None:
+    if choice.alive:
+        log.info("Left alone: %d tasks that are queued or running.", choice.alive)
+    for reason, count in choice.held_back.items():
+        log.warning("Not started: %d tasks, %s.", count, reason)

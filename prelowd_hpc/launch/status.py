@@ -1,0 +1,177 @@
+"""How every task stands: its files, joined with what Slurm says of its job."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from prelowd_hpc.launch.slurm.cluster import Cluster
+from prelowd_hpc.launch.slurm.jobs import Job
+from prelowd_hpc.study.tasks import Task
+from prelowd_hpc.workspace.causes import Cause, Ending
+from prelowd_hpc.workspace.claims import Allocation, record_ending
+from prelowd_hpc.workspace.layout import Workspace
+from prelowd_hpc.workspace.state import Stored, look
+
+STATES = ("done", "running", "queued", "todo", "blocked", "failed")
+
+
+@dataclass
+class Status:
+    stored: Stored
+    state: str
+    ending: Ending | None = None
+    note: str | None = None
+    allocation: Allocation | None = None
+    inferred: bool = False  # the ending is not in the task's files yet
+
+    @property
+    def task(self) -> Task:
+        return self.stored.task
+
+    @property
+    def alive(self) -> bool:
+        return self.state in ("running", "queued")
+
+    @property
+    def reason(self) -> str | None:
+        return str(self.ending) if self.ending else self.note
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "id": self.task.id,
+            "stage": self.task.stage,
+            "state": self.state,
+            "reason": self.reason,
+            "cause": self.ending.cause.name.lower() if self.ending else None,
+            "job_id": self.allocation.job_id if self.allocation else None,
+            "attempts": self.stored.attempt_count,
+            "dir": str(self.stored.folder),
+            **self.task.coordinates,
+        }
+
+
+class Survey:
+    """The status of all of a study's tasks, by id. Making one writes nothing.
+
+    If Slurm cannot be asked, submitted tasks count as queued; with `trust_silence`, as their files show them.
+    """
+
+    def __init__(self, workspace: Workspace, *, trust_silence: bool = False) -> None:
+        self.workspace = workspace
+        self.cluster = Cluster(workspace.root)
+        self._stored = {task.id: look(workspace, task) for task in workspace.tasks}
+        if self.cluster.jobs and not all(stored.usable for stored in self._stored.values()):
+            self.cluster.ask()
+            # A task whose job has just left the queue may have finished since the first look.
+            self._stored |= {name: look(workspace, s.task) for name, s in self._stored.items() if not s.usable}
+        self._jobs = {job.name: job for job in self.cluster.jobs}
+        self._places = {} if trust_silence and self.cluster.problem else self._last_places()
+        self._needed = self._needed_inputs()
+        self.statuses: dict[str, Status] = {}
+        for name, stored in self._stored.items():
+            self.statuses[name] = self._with_parents(self._own_status(stored))
+
+    def of(self, tasks: list[Task]) -> list[Status]:
+        return [self.statuses[task.id] for task in tasks]
+
+    def settle(self, status: Status) -> None:
+        """Write an inferred ending down before the task runs again, since Slurm forgets."""
+        if status.inferred and status.ending:
+            record_ending(status.stored.folder, status.stored.last, status.allocation, status.ending)
+            status.stored, status.inferred = look(self.workspace, status.task), False
+
+    def _last_places(self) -> dict[str, tuple[Job, int]]:
+        """The element that each task was last given to, or the closing job that has yet to send it."""
+        places: dict[str, tuple[Job, int]] = {}
+        for job in self.cluster.jobs:
+            if job.job_id:
+                places |= {name: (job, i) for i, pack in enumerate(job.batch.elements) for name in pack}
+            if job.job_id and not self.cluster.is_abandoned(job):
+                places |= {name: (job, 0) for batch in job.backlog for pack in batch.elements for name in pack}
+        return places
+
+    def _needed_inputs(self) -> set[str]:
+        """Fine-tunings without a result, and whatever is missing for them."""
+        needed: set[str] = set()
+        for name, stored in reversed(self._stored.items()):
+            if not stored.usable and (name in needed or stored.task.stage == "finetune"):
+                needed |= {name, *(parent.id for parent in stored.inputs)}
+        return needed
+
+    def _own_status(self, stored: Stored) -> Status:
+        if stored.usable:
+            return Status(stored, "done", allocation=stored.last.allocation if stored.last else None)
+        last, place = stored.last, self._places.get(stored.task.id)
+        if last and last.is_alive() and (last.on_this_host or not self._has_ended(last.allocation)):
+            return Status(stored, "running", allocation=last.allocation)
+        if stored.task.id not in self._needed:
+            return Status(stored, "done", note="its files are gone, and no unfinished task needs them")
+        if place:
+            job, index = place
+            tried_here = last is not None and last.allocation == job.allocation(index)
+            tried_since = last is not None and last.number > job.frozen.seen.get(stored.task.id, 0) + tried_here
+            if self.cluster.problem or self.cluster.entry(job, index):
+                if not (tried_here and last and last.ending and last.ending.cause is not Cause.INTERRUPTED):
+                    return self._queued(stored, job, index)
+            elif tried_here:
+                return self._ended_in(stored, job, index)
+            elif not tried_since:
+                return self._never_reached(stored, job, index)
+        return self._from_files(stored)
+
+    def _has_ended(self, allocation: Allocation | None) -> bool:
+        if allocation is None or allocation.job_name not in self._jobs or self.cluster.problem:
+            return False
+        return not self.cluster.entry(self._jobs[allocation.job_name], allocation.element)
+
+    def _queued(self, stored: Stored, job: Job, index: int) -> Status:
+        entry = self.cluster.entry(job, index)
+        if entry is None:
+            note = "it was submitted, and Slurm cannot be asked"
+        elif job.closes:
+            note = "waiting for room under the submit limit"
+        else:
+            note = "waiting for its turn in a running job" if entry.state == "RUNNING" else f"Slurm: {entry.reason}"
+        return Status(stored, "queued", note=note, allocation=job.allocation(index))
+
+    def _from_files(self, stored: Stored) -> Status:
+        last = stored.last
+        allocation = last.allocation if last else None
+        if last and last.ending is None:
+            ending = Ending(Cause.KILLED, "its process ended without a word")
+            return Status(stored, "failed", ending, allocation=allocation, inferred=True)
+        if last and last.ending and last.ending.cause.is_failure:
+            return Status(stored, "failed", last.ending, allocation=allocation)
+        if stored.damage:
+            return Status(stored, "failed", Ending(Cause.DAMAGED, stored.damage), allocation=allocation)
+        if last and last.ending and last.ending.cause is Cause.INTERRUPTED:
+            return Status(stored, "todo", note=str(last.ending), allocation=allocation)
+        if stored.record:
+            note = "to be scored for this rollout" if stored.task.stage == "finetune" else "some of its files are gone"
+            return Status(stored, "todo", note=note)
+        return Status(stored, "todo")
+
+    def _ended_in(self, stored: Stored, job: Job, index: int) -> Status:
+        """A process that is stopped or killed does not know why. Slurm may."""
+        own = stored.last.ending if stored.last else None
+        unexplained = own is None or own.cause in (Cause.INTERRUPTED, Cause.KILLED)
+        if unexplained and (verdict := self.cluster.verdict(job, index)):
+            return Status(stored, "failed", verdict, allocation=job.allocation(index), inferred=True)
+        return self._from_files(stored)
+
+    def _never_reached(self, stored: Stored, job: Job, index: int) -> Status:
+        allocation, verdict = job.allocation(index), self.cluster.verdict(job, index)
+        if not (verdict and verdict.cause is Cause.CANCELLED):
+            pack = (
+                [] if job.closes else [self._stored[name] for name in job.batch.elements[index] if name in self._stored]
+            )
+            if job.closes or any(a.allocation == allocation for sibling in pack for a in sibling.attempts):
+                return Status(stored, "todo", note="its job ended before its turn", allocation=allocation)
+        ending = verdict or self.cluster.last_words(job, index)
+        return Status(stored, "failed", ending, allocation=allocation, inferred=True)
+
+    def _with_parents(self, status: Status) -> Status:
+        if status.state in ("todo", "queued"):
+            for parent in status.stored.inputs:
+                if self.statuses[parent.id].state in ("failed", "blocked"):
+                    return Status(status.stored, "blocked", Ending(Cause.BLOCKED, parent.id), None, status.allocation)
+        return status

@@ -1,0 +1,15 @@
+"""Writing a study's tables into its workspace."""
+
+from prelowd_hpc.report.frames import Results
+from prelowd_hpc.report.tables import Table, latex, markdown
+from prelowd_hpc.workspace.files import FORMAT_VERSION, write_text
+
+
+def write_tables(results: Results, parts: list[Table]) -> None:
+    folder, name = results.workspace.root / "tables", results.workspace.study.name
+    for stem, frame in (("results", results.runs), ("summary", results.summary)):
+        write_text(folder / f"{stem}.csv", frame.to_csv(index=False))
+        rows = frame.to_json(orient="records", double_precision=15)
+        write_text(folder / f"{stem}.json", f'{{"format_version": {FORMAT_VERSION}, "rows": {rows}}}\n')
+    write_text(folder / "tables.md", markdown(name, parts))
+    write_text(folder / "tables.tex", latex(name, parts))
