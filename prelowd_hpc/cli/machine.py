@@ -1,13 +1,110 @@
 """`bench` and `doctor`."""
 
+from __future__ import annotations
+
+import dataclasses
+import shutil
+from typing import TYPE_CHECKING
+
 import click
 
+from prelowd_hpc.cli import options, text
+from prelowd_hpc.errors import InputError
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator
+
+    from prelowd_hpc.bench.suite import Row
+    from prelowd_hpc.launch.slurm.doctor import Finding
+
+_SECTIONS = ("steps", "frozen", "evaluation", "run", "overhead", "precision", "compile", "fno", "generation")
+
+_study = click.option("--study", default="paper", show_default=True, help="The study whose model and sizes are timed.")
+
 
 @click.command()
-def bench() -> None:
-    pass
+@click.argument("sections", nargs=-1, type=click.Choice([*_SECTIONS, "all"]))
+@_study
+@options.overrides
+@click.option("--threads", type=click.IntRange(min=1), help="Threads of both sides. [default: all cores]")
+@click.option("--seconds", default=10.0, show_default=True, help="Time spent on a figure, beyond its least two calls.")
+@click.option("--steps-to-stall", default=1400, show_default=True, help="Assumed length of a run that stops early.")
+@options.as_json
+def bench(
+    sections: tuple[str, ...],
+    study: str,
+    overrides: tuple[str, ...],
+    threads: int | None,
+    seconds: float,
+    steps_to_stall: int,
+    as_json: bool,
+) -> None:
+    """Measure speed beside the usual FFNO: eager, fp32, with FFTs.
+
+    Without a section it times training steps. `generation` writes the study's data under the current folder for a
+    while: 26 GB for the paper's.
+    """
+    from prelowd_hpc.bench.suite import Suite
+    from prelowd_hpc.launch.hardware import cores
+    from prelowd_hpc.study.loading import load_study
+
+    suite = Suite(load_study(study, overrides), threads or cores(), seconds, steps_to_stall)
+    click.echo(", ".join(f"{key} {value}" for key, value in suite.machine().items()), err=as_json)
+    click.echo(f"{'':<46}{'measured':>15}{'baseline':>12}{'speed-up':>10}{'GFLOP/s':>9}", err=as_json)
+    rows = []
+    for section in _SECTIONS if "all" in sections else dict.fromkeys(sections or ["steps"]):
+        for row in suite.section(section):
+            click.echo(_line(row), err=as_json)
+            rows.append({"section": section, **dataclasses.asdict(row), "speedup": row.speedup})
+    if as_json:
+        text.print_json({"format_version": 1, "study": suite.study.name, "machine": suite.machine(), "rows": rows})
+
+
+def _line(row: Row) -> str:
+    value, baseline = (f"{number:.3g} {row.unit}" if number else "" for number in (row.value, row.baseline))
+    speedup, gflops = f"{row.speedup:.2f}" if row.speedup else "", f"{row.gflops:.0f}" if row.gflops else ""
+    return f"{row.what:<46}{value:>15}{baseline:>12}{speedup:>10}{gflops:>9}  {row.note}".rstrip()
 
 
 @click.command()
-def doctor() -> None:
-    pass
+@options.site()
+@click.option("--probe", is_flag=True, help="Also run two short jobs on compute nodes, and save a timing for `plan`.")
+@_study
+def doctor(site: str | None, probe: bool, study: str) -> None:
+    """Check whether this machine, or a cluster with a site profile, is ready."""
+    from prelowd_hpc.launch.slurm import doctor
+    from prelowd_hpc.study.loading import load_site, load_study
+
+    if probe and not site:
+        raise InputError("--probe runs jobs on a cluster, so it needs --site.")
+    if not site:
+        _report(_check_machine())
+        return
+    profile, timed = load_site(site), load_study(study)
+    _report(doctor.check_site(profile))
+    if probe:
+        _report(doctor.probe(profile, timed))
+
+
+def _check_machine() -> Iterator[Finding]:
+    from prelowd_hpc.bench import readiness
+    from prelowd_hpc.launch import hardware
+    from prelowd_hpc.launch.slurm.doctor import Finding
+
+    gpus, free = len(hardware.gpus()), text.size(shutil.disk_usage(".").free / 1e9)
+    yield Finding("ok", f"{hardware.cores()} cores, {gpus} GPUs, {free} of free disk here")
+    yield readiness.check_torch(wants_gpu=gpus > 0)
+    yield readiness.check_compiler()
+    yield readiness.check_mpi_library()
+    slurm = shutil.which("sbatch")
+    yield Finding("ok", "sbatch is here; check a profile with --site" if slurm else "no Slurm here; use `prelowd run`")
+
+
+def _report(findings: Iterable[Finding]) -> None:
+    levels = set()
+    for level, message in findings:
+        levels.add(level)
+        colour = {"ok": "green", "warning": "yellow", "error": "red"}[level]
+        click.echo(click.style(f"{level:<8}", fg=colour) + message)
+    if "error" in levels:
+        raise click.exceptions.Exit(1)

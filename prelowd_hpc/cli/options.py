@@ -10,6 +10,9 @@ import click
 Command = Callable[..., None]
 
 only = click.option("--only", multiple=True, metavar="KEY=VALUES", help="A part of the grid, as in config=C0,C1.")
+overrides = click.option(
+    "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="As in training.iterations=200."
+)
 replace = click.option("--replace", is_flag=True, help="Change the settings of the workspace's study; deletes nothing.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 workers = click.option("--workers", type=click.IntRange(min=1), help="Runs at once. [default: one per core or GPU]")
@@ -28,7 +31,7 @@ def study(command: Command) -> Command:
 
     @click.argument("study")
     @click.option("--out", type=click.Path(path_type=Path), metavar="DIR", help="The workspace. [default: runs/<name>]")
-    @click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="As in training.iterations=200.")
+    @overrides
     @functools.wraps(command)
     def with_workspace(study: str, out: Path | None, overrides: tuple[str, ...], **options: Any) -> None:
         from prelowd_hpc.study.loading import load_study

@@ -21,7 +21,7 @@ class _View(Listener):
     def __init__(self, survey: Survey, choice: Choice, workers: int, bar: Progress) -> None:
         self.bar, self.workers, self.total = bar, workers, len(choice.chosen)
         self.row = bar.add_task("", total=self.total)
-        self.estimator = Estimator(survey.statuses.values())
+        self.estimator = Estimator(survey)
         self.left = {status.task.id: status.task for status in choice.chosen}
         self.started: dict[str, float] = {}
         self.heard: dict[str, tuple[float, float]] = {}  # when each running task last reported, and its share then

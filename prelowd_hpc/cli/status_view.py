@@ -108,7 +108,7 @@ def _seconds_remaining(survey: Survey) -> float | None:
     running = [status for status in statuses if status.state == "running"]
     local = any(status.allocation is None for status in running)
     left = [s.task for s in survey.of(survey.workspace.asked()) if s.alive or (local and s.state == "todo")]
-    seconds = Estimator(statuses, site).total(left)
+    seconds = Estimator(survey, site).total(left)
     allowed = (site.max_parallel or len(left)) * site.train.runs_at_once if site else 1
     at_once = sum(status.task.stage == "finetune" for status in running) or (len(running) if local else allowed)
     return None if seconds is None else seconds / max(1, min(at_once, len(left)))

@@ -72,7 +72,9 @@ def _print_plan(summary: dict[str, Any]) -> None:
         )
     text.print_rows(["", "tasks", "to do", "disk", "time, summed over tasks"], rows)
     if summary["hours"]["finetune"] is None:
-        click.echo("\nFor times, finish a few runs with --only, or use `prelowd doctor --site SITE --probe`.")
+        click.echo(
+            "\nFor times, finish a few runs with --only, or use `prelowd doctor --site SITE --study STUDY --probe`."
+        )
     if summary.get("arrays"):
         keys = ["stage", "wave", "tasks", "elements", "at_once", "minutes", "memory_gb"]
         click.echo()

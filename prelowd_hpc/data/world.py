@@ -32,6 +32,7 @@ class World:
         """End all ranks. Without this the others wait for ever for one that has failed."""
         if self._communicator:
             self._communicator.Abort(1)
+            os._exit(1)  # MPICH's Abort may return before the launcher has acted
 
 
 def join() -> World:

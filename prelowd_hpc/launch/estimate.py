@@ -7,33 +7,35 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from prelowd_hpc.errors import DamagedError
-from prelowd_hpc.launch.status import Status
+from prelowd_hpc.launch.status import Survey
 from prelowd_hpc.study.cost import work
+from prelowd_hpc.study.schema import Study
 from prelowd_hpc.study.site import Site
 from prelowd_hpc.study.tasks import Task, short_hash
 from prelowd_hpc.workspace.files import read_record
 
 
-def probe_path(site: Site) -> Path:
-    """Where the timing of a site's nodes is kept. It outlives changes of the time, memory and packing."""
+def probe_path(site: Site, study: Study) -> Path:
+    """Where the timing of this model on this site's nodes is kept, whatever the grid, time limit and packing."""
+    sizes = study.model_dump(mode="json", include={"model", "source", "target"})
     hardware = site.stage("finetune").model_dump(mode="json", exclude={"minutes", "memory_gb"})
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "prelowd" / f"probe-{short_hash(hardware)}.json"
+    return cache / "prelowd" / f"probe-{short_hash([hardware, sizes])}.json"
 
 
 class Estimator:
     """Seconds per unit of `cost.work`, stage by stage. Finished runs reflect early stopping; a probe does not."""
 
-    def __init__(self, statuses: Iterable[Status], site: Site | None = None) -> None:
+    def __init__(self, survey: Survey, site: Site | None = None) -> None:
         self._seconds: dict[str, float] = defaultdict(float)
         self._work: dict[str, float] = defaultdict(float)
         self._probed: dict[str, float] = {}
-        for status in statuses:
+        for status in survey.statuses.values():
             if status.stored.finished and status.stored.record:
                 self.add(status.task, status.stored.record["wall_seconds"])
         if site:
             with contextlib.suppress(FileNotFoundError, DamagedError):
-                self._probed = read_record(probe_path(site))["seconds_per_work"]
+                self._probed = read_record(probe_path(site, survey.workspace.study))["seconds_per_work"]
 
     def add(self, task: Task, seconds: float, share: float = 1) -> None:
         self._seconds[task.stage] += seconds

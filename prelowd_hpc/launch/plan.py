@@ -18,7 +18,7 @@ def plan(workspace: Workspace, tasks: list[Task], site: Site | None) -> dict[str
     """The content of `plan --json`. Hours are summed over the tasks that remain."""
     survey = Survey(workspace)
     chosen = choose(survey, tasks, Retries()).chosen
-    estimator = Estimator(survey.statuses.values(), site)
+    estimator = Estimator(survey, site)
     remaining = {stage: [status.task for status in chosen if status.task.stage == stage] for stage in STAGES}
     kept = [task for task in tasks if task.stage != "finetune" or workspace.study.keep_weights]
     hours = {

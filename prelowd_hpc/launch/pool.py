@@ -1,6 +1,7 @@
 """Worker processes that take tasks as their inputs become ready. It serves `run`, and each element of a Slurm array."""
 
 import functools
+import logging
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,8 @@ from prelowd_hpc.workspace.causes import Cause, Ending
 from prelowd_hpc.workspace.claims import Allocation, Claim, claim
 from prelowd_hpc.workspace.layout import Workspace
 from prelowd_hpc.workspace.state import Stored, look
+
+log = logging.getLogger(__name__)
 
 
 class Listener:
@@ -138,6 +141,8 @@ class Pool:
             elif slot.assignment.claim.is_lost():
                 slot.close()
                 self._release(slot, Ending(Cause.INTERRUPTED, "another process took the task over"))
+            elif isinstance(message, str):
+                log.warning("%s: %s", slot.assignment.task.id, message)
             elif message is not None:
                 self.listener.advanced(slot.assignment.task, message)
 

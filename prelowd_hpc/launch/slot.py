@@ -50,7 +50,7 @@ class Slot:
     def ask_to_stop(self) -> None:
         self._send(None)
 
-    def receive(self) -> float | Ending:
+    def receive(self) -> float | str | Ending:
         try:
             return self.connection.recv()
         except (EOFError, OSError):

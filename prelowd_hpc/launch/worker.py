@@ -1,6 +1,6 @@
 """The worker process of a pool. It runs tasks one after another, so they share start-up and compiled code.
 
-It receives (study, root, task), or None to stop the current task, and sends shares of progress and then an Ending.
+It receives (study, root, task), or None to stop the current task, and sends shares of progress, warnings and an Ending.
 """
 
 import contextlib
@@ -71,6 +71,16 @@ class _Process:
             execute(workspace, task, self.keep_going)
 
 
+class _Forward(logging.Handler):
+    def __init__(self, connection: Connection) -> None:
+        super().__init__()
+        self.connection = connection
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno == logging.WARNING:
+            self.connection.send(record.getMessage())
+
+
 def log_with_times() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     log.setLevel(logging.INFO)
@@ -80,6 +90,7 @@ def main(descriptor: int, threads: int) -> None:
     log_with_times()
     with noting_signals() as stops:
         process = _Process(Connection(descriptor), threads, stops)
+        log.addHandler(_Forward(process.connection))
         threading.Thread(target=process.listen, daemon=True).start()
         while True:
             study, root, task = process.orders.get()

@@ -13,9 +13,10 @@ from prelowd_hpc.models.fourier import make_bases
 class _Layer(nn.Module):
     def __init__(self, width: int, modes: int, axes: int) -> None:
         super().__init__()
-        self.fourier = nn.ParameterList(
-            nn.init.xavier_normal_(torch.empty(width, width, modes, 2)) for _ in range(axes)
-        )
+        self.fourier = nn.ParameterList(torch.empty(width, width, modes, 2) for _ in range(axes))
+        for weight in self.fourier:
+            if not weight.is_meta:  # drawing on the meta device would import the compiler, which takes seconds
+                nn.init.xavier_normal_(weight)
         self.ff1 = nn.Linear(width, 2 * width)
         self.ff2 = nn.Linear(2 * width, width)
 

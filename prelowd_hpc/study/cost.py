@@ -8,12 +8,18 @@ from prelowd_hpc.study.tasks import Generation, Run, Task
 
 
 def forward_flops(model: Model, grid: Sequence[int]) -> float:
-    """The matrix products of one sample's folded forward pass. A training step costs about three times this."""
+    """The matrix products of one sample's folded forward pass."""
     width, rows, layers, points = model.width, 2 * model.modes, model.layers, math.prod(grid)
     if len(grid) == 1:
         return 2.0 * rows * (points * 2 * width * (2 * layers - 1) + 6 * width**2 * (layers - 1))
     spectral = sum(2 * rows * width + 2 * width**2 * rows / size for size in grid)
     return 2.0 * points * (rows * 2 * width + (layers - 1) * (spectral + 4 * width**2))
+
+
+def step_flops(model: Model, grid: Sequence[int]) -> float:
+    """Forward and backward for one sample. A product with weights is done three times, a transform twice."""
+    transforms = 2 * model.layers - 1 if len(grid) == 1 else len(grid) * (model.layers - 1)
+    return 3 * forward_flops(model, grid) - 8.0 * transforms * math.prod(grid) * model.modes * model.width
 
 
 def mean_batch(run: Run) -> float:
@@ -30,9 +36,9 @@ def work(task: Task) -> float:
     """Operations of a run that takes all its iterations, or bytes of a dataset. Comparable within a stage."""
     if isinstance(task, Generation):
         return disk_bytes(task)
-    passes = 3 * task.training.iterations * mean_batch(task)
-    passes += task.validation * evaluation_passes(task.data.snapshots, task.rollout)
-    return passes * forward_flops(task.model, task.data.grid)
+    training = task.training.iterations * mean_batch(task) * step_flops(task.model, task.data.grid)
+    passes = task.validation * evaluation_passes(task.data.snapshots, task.rollout)
+    return training + passes * forward_flops(task.model, task.data.grid)
 
 
 def disk_bytes(task: Task) -> int:

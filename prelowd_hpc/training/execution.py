@@ -25,10 +25,6 @@ class Execution:
     compile: bool
     may_fall_back: bool  # from compiled to eager
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return DTYPES[self.precision]
-
 
 def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -39,18 +35,19 @@ def choose(training: Training, flops: float, device: torch.device) -> Execution:
     on_gpu = device.type == "cuda"
     precision = training.precision
     if precision == "auto":
-        precision = "fp16" if on_gpu else "bf16" if has_bf16_units(device) else "fp32"
-    elif precision == "bf16" and on_gpu and not has_bf16_units(device):
+        precision = "fp16" if on_gpu else "bf16" if has_units_for("bf16", device) else "fp32"
+    elif precision == "bf16" and on_gpu and not has_units_for("bf16", device):
         raise InputError(f"{device_name(device)} has no bf16. Set training.precision to fp16 or auto.")
     if training.compile == "auto":
         return Execution(device, precision, on_gpu or flops > _FLOPS_WORTH_COMPILING, may_fall_back=True)
     return Execution(device, precision, training.compile, may_fall_back=False)
 
 
-def has_bf16_units(device: torch.device) -> bool:
+def has_units_for(precision: str, device: torch.device) -> bool:
+    """Whether the hardware multiplies this half-precision type itself."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(_cpu_fact("flags").split())
+        return precision == "fp16" or torch.cuda.is_bf16_supported(including_emulation=False)
+    return not {f"avx512_{precision}", f"amx_{precision}"}.isdisjoint(_cpu_fact("flags").split())
 
 
 def device_name(device: torch.device) -> str:

@@ -26,7 +26,7 @@ from prelowd_hpc.workspace.layout import CHECKPOINT, HISTORY, MODEL, Workspace
 log = logging.getLogger(__name__)
 
 TRAINING_SHARE = 0.9  # of a run's progress bar
-_GPU_STEPS_PER_READ = 25
+_STEPS_PER_READ = {"cpu": 1, "cuda": 25}  # each read makes the host wait for the device
 
 
 def fit(workspace: Workspace, run: Run, device: torch.device, pace: Pace) -> tuple[FFNO, dict[str, Any]]:
@@ -59,16 +59,11 @@ def fit(workspace: Workspace, run: Run, device: torch.device, pace: Pace) -> tup
         save_tensors(folder / CHECKPOINT, trainer.state(), {"id": run.id} | spent())
 
     log.info("Training on %s in %s from step %d.", device_name(device), execution.precision, trainer.steps)
-    total, per_read = run.training.iterations, _GPU_STEPS_PER_READ if device.type == "cuda" else 1
+    total, per_read = run.training.iterations, _STEPS_PER_READ[device.type]
     while not ((trainer.steps % per_read == 0 or trainer.steps == total) and trainer.is_finished()):
         trainer.step()
         if trainer.steps % 100 == 0:
-            log.info(
-                "Step %d: loss %.4g, rate %.2g.",
-                trainer.steps,
-                trainer.losses[trainer.steps - 1],
-                trainer.schedule.rate,
-            )
+            log.info("Step %d: loss %.4g.", trainer.steps, trainer.losses[trainer.steps - 1])
         pace.between_steps(TRAINING_SHARE * trainer.steps / total, save, f"step {trainer.steps}")
     if not all(weight.isfinite().all() for weight in model.parameters()):
         raise DivergedError("the last step left NaN or infinite weights. Lower training.learning_rate.")

@@ -12,7 +12,7 @@ from prelowd_hpc.errors import PrelowdError
 from prelowd_hpc.models import folded
 from prelowd_hpc.models.ffno import FFNO, fold
 from prelowd_hpc.models.fourier import Basis, make_bases
-from prelowd_hpc.training.execution import Execution, piece_size
+from prelowd_hpc.training.execution import DTYPES, Execution, piece_size
 
 log = logging.getLogger(__name__)
 
@@ -80,11 +80,12 @@ class Gradients:
         names = [name for name, leaf in leaves.items() if leaf.requires_grad]
         graphs = self.compiled and inputs.is_cuda
         piece_loss = _compiled_loss(graphs) if self.compiled else _piece_loss
+        dtype = inputs.dtype if self.execution.precision == "fp32" else DTYPES[self.execution.precision]
         totals: list[Tensor] = []
         for start in range(0, len(inputs), self.piece):
             if graphs:
                 torch.compiler.cudagraph_mark_step_begin()
-            loss = piece_loss(leaves, self.bases, *self._piece(inputs, targets, start), self.execution.dtype)
+            loss = piece_loss(leaves, self.bases, *self._piece(inputs, targets, start), dtype)
             gradients = torch.autograd.grad(scale(loss), [leaves[name] for name in names], materialize_grads=True)
             if totals:
                 torch._foreach_add_(totals, [loss.detach(), *gradients])

@@ -25,10 +25,8 @@ class Trainer:
         self.rates = torch.zeros(training.iterations, device=device)
         self._rate = torch.zeros((), device=device)
         self._trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        fused = device.type != "meta"
-        self._optimizer = torch.optim.AdamW(
-            self._trained.values(), lr=self._rate, weight_decay=training.weight_decay, fused=fused
-        )
+        self._optimizer = torch.optim.AdamW(self._trained.values(), weight_decay=training.weight_decay, fused=True)
+        self._optimizer.param_groups[0]["lr"] = self._rate  # the constructor would read it from the device
         self._scaler = torch.amp.GradScaler(device.type, init_scale=2.0**12, enabled=execution.precision == "fp16")
         self._order = (trajectories, training.batch_size, seed)
         self._batches = batches(*self._order)

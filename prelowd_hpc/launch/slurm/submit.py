@@ -44,7 +44,12 @@ def feed(closer: Job) -> None:
         cluster = Cluster(closer.root)
         cluster.ask()
         me = next(job for job in cluster.jobs if job.number == closer.number)
-        sent = {name for job in cluster.jobs if job.number > me.number for name in _tasks_in([job.batch, *job.backlog])}
+        sent = {
+            name
+            for job in cluster.jobs
+            if job.number > me.number and job.job_id
+            for name in _tasks_in([job.batch, *job.backlog])
+        }
         backlog = [replace(b, elements=[p for p in b.elements if not sent.issuperset(p)]) for b in me.backlog]
         backlog = [batch for batch in backlog if batch.elements]
         if backlog and not me.cancelled:

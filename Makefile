@@ -1,0 +1,33 @@
+# `make quick` and `make test` set everything up in .venv. They need Python 3.10 or later.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: quick test lint gpu install
+
+quick: install
+	$(BIN)/prelowd run quick
+
+# Three processes, because the tests on Slurm mostly wait.
+test: install
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+# On a machine with a GPU: its tests and the benchmark, with their output in results/gpu/.
+gpu: install
+	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch sees no GPU')"
+	mkdir -p results/gpu
+	$(BIN)/pytest -m cuda --junitxml results/gpu/tests.xml
+	$(BIN)/prelowd bench steps frozen evaluation run overhead precision compile fno --json > results/gpu/bench.json
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: setup.cfg constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,mpi]'
+	touch $@

@@ -1,0 +1,101 @@
+"""Checks of the machine that they run on. As a module, this is the job that `doctor --probe` submits."""
+
+import dataclasses
+import os
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+
+from prelowd_hpc.errors import PrelowdError
+from prelowd_hpc.launch.slurm.doctor import Finding
+from prelowd_hpc.study.cost import work
+from prelowd_hpc.study.loading import load_study
+from prelowd_hpc.study.tasks import Run, expand
+from prelowd_hpc.workspace.files import write_record
+
+
+def check_torch(wants_gpu: bool = False) -> Finding:
+    import torch
+
+    from prelowd_hpc.training.execution import default_device, device_name
+
+    device = default_device()
+    found = f"torch {torch.__version__} on {device_name(device)}"
+    if wants_gpu and device.type != "cuda":
+        reason = (
+            "it sees no GPU: check the driver and `setup`" if torch.version.cuda else "install a CUDA build of torch"
+        )
+        return Finding("error", f"{found}. Runs would not use the GPU; {reason}.")
+    return Finding("ok", found)
+
+
+def check_compiler() -> Finding:
+    import torch
+
+    from prelowd_hpc.training.execution import default_device
+
+    x = torch.linspace(-1, 1, 64, device=default_device())
+    try:
+        torch.testing.assert_close(torch.compile(lambda x: x.relu() * 2, fullgraph=True)(x), x.relu() * 2)
+    except Exception as error:
+        first_line = str(error).strip().splitlines()[0]
+        return Finding(
+            "warning", f"torch.compile fails, so `compile: auto` runs eagerly. Load a C++ compiler. {first_line}"
+        )
+    return Finding("ok", "torch.compile works")
+
+
+def check_mpi_library() -> Finding:
+    from prelowd_hpc.data.world import NO_MPI
+
+    os.environ["MPI4PY_RC_INITIALIZE"] = "false"
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError):
+        return Finding("warning", f"No MPI library, so data is generated on one rank. {NO_MPI}")
+    return Finding("ok", f"MPI library: {' '.join(MPI.Get_library_version().splitlines()[0].split())}")
+
+
+def _probe_ranks() -> dict[str, Any] | None:
+    from prelowd_hpc.data.world import join
+
+    try:
+        world = join()
+    except PrelowdError as error:
+        return {"findings": [Finding("error", str(error))]}
+    hosts = set(world.everyones(socket.gethostname()))
+    return None if world.rank else {"findings": [Finding("ok", f"{world.size} ranks connected on {len(hosts)} nodes")]}
+
+
+def _probe_training(folder: Path, wants_gpu: bool, threads: int, runs_at_once: int) -> dict[str, Any]:
+    import torch
+
+    from prelowd_hpc.bench.timers import fast_step
+    from prelowd_hpc.study.configs import GROUPS
+    from prelowd_hpc.study.cost import step_flops
+
+    torch.set_num_threads(threads)
+    findings, rates = [check_torch(wants_gpu), check_compiler()], {}
+    runs = {task.stage: task for task in expand(load_study(folder / "study.yaml")) if isinstance(task, Run)}
+    for stage, run in runs.items():
+        timing = fast_step(dataclasses.replace(run, trainable=GROUPS), budget=3)
+        # Runs that share a GPU are taken to slow each other in proportion.
+        seconds = timing.seconds * (runs_at_once if torch.cuda.is_available() else 1)
+        rates[stage] = seconds / (run.training.batch_size * step_flops(run.model, run.data.grid))
+        hours = rates[stage] * work(run) / 3600
+        findings.append(
+            Finding("ok", f"a {stage} step takes {timing.seconds:.3g} s ({timing.mode}): up to {hours:.2g} h a run")
+        )
+    return {"findings": findings, "seconds_per_work": rates}
+
+
+if __name__ == "__main__":
+    place, role, *numbers = sys.argv[1:]
+    report = (
+        _probe_ranks()
+        if role == "generate"
+        else _probe_training(Path(place), bool(int(numbers[0])), *map(int, numbers[1:]))
+    )
+    if report:
+        write_record(Path(place, f"{role}.json"), report)

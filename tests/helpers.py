@@ -1,0 +1,139 @@
+"""Driving the product as a user does, and reading what it leaves behind."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from prelowd_hpc.data.generate import generate
+from prelowd_hpc.data.world import World
+from prelowd_hpc.study.loading import load_study
+from prelowd_hpc.workspace.layout import Workspace
+from prelowd_hpc.workspace.state import look
+
+REPOSITORY = Path(__file__).resolve().parents[1]
+DATA = REPOSITORY / "tests" / "data"
+TINY = DATA / "tiny.yaml"
+PRELOWD = [sys.executable, "-m", "prelowd_hpc"]
+EVERY_STEP = ["--set", "checkpoint_seconds=1e-6"]
+
+
+def prelowd(*arguments, expect=0, errors_allowed=False, **options):
+    done = subprocess.run(
+        [*PRELOWD, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=600,
+        stdin=subprocess.DEVNULL,
+        **options,
+    )
+    assert expect is None or done.returncode == expect, done.stdout + done.stderr
+    assert errors_allowed or "Traceback" not in done.stderr
+    return done
+
+
+def start(*arguments):
+    return subprocess.Popen([*PRELOWD, *map(str, arguments)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def statuses(root):
+    """The tasks of `status --json`, by their readable names."""
+    tasks = json.loads(prelowd("status", root, "--json", expect=None).stdout)["tasks"]
+    return {task["id"].rpartition("-")[0].removeprefix("diffusion-0.004-"): task for task in tasks}
+
+
+def states(root):
+    return {name: task["state"] for name, task in statuses(root).items()}
+
+
+def wait_for(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.2)
+    return value
+
+
+def tiny(root, *overrides):
+    return Workspace(load_study(TINY, overrides), root)
+
+
+def run_in_process(workspace, tasks=None):
+    """What a pool does, without its processes."""
+    from prelowd_hpc.training.run import execute
+
+    workspace.remember(tasks or workspace.tasks)
+    for task in tasks or workspace.tasks:
+        if look(workspace, task).usable:
+            continue
+        if task.stage == "generate":
+            generate(task, workspace.folder(task), World(), lambda share: True)
+        else:
+            execute(workspace, task)
+    return workspace
+
+
+def results(root):
+    return {path.parent.name: json.loads(path.read_text()) for path in sorted(Path(root).glob("tasks/*/result.json"))}
+
+
+def numbers(root):
+    """All that must be equal, to the bit, between a disturbed study and an undisturbed one."""
+    keys = ("errors", "steps", "final_loss", "weight_change")
+    return {name: [result[key] for key in keys] for name, result in results(root).items()}
+
+
+def folder_of(root, name):
+    (folder,) = Path(root).glob(f"*/*-{name}-*")
+    return folder
+
+
+def log_of(root, name):
+    return (folder_of(root, name) / "log.txt").read_text()
+
+
+def completions(root):
+    """How often each run wrote its result."""
+    return [path.read_text().count("Wrote the result") for path in Path(root).glob("tasks/*/log.txt")]
+
+
+def snapshot(root, pattern="**/*"):
+    return {path: path.stat().st_mtime_ns for path in Path(root).glob(pattern) if path.is_file()}
+
+
+def flip_byte(path, position):
+    content = bytearray(path.read_bytes())
+    content[position] ^= 1
+    path.write_bytes(content)
+
+
+class Faults:
+    """The test's side of faults/sitecustomize.py."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def plant(self, task, position, action, name="one"):
+        draft = self.folder / "draft"
+        draft.write_text(json.dumps([task, position, action]))
+        draft.replace(self.folder / f"{name}.fault")
+
+    def wait(self, name="one", count=1):
+        """The ids of the processes that have reached the fault."""
+        wait_for(lambda: len(list(self.folder.glob(f"{name}.*.reached"))) >= count)
+        return [int(path.name.split(".")[1]) for path in self.folder.glob(f"{name}.*.reached")]
+
+    def clear(self):
+        for path in self.folder.glob("*.fault"):
+            path.unlink()
+
+
+def site(text="", **values):
+    """Write a profile, and return the options that name it."""
+    Path("site.yaml").write_text(text or json.dumps(values))
+    return ["--site", "site.yaml"]
+
+
+def causes(root):
+    return {name: task["cause"] for name, task in statuses(root).items() if task["state"] in ("failed", "blocked")}

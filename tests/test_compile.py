@@ -1,0 +1,57 @@
+import shutil
+
+import torch
+from helpers import TINY, folder_of, log_of, prelowd, results, run_in_process, statuses, tiny
+from torch._dynamo.utils import counters
+
+from prelowd_hpc.training import execution
+from prelowd_hpc.training.fit import _initial_model
+from prelowd_hpc.training.trainer import Trainer
+
+
+def product_types(step):
+    """The operand type of every matrix product that a call runs."""
+    with torch.profiler.profile(record_shapes=True) as profile:
+        step()
+    events = profile.profiler.kineto_results.events()
+    return [event.dtypes()[0] for event in events if event.name() in ("aten::bmm", "aten::mm", "aten::addmm")]
+
+
+def test_all_nine_configurations_learn_compiled_and_in_bf16_in_one_process(tmp_path):
+    settings = [
+        "training={compile: true, precision: bf16, iterations: 60, patience: 100, learning_rate: 0.01}",
+        "pretraining={compile: false, precision: fp32, iterations: 300}",
+        "grid={configs: [C0, C1, C2, C3, C4, C5, C6, C7, C8], seeds: 0, sample_sizes: [2, 4]}",
+        "model.width=8",
+    ]
+    torch._dynamo.reset()
+    counters.clear()
+    workspace = run_in_process(tiny(tmp_path, *settings))
+    runs = [result for result in results(tmp_path).values() if result["config"]]
+    assert len(runs) == 18
+    assert {(run["compile"], run["precision"]) for run in runs} == {("compiled", "bf16")}
+    assert max(run["errors"]["1"]["error_percent"] for run in runs) < 50  # an untrained model is at 100 or more
+    # One graph per frozen set, which C0 and C1 share, and none more for the second sample size.
+    assert counters["stats"]["unique_graphs"] == 8
+    assert not counters["graph_break"]
+
+    run = workspace.tasks[4]
+    model, u = _initial_model(workspace, run), torch.randn(2, 7, 1, 12, 12)
+    trainer = Trainer(model, u, run.training, 0, execution.choose(run.training, 0, u.device))
+    types = product_types(trainer.step)
+    assert counters["stats"]["unique_graphs"] == 8
+    # Two layers' transform, mixing and inverse on two axes, and four FF products: once forward, at least once back.
+    assert types.count("c10::BFloat16") >= 2 * (2 * 2 * 3 + 4)
+
+
+def test_without_a_compiler_true_fails_and_auto_falls_back_with_a_warning(pretrained, monkeypatch, faults):
+    monkeypatch.setenv("CXX", "/nowhere/c++")
+    only = ["--out", pretrained, "--only", "config=C0", "--only", "seed=0", "--threads", 1]
+    prelowd("run", TINY, *only, "--set", "training.compile=true", expect=1)
+    assert "Install a C++ compiler" in statuses(pretrained)["C0-n2-s0"]["reason"]
+
+    shutil.rmtree(folder_of(pretrained, "C0"))
+    monkeypatch.setenv("ALWAYS_WORTH_COMPILING", "1")
+    assert "eager mode" in prelowd("run", TINY, *only).stderr
+    assert "eager mode" in log_of(pretrained, "C0")
+    assert results(pretrained)[folder_of(pretrained, "C0").name]["compile"] == "eager"

@@ -1,0 +1,102 @@
+import hashlib
+import json
+import os
+import signal
+import tracemalloc
+
+import h5py
+import numpy as np
+import pytest
+from helpers import TINY, flip_byte, folder_of, prelowd, snapshot, start, tiny, wait_for
+
+from prelowd_hpc.data.dataset import Dataset
+from prelowd_hpc.data.generate import generate
+from prelowd_hpc.data.world import World
+from prelowd_hpc.errors import DamagedError
+from prelowd_hpc.pde import trajectory
+
+
+def shard_bytes(root):
+    return {path.relative_to(root): path.read_bytes() for path in root.glob("data/*/shard-*.h5")}
+
+
+def test_shards_have_the_documented_layout_and_checksums(finished):
+    folder, task = folder_of(finished, "2d"), tiny(finished).tasks[1]
+    manifest = json.loads((folder / "manifest.json").read_text())
+    arrays = []
+    for entry in manifest["shards"]:
+        assert hashlib.sha256((folder / entry["file"]).read_bytes()).hexdigest() == entry["sha256"]
+        with h5py.File(folder / entry["file"]) as file:
+            arrays.append(file["u"][:])
+    u = np.concatenate(arrays)
+    assert (u.shape, u.dtype, manifest["format_version"]) == ((24, 7, 1, 12, 12), np.float32, 1)
+    np.testing.assert_array_equal(u[17], trajectory(task, 17))
+    np.testing.assert_array_equal(Dataset(folder).read([23, 0, 4, 3]), u[[23, 0, 4, 3]])
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_any_number_of_ranks_writes_the_same_bytes(finished, tmp_path, ranks):
+    prelowd("generate", TINY, "--ranks", ranks, "--out", "ranks")
+    assert json.loads((folder_of("ranks", "2d") / "manifest.json").read_text())["ranks"] == ranks
+    assert shard_bytes(tmp_path / "ranks") == shard_bytes(finished) != {}
+
+
+def test_one_rank_needs_no_mpi_library_and_two_say_that_they_do(monkeypatch):
+    monkeypatch.setenv("MPI4PY_LIBMPI", "/nowhere/libmpi.so")
+    prelowd("generate", TINY)
+    assert "pip install mpich" in prelowd("generate", TINY, "--ranks", 2, "--out", "two", expect=2).stderr
+
+
+def test_a_failing_rank_ends_all_ranks_and_leaves_its_reason(finished):
+    folder = folder_of(finished, "2d")
+    (folder / "shard-00001.h5").unlink()
+    (folder / "manifest.json").unlink()
+    (folder / "shard-00001.h5").mkdir()
+    assert prelowd("generate", TINY, "--ranks", 2, "--out", finished, expect=None, errors_allowed=True).returncode
+    assert "rank 1: " in (folder / "attempt-001.json").read_text()
+
+
+def test_a_killed_generation_keeps_its_finished_shards(tmp_path):
+    command = ["generate", TINY, "--set", "data.samples=1600", "--only", "config=C0", "--out"]
+    process = start(*command, "killed")
+    wait_for(lambda: list(tmp_path.glob("killed/data/*/shard-00000.h5")))
+    os.kill(process.pid, signal.SIGKILL)
+    process.communicate()
+    kept = snapshot(tmp_path, "killed/data/*/shard-*.h5")
+    assert 0 < len(kept) < 8
+    prelowd(*command, "killed")
+    prelowd(*command, "whole")
+    assert kept.items() <= snapshot(tmp_path).items()
+    assert shard_bytes(tmp_path / "killed") == shard_bytes(tmp_path / "whole")
+
+
+def test_memory_does_not_grow_with_the_sample_count(tmp_path):
+    peaks = []
+    for samples in (24, 24, 800):
+        task = tiny(tmp_path, f"data.samples={samples}", "target.resolution=64").tasks[1]
+        tracemalloc.start()
+        generate(task, tmp_path / str(len(peaks)), World(), lambda share: True)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < peaks[1] + 2e6  # the data grows by 89 MB, and a shard by 11 MB
+
+
+def test_a_flipped_bit_is_caught_when_read_and_only_that_shard_is_made_again(finished):
+    folder, before = folder_of(finished, "2d"), shard_bytes(finished)
+    flip_byte(folder / "shard-00002.h5", -100)
+    with pytest.raises(DamagedError, match=r"shard-00002.h5 is damaged: trajectory 8"):
+        Dataset(folder).read(range(24))
+    others = snapshot(folder, "shard-*.h5")
+    prelowd("generate", TINY, "--out", finished)
+    assert shard_bytes(finished) == before
+    assert others.items() < snapshot(folder).items()
+
+
+def test_verify_names_damaged_and_missing_shards(finished):
+    assert prelowd("data", "verify", finished).stdout.count(": ok") == 2
+    folder = folder_of(finished, "1d")
+    os.truncate(folder / "shard-00001.h5", 1000)
+    (folder / "shard-00005.h5").unlink()
+    report = prelowd("data", "verify", folder, expect=1).stdout
+    assert "shard-00001.h5: damaged" in report
+    assert "shard-00005.h5: missing" in report

@@ -1,0 +1,146 @@
+"""What needs no cluster: parsers, the grouping into arrays, scripts and the retry policy."""
+
+import shlex
+
+import pytest
+from helpers import TINY, prelowd, tiny
+from hypothesis import given
+from hypothesis import strategies as st
+
+from prelowd_hpc.launch.policy import Retries, choose, resources
+from prelowd_hpc.launch.slurm.arrays import waves
+from prelowd_hpc.launch.slurm.cluster import STARTED, Cluster
+from prelowd_hpc.launch.slurm.jobs import Batch, Frozen, Job
+from prelowd_hpc.launch.slurm.queries import Entry, parse_history, parse_indices, parse_queue
+from prelowd_hpc.launch.status import Survey
+from prelowd_hpc.study.site import Limits, Site
+from prelowd_hpc.workspace.causes import Cause, Ending
+from prelowd_hpc.workspace.claims import Allocation, claim
+
+
+@pytest.mark.parametrize(
+    ("text", "indices"),
+    [("7", [7]), ("N/A", [0]), ("[2-4,6,8-9%2]", [2, 3, 4, 6, 8, 9]), ("[0-6:2]", [0, 2, 4, 6]), ("", [])],
+)
+def test_array_indices_as_slurm_prints_them(text, indices):
+    assert parse_indices(text) == indices
+
+
+@given(st.lists(st.tuples(st.integers(0, 999), st.integers(0, 20), st.integers(1, 4)), min_size=1, max_size=5))
+def test_any_set_of_ranges_is_expanded(ranges):
+    text = ",".join(f"{first}-{first + span}:{step}" for first, span, step in ranges)
+    assert parse_indices(f"[{text}%3]") == [
+        i for first, span, step in ranges for i in range(first, first + span + 1, step)
+    ]
+
+
+def test_replies_of_squeue_and_sacct():
+    queue = (
+        "CLUSTER: a\nx|12|3|PENDING|ReqNodeNotAvail, Reserved|y\nz|13|N/A|COMPLETING|None\nx|12|4|TIMEOUT|TimeLimit\n"
+    )
+    assert [(e.job_id, e.element, e.alive) for e in parse_queue(queue)] == [
+        ("12", 3, True),
+        ("13", 0, True),
+        ("12", 4, False),
+    ]
+    history = "12_[0-1%2]|x|CANCELLED by 0\n12_2|x|FAILED\n12_2.batch|batch|FAILED\n12_2.0|python|OUT_OF_MEMORY\n"
+    assert list(parse_history(history)) == [
+        Entry("x", "12", 0, "CANCELLED"),
+        Entry("x", "12", 1, "CANCELLED"),
+        Entry("x", "12", 2, "FAILED"),
+        Entry("python", "12", 2, "OUT_OF_MEMORY"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("slurmstepd: error: Detected 1 oom-kill event(s) in StepId=5.0.", Cause.OUT_OF_MEMORY),
+        ("slurmstepd: error: Detected 1 oom_kill event in StepId=5.0.", Cause.OUT_OF_MEMORY),
+        ("*** JOB 5 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO TIME LIMIT ***", Cause.TIME_LIMIT),
+        ("*** JOB 5 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO PREEMPTION ***", Cause.PREEMPTED),
+        ("*** JOB 5 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO NODE FAILURE, SEE SLURMCTLD LOG", Cause.NODE_FAILURE),
+        ("*** JOB 5 ON n1 CANCELLED AT 2026-01-01T00:00:00 ***", Cause.CANCELLED),
+    ],
+)
+def test_a_purged_jobs_cause_is_read_from_the_last_start_in_its_log(tmp_path, monkeypatch, line, cause):
+    monkeypatch.setenv("PATH", "")
+    job = Job.new(tmp_path, 1, Batch("finetune", 5, 2, [["a"]]), Frozen(1, {"name": "x"}, {}, "", {}))
+    job.job_id = "5"
+    job.save()
+    job.log(0).write_text(f"{STARTED}\nExceeded job memory limit\n{STARTED}\n{line}\n")
+    assert Cluster(tmp_path).verdict(job, 0).cause is cause
+
+
+@given(
+    sizes=st.lists(st.integers(1, 300), min_size=3, max_size=5),
+    limit=st.integers(1, 120),
+    cap=st.none() | st.integers(1, 200),
+)
+def test_waves_hold_every_element_once_in_stage_order_within_both_limits(sizes, limit, cap):
+    stages = ["generate", "pretrain", "finetune", "finetune", "finetune"]
+    batches = [Batch(stages[b], b, 1, [[f"{b}.{i}"] for i in range(size)]) for b, size in enumerate(sizes)]
+    plan = waves(batches, limit, cap)
+    assert [e for wave in plan for array in wave for e in array.batch.elements] == [
+        e for b in batches for e in b.elements
+    ]
+    for wave in plan:
+        assert len({array.batch.stage for array in wave}) == 1
+        assert all(1 <= array.throttle <= len(array.batch.elements) <= limit for array in wave)
+        elements = sum(len(array.batch.elements) for array in wave)
+        assert sum(array.throttle for array in wave) == min(cap or elements, elements)
+
+
+def test_a_dry_run_writes_nothing_and_shows_options_as_typed_and_text_as_text(tmp_path):
+    (tmp_path / "site.yaml").write_text(
+        "account: 0123\nsetup: [module load a]\nsbatch: {comment: $(touch x) 'q', exclusive: yes, --mail_type: END}\n"
+        "train: {minutes: 1:30:00, gpus: 1, qos: high, constraint: a|b}\n"
+    )
+    scripts = prelowd(
+        "submit", TINY, "--site", "site.yaml", "--set", "name=a\n$(b)", "--out", "a b;c", "--dry-run"
+    ).stdout
+    assert [path.name for path in tmp_path.iterdir()] == ["site.yaml"]
+    lines = scripts.split("#!/bin/bash")[-1].splitlines()
+    options = {word for line in lines if line.startswith("#SBATCH") for word in shlex.split(line[8:])}
+    assert {"--account=0123", "--time=1:30:00", "--comment=$(touch x) 'q'", "--exclusive", "--mail-type=END"} < options
+    assert {"--gres=gpu:1", "--qos=high", "--constraint=a|b"} < options
+    assert "module load a" in lines
+    assert "$(b)" not in scripts
+    assert scripts.count("--gres") == 2
+
+
+def test_a_path_that_slurm_would_expand_is_refused(tmp_path):
+    assert "'%'" in prelowd("submit", TINY, "--site", "cpu", "--out", "100%j", expect=2).stderr
+    assert not list(tmp_path.iterdir())
+
+
+def fail(workspace, task, cause, minutes=60, memory=16):
+    claim(workspace.folder(task), Allocation("gone", "1_0", minutes, memory)).end(Ending(cause))
+
+
+def test_resources_double_for_what_ran_out_up_to_the_caps_and_stay_raised(pretrained):
+    workspace, site = tiny(pretrained), Site(limits=Limits(minutes=100, memory_gb=128))
+    a, b, c, _ = workspace.tasks[4:]
+    fail(workspace, a, Cause.OUT_OF_MEMORY)
+    fail(workspace, a, Cause.NODE_FAILURE, memory=32)
+    fail(workspace, b, Cause.TIME_LIMIT)
+    fail(workspace, c, Cause.GPU_OUT_OF_MEMORY)
+    assert [resources(status, site) for status in Survey(workspace).of([a, b, c])] == [(60, 32), (100, 16), (60, 16)]
+
+
+def test_attempts_are_bounded_and_a_watch_leaves_what_needs_a_person(pretrained):
+    workspace = tiny(pretrained)
+    a, b, c, d = workspace.tasks[4:]
+    for cause in (Cause.PREEMPTED, Cause.KILLED):
+        fail(workspace, a, cause)
+    for cause in (Cause.INTERRUPTED, Cause.CANCELLED, Cause.CANCELLED):
+        fail(workspace, b, cause)
+    fail(workspace, c, Cause.OUT_OF_MEMORY, memory=128)
+    fail(workspace, d, Cause.NODE_FAILURE)
+
+    def chosen(retries):
+        return [status.task for status in choose(Survey(workspace), workspace.tasks, retries).chosen]
+
+    assert chosen(Retries()) == [a, b, c, d]
+    assert chosen(Retries(Limits(attempts=2))) == [b, c, d]
+    assert chosen(Retries(Limits(attempts=2), unattended=True)) == [d]

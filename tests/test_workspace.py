@@ -1,0 +1,83 @@
+import multiprocessing
+import os
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import pytest
+
+from prelowd_hpc.errors import DamagedError, InputError
+from prelowd_hpc.workspace.causes import Cause, Ending
+from prelowd_hpc.workspace.claims import SILENCE_SECONDS, Allocation, claim, read_attempts
+from prelowd_hpc.workspace.files import atomic, read_record, write_record
+
+
+def claim_all(root, barrier, winners):
+    barrier.wait()
+    won = [number for number in range(200) if claim(root / str(number))]
+    barrier.wait()  # the claims last as long as this process
+    winners.put(won)
+
+
+def test_of_racing_processes_exactly_one_gets_each_task(tmp_path):
+    context = multiprocessing.get_context("spawn")
+    barrier, winners = context.Barrier(3), context.Queue()
+    for _ in range(3):
+        context.Process(target=claim_all, args=(tmp_path, barrier, winners)).start()
+    assert sorted(number for _ in range(3) for number in winners.get(timeout=200)) == list(range(200))
+
+
+def test_a_claim_is_free_once_it_is_ended_or_its_process_is_dead(tmp_path):
+    held = claim(tmp_path)
+    assert claim(tmp_path) is None
+    held.end(Ending(Cause.INTERRUPTED))
+    code = "import pathlib, prelowd_hpc.workspace.claims as c; assert c.claim(pathlib.Path())"
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert claim(tmp_path).attempt.number == 3
+
+
+def test_another_hosts_claim_holds_until_its_heartbeat_stops(tmp_path):
+    held = claim(tmp_path)
+    held.end(Ending(Cause.DONE))
+    replace(held.attempt, host="elsewhere").write()
+    assert claim(tmp_path) is None
+    os.utime(held.attempt.path, (time.time() - SILENCE_SECONDS - 1,) * 2)
+    assert claim(tmp_path)
+
+
+def test_a_requeued_job_takes_over_and_its_earlier_self_finds_out(tmp_path):
+    job = Allocation("name", "7_1", 10, 2)
+    earlier = claim(tmp_path, job)
+    assert claim(tmp_path, replace(job, job_id="7_2")) is None
+    assert not earlier.is_lost()
+    assert claim(tmp_path, job)
+    assert earlier.is_lost()
+    assert [attempt.allocation for attempt in read_attempts(tmp_path)] == [job, job]
+
+
+def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path):
+    def write_half():
+        with atomic(tmp_path / "a.json") as temporary:
+            temporary.write_text("{")
+            raise OSError("disk full")
+
+    write_record(tmp_path / "a.json", {"x": 1})
+    with pytest.raises(OSError, match="disk full"):
+        write_half()
+    assert read_record(tmp_path / "a.json") == {"x": 1}
+    assert os.listdir(tmp_path) == ["a.json"]
+
+
+def test_no_flipped_bit_in_a_record_gives_another_value(tmp_path):
+    path, values = tmp_path / "a.json", {"error": 0.3125, "steps": 600}
+    write_record(path, values)
+    content = path.read_bytes()
+    for position in range(len(content)):
+        for bit in range(8):
+            path.write_bytes(content[:position] + bytes([content[position] ^ 1 << bit]) + content[position + 1 :])
+            try:
+                found = read_record(path)
+            except (DamagedError, InputError):
+                continue
+            assert found == values
