@@ -247,6 +247,7 @@ def test_frozen_weights_get_no_gradient_products(config):
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_step_never_reads_the_device_or_mixes_in_host_tensors(dims, precision, monkeypatch):
     monkeypatch.setattr(sys.modules[torch.optim.Adam.__module__], "_device_dtype_check_for_fused", lambda weight: None)
+    monkeypatch.setattr(torch, "_fused_adamw_", lambda *tensors, **options: None)  # it has no meta kernel
     meta = torch.device("meta")
     u = torch.zeros(2, 21, 1, *[32] * dims, device=meta)
     trainer = Trainer(pl.FFNO(dims, width=8).to(meta), u, Training(), 0, Execution(meta, precision, False, False))

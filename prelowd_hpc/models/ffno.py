@@ -60,8 +60,8 @@ class FFNO(nn.Module):
         return folded.forward(fold(self), make_bases(u.shape[2:], self.arguments["modes"], u), u, u.dtype)
 
 
-def fold(model: FFNO) -> dict[str, Tensor]:
-    """The model's weights in the form that `folded.forward` takes."""
+def fold(model: FFNO, *, half: bool = False) -> dict[str, Tensor]:
+    """The model's weights in the form that `folded.forward` takes; with `half`, for products in half precision."""
     given = model.arguments
     return folded.fold(
         dict(model.named_parameters()),
@@ -69,6 +69,7 @@ def fold(model: FFNO) -> dict[str, Tensor]:
         layers=given["layers"],
         share_axes=given["share_axes"],
         readout=given["readout"],
+        half=half,
     )
 
 

@@ -17,7 +17,7 @@ from prelowd_hpc.models.fourier import Basis, mixing_blocks
 Weights = Mapping[str, Tensor]
 
 
-def fold(weights: Weights, *, dims: int, layers: int, share_axes: bool, readout: str) -> dict[str, Tensor]:
+def fold(weights: Weights, *, dims: int, layers: int, share_axes: bool, readout: str, half: bool) -> dict[str, Tensor]:
     """Differentiable products of an FFNO's weights. What comes from frozen weights alone needs no gradient."""
     axes = range(1 if share_axes else dims)
     lift, read = weights["lift.weight"], weights["readout.weight"]
@@ -39,13 +39,15 @@ def fold(weights: Weights, *, dims: int, layers: int, share_axes: bool, readout:
     for i in range(last):
         folded |= {f"{i}.{name}": weights[f"layers.{i}.{name}"] for name in ("ff2.weight", "ff2.bias")}
 
-    # In 1D the stream never visits the grid, so each layer adds its own share of a residual readout.
-    shares = range(layers) if readout == "residual" and dims == 1 else [last]
+    # Each layer can add its own share of a residual readout. In 1D it must, since the stream never visits the grid.
+    # In half precision that keeps the rounding of ff2 out of the output. Otherwise reading the stream once is cheaper.
+    by_layer = readout == "residual" and (dims == 1 or half)
+    shares = range(layers) if by_layer else [last]
     offset = weights["readout.bias"]
     for i in shares:
         folded[f"{i}.share"] = read @ weights[f"layers.{i}.ff2.weight"]
         offset = offset + read @ weights[f"layers.{i}.ff2.bias"]
-    if readout == "residual" and dims == 1:
+    if by_layer:
         folded["read.input"] = read @ lift
         offset = offset + read @ weights["lift.bias"]
     elif readout == "residual":
@@ -57,16 +59,14 @@ def forward(folded: Weights, bases: Sequence[Basis], u: Tensor, dtype: torch.dty
     """Map (batch, C, *grid) to the same shape. The inner products run in `dtype`, the ends and stream in `u`'s type."""
     layers = len([name for name in folded if name.endswith("ff1.bias")])
     u = u.movedim(1, -1).contiguous()
-    if len(bases) == 1:
-        out = _on_a_line(folded, bases[0], u, layers, dtype)
-    else:
-        out = _on_a_grid(folded, bases, u, layers, dtype)
-    return (out + folded["read.bias"]).view(u.shape).movedim(-1, 1)
+    shares = [F.linear(u.flatten(0, -2), folded["read.input"])] if "read.input" in folded else []
+    shares += (_on_a_line if len(bases) == 1 else _on_a_grid)(folded, bases, u, layers, dtype)
+    return (sum(shares[1:], shares[0]) + folded["read.bias"]).view(u.shape).movedim(-1, 1)
 
 
-def _on_a_line(w: Weights, basis: Basis, u: Tensor, layers: int, dtype: torch.dtype) -> Tensor:
+def _on_a_line(w: Weights, bases: Sequence[Basis], u: Tensor, layers: int, dtype: torch.dtype) -> list[Tensor]:
     """The stream is kept as coefficients, (batch, 2 M, H). Only the ReLU and the output are on the grid."""
-    batch, points, channels = u.shape
+    (basis,), (batch, _, channels) = bases, u.shape
     rows = len(basis.analysis)
     mean = (torch.arange(rows, device=u.device) == 0)[:, None]  # a bias is a constant: mode 0's real part
 
@@ -74,7 +74,7 @@ def _on_a_line(w: Weights, basis: Basis, u: Tensor, layers: int, dtype: torch.dt
     z = F.linear(spectrum, w["lift.weight"]) + mean * w["lift.bias"]
     first = w["0.ff1.weight"].T.reshape(rows // 2, 2, channels, -1).permute(2, 3, 0, 1)
     inner = _mix(spectrum, mixing_blocks(first), channels)
-    out = F.linear(u, w["read.input"]).flatten(0, 1) if "read.input" in w else u.new_zeros(batch * points, channels)
+    shares = []
     for i in range(layers):
         if i:
             mixed = _mix(z.to(dtype), w[f"{i}.mix.0"], z.shape[-1])
@@ -82,28 +82,30 @@ def _on_a_line(w: Weights, basis: Basis, u: Tensor, layers: int, dtype: torch.dt
         inner = (inner + mean * w[f"{i}.ff1.bias"]).to(dtype)
         hidden = products.along_axis(basis.synthesis, inner).relu_()
         if f"{i}.share" in w:
-            out = out + F.linear(hidden.flatten(0, 1).to(u.dtype), w[f"{i}.share"])
+            shares.append(F.linear(hidden.flatten(0, 1).to(u.dtype), w[f"{i}.share"]))
         if i < layers - 1:
             branch = products.pointwise(products.along_axis(basis.analysis, hidden).flatten(0, 1), w[f"{i}.ff2.weight"])
             z = z + branch.view(z.shape) + mean * w[f"{i}.ff2.bias"]
-    return out
+    return shares
 
 
-def _on_a_grid(w: Weights, bases: Sequence[Basis], u: Tensor, layers: int, dtype: torch.dtype) -> Tensor:
+def _on_a_grid(w: Weights, bases: Sequence[Basis], u: Tensor, layers: int, dtype: torch.dtype) -> list[Tensor]:
     """The stream is (points of the whole batch, H)."""
     bands = [_bands(u, basis, axis) for axis, basis in enumerate(bases)]
     shared = w["0.ff1.weight"].shape[1] == bands[0].shape[1]
     inner = sum(bands[1:], bands[0]) if shared else torch.cat(bands, dim=1)
     z = F.linear(u.flatten(0, -2), w["lift.weight"], w["lift.bias"])
+    shares = []
     for i in range(layers):
         if i:
             blocks = [w[f"{i}.mix.{0 if shared else axis}"] for axis in range(len(bases))]
             inner = _convolve(z.to(dtype), blocks, bases, u.shape[:-1])
         hidden = products.pointwise(inner, w[f"{i}.ff1.weight"], w[f"{i}.ff1.bias"]).relu_()
+        if f"{i}.share" in w:
+            shares.append(F.linear(hidden.to(u.dtype), w[f"{i}.share"]))
         if i < layers - 1:
             z = z + products.pointwise(hidden.to(dtype), w[f"{i}.ff2.weight"], w[f"{i}.ff2.bias"])
-    out = F.linear(hidden.to(u.dtype), w[f"{layers - 1}.share"])
-    return out + F.linear(z, w["read.stream"]) if "read.stream" in w else out
+    return [*shares, F.linear(z, w["read.stream"])] if "read.stream" in w else shares
 
 
 def _convolve(z: Tensor, blocks: Sequence[Tensor], bases: Sequence[Basis], shape: Sequence[int]) -> Tensor:

@@ -75,7 +75,7 @@ class Gradients:
 
     def _accumulate(self, inputs: Tensor, targets: Tensor, scale: Callable[[Tensor], Tensor]) -> Tensor:
         # The pieces differentiate as far as the folded weights, and one last pass goes on through the fold.
-        weights = fold(self.model)
+        weights = fold(self.model, half=self.execution.precision != "fp32")
         leaves = {name: weight.detach().requires_grad_(weight.requires_grad) for name, weight in weights.items()}
         names = [name for name, leaf in leaves.items() if leaf.requires_grad]
         graphs = self.compiled and inputs.is_cuda
