@@ -11,11 +11,11 @@ from prelowd_hpc.version import __version__
 
 if TYPE_CHECKING:
     from prelowd_hpc.api import collate, run
+    from prelowd_hpc.data.studies import load_study
     from prelowd_hpc.errors import PrelowdError
     from prelowd_hpc.models.ffno import FFNO
     from prelowd_hpc.models.files import load_model, save_model
     from prelowd_hpc.models.transfer import transfer
-    from prelowd_hpc.study.loading import load_study
 
 __all__ = [
     "FFNO",
@@ -34,7 +34,7 @@ _HOMES = {
     "PrelowdError": "errors",
     "collate": "api",
     "load_model": "models.files",
-    "load_study": "study.loading",
+    "load_study": "data.studies",
     "run": "api",
     "save_model": "models.files",
     "transfer": "models.transfer",

@@ -29,7 +29,7 @@ def run(
 ) -> "pd.DataFrame":
     """Do what `prelowd run` does, and return `collate(out)`. Raises PrelowdError if a task failed."""
     workspace = Workspace(study, out)
-    tasks = select(workspace.tasks, [only] if isinstance(only, str) else only)
+    tasks = select(workspace.runs, [only] if isinstance(only, str) else only)
     _, endings = start_here(Request(workspace, tasks, replace=replace), share_cores(tasks, workers, threads))
     frame = collate(workspace.root)
     if failed := [f"{name}: {ending}" for name, ending in endings.items() if ending.cause.is_failure]:
@@ -44,7 +44,7 @@ def collate(workspace: str | Path) -> "pd.DataFrame":
     from prelowd_hpc.report.tables import tables
 
     results = Results(Workspace.open(workspace))
-    write_tables(results, list(tables(results.summary)))
+    write_tables(results, list(tables(results)))
     for warning in results.warnings():
         log.warning("%s", warning)
     return results.runs

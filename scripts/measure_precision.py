@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 
 from prelowd_hpc.data.generate import generate
+from prelowd_hpc.data.studies import load_study
 from prelowd_hpc.data.world import World
 from prelowd_hpc.models import products
-from prelowd_hpc.study.loading import load_study
 from prelowd_hpc.study.selection import select
-from prelowd_hpc.study.tasks import Generation, Task
+from prelowd_hpc.study.tasks import Generation, Run, Task
 from prelowd_hpc.training.execution import prepare_process
 from prelowd_hpc.training.run import execute
 from prelowd_hpc.workspace.causes import Cause, Ending
@@ -32,7 +32,7 @@ RESULTS = Path(__file__).resolve().parents[1] / "results" / "precision"
 VARIANTS: dict[str, tuple[list[str], list[str]]] = {  # name: (--set, --only)
     "fp32": ([], []),
     "bf16": (["training.precision=bf16"], []),
-    "fp16": (["training.precision=fp16"], []),
+    "fp16": (["training.precision=fp16"], ["pde=diffusion"]),  # where errors are small enough for rounding to show
     "fp32, all 5,000 steps": (["training.stop_when_stalled=false"], ["pde=diffusion"]),
 }
 
@@ -50,7 +50,7 @@ def run_if_free(workspace: Workspace, task: Task) -> None:
     if ready and (held := claim(workspace.folder(task))):
         if isinstance(task, Generation):
             generate(task, workspace.folder(task), World(), lambda share: True)
-        else:
+        elif isinstance(task, Run):
             execute(workspace, task)
         held.end(Ending(Cause.DONE))
 
@@ -63,7 +63,7 @@ def main(root: Path) -> None:
     rows = []
     for variant, (overrides, only) in VARIANTS.items():
         workspace = Workspace(load_study(RESULTS / "study.yaml", overrides), root)
-        tasks = select(workspace.tasks, only)
+        tasks = select(workspace.runs, only)
         for task in 2 * tasks:  # the second pass takes those whose inputs another copy was still making
             run_if_free(workspace, task)
         for task in tasks:

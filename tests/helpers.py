@@ -1,14 +1,21 @@
 """Driving the product as a user does, and reading what it leaves behind."""
 
 import json
+import logging
+import re
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import numpy as np
+from click.testing import CliRunner
+
+from prelowd_hpc.cli.main import main
 from prelowd_hpc.data.generate import generate
+from prelowd_hpc.data.studies import load_study
 from prelowd_hpc.data.world import World
-from prelowd_hpc.study.loading import load_study
+from prelowd_hpc.study.tasks import Adoption
 from prelowd_hpc.workspace.layout import Workspace
 from prelowd_hpc.workspace.state import look
 
@@ -31,6 +38,28 @@ def prelowd(*arguments, expect=0, errors_allowed=False, **options):
     assert expect is None or done.returncode == expect, done.stdout + done.stderr
     assert errors_allowed or "Traceback" not in done.stderr
     return done
+
+
+def invoke(*arguments, expect=0):
+    """A command in this process, for tests that need no workers."""
+    result = CliRunner().invoke(main, [*map(str, arguments)])
+    log = logging.getLogger("prelowd_hpc")
+    log.handlers, log.propagate = [], True
+    assert result.exit_code == expect, result.output
+    return result
+
+
+def blocks_of(page, language):
+    """The fenced code blocks of a page of the manual."""
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", (REPOSITORY / page).read_text())
+
+
+def waves(count, snapshots=7, grid=(12,), channels=1, seed=0):
+    """Decaying periodic fields, (count, snapshots, channels, *grid), for tests that bring their own data."""
+    rng, x = np.random.default_rng(seed), np.meshgrid(*[np.arange(n) / n for n in grid], indexing="ij")
+    shape = (count, 1, channels, *[1] * len(grid))
+    field = 1 + sum(rng.uniform(0.5, 1, shape) * np.sin(2 * np.pi * (axis + rng.uniform(size=shape))) for axis in x)
+    return (field * 0.9 ** np.arange(snapshots).reshape(-1, 1, *[1] * len(grid))).astype(np.float32)
 
 
 def start(*arguments):
@@ -61,6 +90,7 @@ def tiny(root, *overrides):
 
 def run_in_process(workspace, tasks=None):
     """What a pool does, without its processes."""
+    from prelowd_hpc.training.adopt import adopt
     from prelowd_hpc.training.run import execute
 
     workspace.remember(tasks or workspace.tasks)
@@ -69,6 +99,8 @@ def run_in_process(workspace, tasks=None):
             continue
         if task.stage == "generate":
             generate(task, workspace.folder(task), World(), lambda share: True)
+        elif isinstance(task, Adoption):
+            adopt(task, workspace.folder(task))
         else:
             execute(workspace, task)
     return workspace

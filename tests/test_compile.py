@@ -4,8 +4,8 @@ import torch
 from helpers import TINY, folder_of, log_of, prelowd, results, run_in_process, statuses, tiny
 from torch._dynamo.utils import counters
 
+import prelowd_hpc as pl
 from prelowd_hpc.training import execution
-from prelowd_hpc.training.fit import _initial_model
 from prelowd_hpc.training.trainer import Trainer
 
 
@@ -31,15 +31,16 @@ def test_all_nine_configurations_learn_compiled_and_in_bf16_in_one_process(tmp_p
     assert len(runs) == 18
     assert {(run["compile"], run["precision"]) for run in runs} == {("compiled", "bf16")}
     assert max(run["errors"]["1"]["error_percent"] for run in runs) < 50  # an untrained model is at 100 or more
-    # One graph per frozen set, which C0 and C1 share, and none more for the second sample size.
-    assert counters["stats"]["unique_graphs"] == 8
+    # One graph per frozen set, and none more for the second sample size. C0 shares C1's, and C7 shares C4's,
+    # because the first Fourier weights are folded into the lift, which always trains.
+    assert counters["stats"]["unique_graphs"] == 7
     assert not counters["graph_break"]
 
     run = workspace.tasks[4]
-    model, u = _initial_model(workspace, run), torch.randn(2, 7, 1, 12, 12)
+    model, u = pl.FFNO(2, width=8, modes=5, layers=3), torch.randn(2, 7, 1, 12, 12)
     trainer = Trainer(model, u, run.training, 0, execution.choose(run.training, 0, u.device))
     types = product_types(trainer.step)
-    assert counters["stats"]["unique_graphs"] == 8
+    assert counters["stats"]["unique_graphs"] == 7
     # Two layers' transform, mixing and inverse on two axes, and four FF products: once forward, at least once back.
     assert types.count("c10::BFloat16") >= 2 * (2 * 2 * 3 + 4)
 

@@ -9,7 +9,7 @@ from helpers import TINY, prelowd, results, run_in_process, tiny
 import prelowd_hpc as pl
 from prelowd_hpc.errors import StopRequested
 from prelowd_hpc.models.reference import reference_forward
-from prelowd_hpc.study.schema import Training
+from prelowd_hpc.study.sections import Training
 from prelowd_hpc.training.execution import Execution
 from prelowd_hpc.training.gradients import Gradients, relative_error
 from prelowd_hpc.training.run import execute

@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 
 import prelowd_hpc as pl
 from prelowd_hpc.errors import DamagedError, InputError
-from prelowd_hpc.models import folded, products
-from prelowd_hpc.models.ffno import fold
-from prelowd_hpc.models.fourier import make_bases
+from prelowd_hpc.models import products
+from prelowd_hpc.models.operator import fold, program
 from prelowd_hpc.models.reference import reference_forward
 from prelowd_hpc.training.execution import Execution
 from prelowd_hpc.training.gradients import Gradients, relative_error
@@ -71,7 +70,7 @@ def test_a_batch_in_pieces_has_the_whole_batchs_gradients(name, piece):
 @pytest.mark.parametrize("name", REFERENCES)
 def test_the_form_for_half_precision_is_the_same_function(name):
     model, u, target, arrays = load_reference(name, torch.float64)
-    output = folded.forward(fold(model, half=True), make_bases(u.shape[2:], model.arguments["modes"], u), u, u.dtype)
+    output = program(model, u.shape[2:])(fold(model, half=True), u, u.dtype)
     relative_error(output, target).mean().backward()
     assert_near(output, arrays["output"], 1e-9)
     assert_gradients_near(model, arrays, 1e-9)

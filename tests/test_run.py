@@ -212,6 +212,8 @@ def test_plan_estimates_from_finished_tasks_and_warns_of_a_pack_that_cannot_fit(
         "resume DIR",
         "cancel DIR",
         "collate DIR",
+        "report DIR",
+        "best DIR",
         "submit quick --site cpu --dry-run",
     ],
 )

@@ -124,7 +124,7 @@ def test_a_node_failure_is_named_from_accounting(slurm, pretrained, faults, resu
     slurm.call("scontrol", "update", "NodeName=node1", "State=DOWN", "Reason=test")
     wait_for(lambda: causes(pretrained) == {"C1-n2-s1": "node_failure"})
     faults.clear()
-    slurm.call("scontrol", "update", "NodeName=node1", "State=RESUME")
+    slurm.call("sh", "-c", "scontrol update NodeName=node1 State=RESUME || true")  # it may be back by itself
     resume()
 
 

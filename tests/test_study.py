@@ -6,12 +6,13 @@ from helpers import TINY, prelowd, snapshot
 from hypothesis import given
 from hypothesis import strategies as st
 
+from prelowd_hpc.data.studies import load_study
 from prelowd_hpc.errors import InputError
-from prelowd_hpc.study.loading import dump, load_site, load_study, shipped
+from prelowd_hpc.study.expansion import expand, grid_runs
+from prelowd_hpc.study.loading import dump, load_site, shipped
 from prelowd_hpc.study.schema import Study
 from prelowd_hpc.study.selection import select
 from prelowd_hpc.study.site import parse_minutes
-from prelowd_hpc.study.tasks import expand
 
 CLEAN = """\
 name: sweep
@@ -211,7 +212,7 @@ def test_a_part_of_a_grid_has_the_whole_grids_ids_each_after_its_inputs(configs,
 
 
 def test_only_takes_a_part_of_the_grid_with_just_the_inputs_that_it_needs():
-    tasks = expand(load_study("paper"))
+    tasks = grid_runs(load_study("paper"))
     chosen = select(tasks, ["config=c0, C1", "seed=0", "coefficient=4e-3", "samples=8"])
     assert [task.id.rpartition("-")[0].removeprefix("diffusion-0.004-") for task in chosen] == [
         "1d",

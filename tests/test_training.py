@@ -19,7 +19,7 @@ from prelowd_hpc.models.reference import reference_forward
 from prelowd_hpc.models.transfer import freeze
 from prelowd_hpc.study.configs import CONFIGS
 from prelowd_hpc.study.cost import forward_flops, step_flops
-from prelowd_hpc.study.schema import Model, Training
+from prelowd_hpc.study.sections import Model, Training
 from prelowd_hpc.training import fit
 from prelowd_hpc.training.batches import batches, training_indices
 from prelowd_hpc.training.evaluation import Scores
@@ -78,8 +78,8 @@ def test_no_validation_trajectory_is_ever_trained_on(tmp_path, monkeypatch):
 
 
 def test_subsets_are_nested_and_depend_on_the_seed():
-    assert training_indices(100, 20, 64, seed=1)[:8] == training_indices(100, 20, 8, seed=1)
-    assert training_indices(100, 20, 8, seed=1) != training_indices(100, 20, 8, seed=2)
+    assert training_indices(100, range(20), 64, seed=1)[:8] == training_indices(100, range(20), 8, seed=1)
+    assert training_indices(100, range(20), 8, seed=1) != training_indices(100, range(20), 8, seed=2)
 
 
 def test_an_epoch_holds_every_pair_once_and_ends_with_a_smaller_batch():
@@ -259,10 +259,10 @@ def test_a_step_never_reads_the_device_or_mixes_in_host_tensors(dims, precision,
 def test_a_batch_is_split_when_gpu_memory_is_short(monkeypatch):
     model, u, original = pl.FFNO(1, width=4, modes=3), torch.randn(16, 1, 8), folded.forward
 
-    def small_card(weights, bases, u, dtype):
+    def small_card(bases, weights, u, dtype):
         if len(u) > 5:
             raise torch.OutOfMemoryError
-        return original(weights, bases, u, dtype)
+        return original(bases, weights, u, dtype)
 
     whole = relative(model(u), u).mean()
     monkeypatch.setattr(folded, "forward", small_card)

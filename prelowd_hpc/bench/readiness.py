@@ -7,11 +7,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from prelowd_hpc.data.studies import load_study
 from prelowd_hpc.errors import PrelowdError
 from prelowd_hpc.launch.slurm.doctor import Finding
 from prelowd_hpc.study.cost import work
-from prelowd_hpc.study.loading import load_study
-from prelowd_hpc.study.tasks import Run, expand
+from prelowd_hpc.study.expansion import expand
+from prelowd_hpc.study.tasks import Run
 from prelowd_hpc.workspace.files import write_record
 
 

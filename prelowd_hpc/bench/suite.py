@@ -14,8 +14,9 @@ from prelowd_hpc.bench import timers, whole_runs
 from prelowd_hpc.errors import PrelowdError
 from prelowd_hpc.study.configs import CONFIGS
 from prelowd_hpc.study.cost import step_flops
+from prelowd_hpc.study.expansion import expand
 from prelowd_hpc.study.schema import Study
-from prelowd_hpc.study.tasks import Run, expand
+from prelowd_hpc.study.tasks import Run
 from prelowd_hpc.training.execution import DTYPES, default_device, device_name, has_units_for
 from prelowd_hpc.version import __version__, numerical_code
 

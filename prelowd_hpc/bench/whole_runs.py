@@ -54,7 +54,7 @@ def _scratch() -> Iterator[Path]:
 
 def _observe(study: Study, threads: int, **changes: dict[str, Any]) -> tuple[_Observer, list[Task]]:
     values: dict[str, Any] = study.model_dump() | {"store": None}
-    values["datasets"] = [values["datasets"][0] | {"coefficients": study.datasets[0].coefficients[0]}]
+    values |= {"datasets": {"pde": "diffusion", "coefficients": 0.004}, "sweep": {}}
     changed = Study.model_validate(values | {key: values[key] | change for key, change in changes.items()})
     with _scratch() as folder:
         workspace, observer = Workspace(changed, folder), _Observer()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 from pathlib import Path
@@ -13,6 +14,8 @@ from prelowd_hpc.cli import options, text
 from prelowd_hpc.errors import DamagedError, InputError
 
 if TYPE_CHECKING:
+    from prelowd_hpc.data.outside.reader import Reader
+    from prelowd_hpc.study.datasets import Files
     from prelowd_hpc.workspace.layout import Workspace
 
 
@@ -26,9 +29,9 @@ def generate(workspace: Workspace, ranks: int | None, only: tuple[str, ...], rep
     from prelowd_hpc.data.world import join
     from prelowd_hpc.launch.ranks import generate_all, mpiexec, prepare_generation
     from prelowd_hpc.study.selection import select
-    from prelowd_hpc.study.tasks import Generation
+    from prelowd_hpc.study.tasks import Data
 
-    tasks = [task for task in select(workspace.tasks, only) if isinstance(task, Generation)]
+    tasks = [task for task in select(workspace.runs, only) if isinstance(task, Data)]
     world = join()
     if ranks and ranks > 1 and world.size == 1:
         if os.environ.get("PRELOWD_RANKS_STARTED"):
@@ -44,7 +47,52 @@ def generate(workspace: Workspace, ranks: int | None, only: tuple[str, ...], rep
 
 @click.group()
 def data() -> None:
-    """Check datasets."""
+    """Look into data files, import them, and check datasets."""
+
+
+@data.command()
+@click.argument("paths", metavar="FILE...", nargs=-1, required=True)
+@options.files
+def inspect(files: Files) -> None:
+    """Say what files hold, and how they would be read. Only `import` and studies check all the values."""
+    from prelowd_hpc.data.outside.layouts import opened
+    from prelowd_hpc.data.outside.reader import Reader
+
+    for path in filter(lambda path: not path.is_dir(), map(Path, files.path[:3])):
+        with opened(path) as file:
+            click.echo(f"{path} holds:")
+            for name, array in list(file.arrays.items())[:20]:
+                click.echo(f"  {name or 'one array'}: {array.shape}, {array.dtype}")
+            if len(file.arrays) > 20:
+                click.echo(f"  and {len(file.arrays) - 20:,} more")
+    _print_reading(Reader(files))
+
+
+@data.command("import")
+@click.argument("paths", metavar="FILE...", nargs=-1, required=True)
+@click.option("--out", "-o", metavar="DIR", required=True, type=click.Path(path_type=Path), help="A new folder.")
+@options.files
+def import_(files: Files, out: Path) -> None:
+    """Check files, and stream them into one dataset of shards, which a study can name."""
+    from prelowd_hpc.data.outside.importing import import_to
+    from prelowd_hpc.data.outside.reader import Reader
+
+    reader = Reader(files)
+    _print_reading(reader)
+    import_to(reader, out)
+    click.echo(f"Imported to {text.argument(out)}.")
+
+
+def _print_reading(reader: Reader) -> None:
+    count, snapshots, channels, *grid = reader.shape
+    click.echo(f"Layout: {reader.layout}. Reading {', '.join(reader.fields)}.")
+    click.echo(
+        f"{count:,} trajectories of {snapshots:,} snapshots on a grid of {' x '.join(map(str, grid))}, with "
+        f"{channels} channel(s): {', '.join(reader.channels)}. "
+        f"As float32: {text.size(4 * math.prod(reader.shape) / 1e9)}."
+    )
+    for warning in reader.warnings:
+        text.log.warning("%s", warning)
 
 
 @data.command()

@@ -32,7 +32,7 @@ def run(workspace: Workspace, only: tuple[str, ...], workers: int | None, thread
     from prelowd_hpc.launch.start import Request
     from prelowd_hpc.study.selection import select
 
-    tasks = select(workspace.tasks, only)
+    tasks = select(workspace.runs, only)
     _finish(workspace, _run_here(Request(workspace, tasks, replace=replace), share_cores(tasks, workers, threads))[1])
 
 
@@ -48,7 +48,7 @@ def submit(workspace: Workspace, site: str, only: tuple[str, ...], replace: bool
     from prelowd_hpc.study.loading import load_site
     from prelowd_hpc.study.selection import select
 
-    request = Request(workspace, select(workspace.tasks, only), replace=replace)
+    request = Request(workspace, select(workspace.runs, only), replace=replace)
     (_print_scripts if dry_run else _submit)(request, load_site(site))
 
 
@@ -86,7 +86,7 @@ def resume(
     profile = load_site(site) if site else None if local else workspace.site()
     if profile and (workers or threads):
         raise InputError("--workers and --threads are for this machine. Add --local, or change the site profile.")
-    tasks = select(workspace.tasks, only)
+    tasks = select(workspace.runs, only)
     if not everything:
         tasks = workspace.asked(among=tasks if only else None)
         if not tasks:

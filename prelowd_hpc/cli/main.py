@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from prelowd_hpc.cli import data, launching, machine, results, studies, watching
+from prelowd_hpc.cli import data, launching, machine, models, results, studies, watching
 from prelowd_hpc.errors import PrelowdError
 from prelowd_hpc.version import __version__
 
@@ -22,6 +22,9 @@ _COMMANDS = [
     launching.cancel,
     results.clean,
     results.collate,
+    results.report,
+    models.best,
+    models.predict,
     data.data,
     machine.bench,
     machine.doctor,

@@ -34,12 +34,33 @@ def study(command: Command) -> Command:
     @overrides
     @functools.wraps(command)
     def with_workspace(study: str, out: Path | None, overrides: tuple[str, ...], **options: Any) -> None:
-        from prelowd_hpc.study.loading import load_study
+        from prelowd_hpc.data.studies import load_study
         from prelowd_hpc.workspace.layout import Workspace
 
         command(Workspace(load_study(study, overrides), out), **options)
 
     return with_workspace
+
+
+def files(command: Command) -> Command:
+    """The argument `paths` with the options that say how to read them, passed on as `files`."""
+
+    @click.option("--fields", multiple=True, metavar="NAMES", help="The arrays to read as channels, as in Vx,Vy.")
+    @click.option("--axes", metavar="LETTERS", help="As in ntxyc: n trajectories, t time, c channels, x y z space.")
+    @click.option("--space-stride", type=click.IntRange(min=1), default=1, help="Keep every k-th point on each axis.")
+    @click.option("--time-stride", type=click.IntRange(min=1), default=1, help="Keep every k-th snapshot.")
+    @functools.wraps(command)
+    def with_files(paths: tuple[str, ...], fields: tuple[str, ...], axes: str | None, **options: Any) -> None:
+        from prelowd_hpc.study.datasets import Files
+        from prelowd_hpc.study.settings import validate
+        from prelowd_hpc.study.yaml_file import Document
+
+        names = [name.strip() for listed in fields for name in listed.split(",") if name.strip()]
+        strides = {key: options.pop(key) for key in ("space_stride", "time_stride")}
+        document = Document({"path": paths, "fields": names, "axes": axes, **strides}, {(): "--axes"})
+        command(files=validate(Files, document), **options)
+
+    return with_files
 
 
 def folder(command: Command) -> Command:

@@ -1,4 +1,4 @@
-"""`collate` and `clean`."""
+"""`collate`, `report` and `clean`."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def print_tables(workspace: Workspace, style: str = "text") -> None:
     from prelowd_hpc.report.frames import Results
 
     results, width = Results(workspace), shutil.get_terminal_size((100, 24)).columns
-    parts = list(tables.tables(results.summary))
+    parts = list(tables.tables(results))
     if style == "text":
         click.echo(f"{tables.plain(parts, width)}\n\n{textwrap.fill(tables.LEGEND, width)}")
     else:
@@ -41,6 +41,30 @@ def print_tables(workspace: Workspace, style: str = "text") -> None:
         text.log.warning("%s", warning)
     write_tables(results, parts)
     text.log.info("The tables are in %s.", text.argument(workspace.root / "tables"))
+    if results.damaged:
+        raise click.exceptions.Exit(1)
+
+
+@click.command()
+@options.folder
+@click.option(
+    "--compare-paper", is_flag=True, help="Set each cell beside the published one, and test the paper's claims."
+)
+def report(workspace: Workspace, compare_paper: bool) -> None:
+    """Write figures, and one HTML page that opens offline, to DIR/report/."""
+    from prelowd_hpc.report.frames import Results
+    from prelowd_hpc.report.page import write_report
+
+    results = Results(workspace)
+    page, comparisons = write_report(results, compare_paper)
+    for comparison in comparisons:
+        if comparison.title:
+            click.echo(comparison.title)
+        for verdict in comparison.verdicts:
+            click.echo(f"{verdict.number}. {verdict.outcome}: {verdict.claim}\n   {verdict.evidence}")
+    for warning in results.warnings():
+        text.log.warning("%s", warning)
+    click.echo(text.argument(page))
     if results.damaged:
         raise click.exceptions.Exit(1)
 

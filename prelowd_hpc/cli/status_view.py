@@ -9,7 +9,7 @@ import click
 from prelowd_hpc.cli import text
 from prelowd_hpc.launch.estimate import Estimator
 from prelowd_hpc.launch.status import STATES, Status, Survey
-from prelowd_hpc.study.tasks import STAGES, Run
+from prelowd_hpc.study.tasks import STAGES
 from prelowd_hpc.workspace.files import tail
 from prelowd_hpc.workspace.layout import LOG
 
@@ -81,20 +81,18 @@ def print_overview(survey: Survey) -> None:
 
 def _print_grid(survey: Survey) -> None:
     cells: dict[str, dict[str, dict[int, set[str]]]] = defaultdict(lambda: defaultdict(lambda: defaultdict(set)))
-    for status in survey.statuses.values():
-        if isinstance(run := status.task, Run) and run.config:
-            cells[run.data.name][run.config][run.samples].add(status.state)
+    for run in survey.workspace.runs:
+        cells[run.labels["dataset"]][str(run.config)][run.samples].add(survey.statuses[run.id].state)
+    configs = dict.fromkeys(config for row in cells.values() for config in row)
+    widths = {config: max(len(config), *(len(row[config]) for row in cells.values())) for config in configs}
+    margin = max(map(len, cells))
     click.echo()
-    for name, configs in cells.items():
-        widths = {config: max(len(config), len(sizes)) for config, sizes in configs.items()}
-        if name == next(iter(cells)):
-            click.echo(
-                " " * max(map(len, cells)) + "".join(f" {config:<{width}}" for config, width in widths.items()).rstrip()
-            )
-        marks = [_marks(sizes) + " " * (widths[config] - len(sizes)) for config, sizes in configs.items()]
-        click.echo(f"{name:<{max(map(len, cells))}} " + " ".join(marks).rstrip())
+    click.echo(" " * margin + "".join(f" {config:<{width}}" for config, width in widths.items()).rstrip())
+    for name, row in cells.items():
+        marks = [_marks(row[config]) + " " * (width - len(row[config])) for config, width in widths.items()]
+        click.echo(f"{name:<{margin}} " + " ".join(marks).rstrip())
     legend = ", ".join(f"{mark} {state}" for state, (mark, _) in reversed(_MARKS.items()))
-    click.echo(f"One mark per sample size, for the worst of its seeds: {legend}\n")
+    click.echo(f"One mark per sample size, for the worst of its runs: {legend}\n")
 
 
 def _marks(sizes: dict[int, set[str]]) -> str:

@@ -48,7 +48,7 @@ def plan(workspace: Workspace, only: tuple[str, ...], site: str | None, as_json:
     from prelowd_hpc.study.loading import load_site
     from prelowd_hpc.study.selection import select
 
-    summary = plan(workspace, select(workspace.tasks, only), load_site(site) if site else None)
+    summary = plan(workspace, select(workspace.runs, only), load_site(site) if site else None)
     try:
         workspace.check_compatible()
     except InputError as error:

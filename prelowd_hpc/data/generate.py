@@ -10,17 +10,23 @@ from threadpoolctl import threadpool_limits
 from prelowd_hpc import pde
 from prelowd_hpc.data import shards
 from prelowd_hpc.data.dataset import write_manifest
+from prelowd_hpc.data.outside.importing import run_import
 from prelowd_hpc.data.world import World
 from prelowd_hpc.errors import DivergedError, StopRequested
-from prelowd_hpc.study.tasks import Generation
+from prelowd_hpc.study.tasks import Data, Generation
 from prelowd_hpc.version import __version__, numerical_code
 
 
-def generate(data: Generation, folder: Path, world: World, keep_going: Callable[[float], bool]) -> None:
-    """Called by every rank. Whole shards that are there already are kept.
+def generate(data: Data, folder: Path, world: World, keep_going: Callable[[float], bool]) -> None:
+    """Called by every rank. After each new shard `keep_going` hears the share that is done, and may ask for a stop."""
+    if isinstance(data, Generation):
+        _solve_all(data, folder, world, keep_going)
+    elif world.rank == 0:
+        run_import(data, folder, keep_going)
 
-    After each new shard `keep_going` hears the share that is done, and may ask for a stop.
-    """
+
+def _solve_all(data: Generation, folder: Path, world: World, keep_going: Callable[[float], bool]) -> None:
+    """Whole shards that are there already are kept."""
     started = time.monotonic()
     shape = (data.snapshots, data.channels, *data.grid)
     parts = shards.split(data.samples, shape)
@@ -31,7 +37,7 @@ def generate(data: Generation, folder: Path, world: World, keep_going: Callable[
             path, indices = folder / shards.file_name(number), parts[number]
             kept = shards.is_whole(path, indices)
             if not kept:
-                shards.write(path, indices, shape, (_solved(data, index) for index in indices))
+                shards.write(path, indices, shape, ([_solved(data, index)] for index in indices))
             entries.append(shards.describe(path, indices))
             if not kept and not keep_going(len(entries) / len(mine)):
                 break

@@ -19,6 +19,7 @@ FORMAT_VERSION = 1
 _MAX_BYTES = 64 * 2**20
 
 Trajectories = NDArray[np.float32]
+Blocks = Iterable[NDArray[np.float32]]  # one trajectory, as runs of snapshots
 
 
 def split(samples: int, shape: Sequence[int]) -> list[range]:
@@ -31,17 +32,20 @@ def file_name(number: int) -> str:
     return f"shard-{number:05}.h5"
 
 
-def write(path: Path, indices: range, shape: Sequence[int], trajectories: Iterable[Trajectories]) -> None:
+def write(path: Path, indices: range, shape: Sequence[int], trajectories: Iterable[Blocks]) -> None:
     """Stream trajectories of `shape`, (snapshots, channels, *grid), into a new shard."""
     # HDF5's locks fail on many network file systems, and a shard has one writer.
     with atomic(path) as temporary, h5py.File(temporary, "w", locking=False, libver=("v110", "v110")) as file:
         file.attrs.update(format_version=FORMAT_VERSION, first=indices.start)
         u = file.create_dataset("u", (len(indices), *shape), dtype="<f4", track_times=False)
         sums = []
-        for row, values in zip(range(len(indices)), trajectories, strict=True):
-            values = np.ascontiguousarray(values, dtype="<f4")
-            u[row] = values
-            sums.append(zlib.crc32(values.data))
+        for row, blocks in zip(range(len(indices)), trajectories, strict=True):
+            done = checksum = 0
+            for block in blocks:
+                values = np.ascontiguousarray(block, dtype="<f4")
+                u[row, done : done + len(values)] = values
+                done, checksum = done + len(values), zlib.crc32(values.data, checksum)
+            sums.append(checksum)
         file.create_dataset("crc32", data=np.array(sums, dtype="<u4"), track_times=False)
 
 

@@ -1,7 +1,6 @@
 """How long tasks will take, judged from finished ones or from a site's probe."""
 
 import contextlib
-import os
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,16 +10,15 @@ from prelowd_hpc.launch.status import Survey
 from prelowd_hpc.study.cost import work
 from prelowd_hpc.study.schema import Study
 from prelowd_hpc.study.site import Site
-from prelowd_hpc.study.tasks import Task, short_hash
-from prelowd_hpc.workspace.files import read_record
+from prelowd_hpc.study.tasks import Adoption, Run, Task, short_hash
+from prelowd_hpc.workspace.files import cache_folder, read_record
 
 
 def probe_path(site: Site, study: Study) -> Path:
     """Where the timing of this model on this site's nodes is kept, whatever the grid, time limit and packing."""
     sizes = study.model_dump(mode="json", include={"model", "source", "target"})
     hardware = site.stage("finetune").model_dump(mode="json", exclude={"minutes", "memory_gb"})
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "prelowd" / f"probe-{short_hash([hardware, sizes])}.json"
+    return cache_folder() / f"probe-{short_hash([hardware, sizes])}.json"
 
 
 class Estimator:
@@ -38,8 +36,9 @@ class Estimator:
                 self._probed = read_record(probe_path(site, survey.workspace.study))["seconds_per_work"]
 
     def add(self, task: Task, seconds: float, share: float = 1) -> None:
-        self._seconds[task.stage] += seconds
-        self._work[task.stage] += work(task) * share
+        if not isinstance(task, Adoption):
+            self._seconds[task.stage] += seconds
+            self._work[task.stage] += work(task) * share
 
     def source(self, stage: str) -> str | None:
         """What the stage's estimates rest on."""
@@ -51,7 +50,7 @@ class Estimator:
 
     def total(self, tasks: Iterable[Task]) -> float | None:
         """The sum over tasks, if all runs can be estimated. Generation is small beside them."""
-        estimates = [self.seconds(task) or (0.0 if task.stage == "generate" else None) for task in tasks]
+        estimates = [self.seconds(task) or (None if isinstance(task, Run) else 0.0) for task in tasks]
         return None if None in estimates else sum(filter(None, estimates))
 
     def _rate(self, stage: str) -> tuple[float | None, str | None]:

@@ -8,6 +8,7 @@ from prelowd_hpc.launch.policy import Retries, choose
 from prelowd_hpc.launch.slurm import queries
 from prelowd_hpc.launch.slurm.arrays import pack, waves
 from prelowd_hpc.launch.status import Status, Survey
+from prelowd_hpc.study.cases import omissions
 from prelowd_hpc.study.cost import disk_bytes
 from prelowd_hpc.study.site import Site, Train, parse_minutes
 from prelowd_hpc.study.tasks import STAGES, Task
@@ -34,7 +35,7 @@ def plan(workspace: Workspace, tasks: list[Task], site: Site | None) -> dict[str
         "disk_gb": {stage: sum(disk_bytes(task) for task in kept if task.stage == stage) / 1e9 for stage in STAGES},
         "hours": {stage: None if seconds is None else seconds / 3600 for stage, seconds in hours.items()},
         "estimated_from": {stage: estimator.source(stage) for stage in STAGES},
-        "warnings": [],
+        "warnings": omissions(workspace.study),
     }
     if site:
         summary["arrays"] = _arrays(chosen, site, estimator, summary["warnings"])

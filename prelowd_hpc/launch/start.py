@@ -10,6 +10,7 @@ from prelowd_hpc.launch.local import Share, run_here
 from prelowd_hpc.launch.policy import Choice, Retries, check_disk, check_no_retraining, choose
 from prelowd_hpc.launch.pool import Listener
 from prelowd_hpc.launch.status import Survey
+from prelowd_hpc.study.cases import omissions
 from prelowd_hpc.study.site import Site
 from prelowd_hpc.study.tasks import Task
 from prelowd_hpc.workspace.causes import Ending
@@ -46,7 +47,7 @@ def start_here(
     if survey.cluster.problem:
         log.warning("%s Going by the workspace's files alone; no task can run twice.", survey.cluster.problem)
     request.workspace.remember(request.tasks)
-    _mention(choice)
+    _mention(request.workspace, choice)
     if not choice.chosen:
         return choice, {}
     with display(survey, choice) as listener:
@@ -70,13 +71,15 @@ def start_on_slurm(request: Request, site: Site) -> Choice:
         survey.cluster.require_queue()
         workspace.remember(request.tasks)
         workspace.remember_site(site)
-        _mention(choice)
+        _mention(workspace, choice)
         if choice.chosen:
             submit.submit(survey, choice.chosen, site, max_array_size)
     return choice
 
 
-def _mention(choice: Choice) -> None:
+def _mention(workspace: Workspace, choice: Choice) -> None:
+    for note in omissions(workspace.study) if choice.chosen else ():
+        log.warning("%s", note)
     if choice.alive:
         log.info("Left alone: %d tasks that are queued or running.", choice.alive)
     for reason, count in choice.held_back.items():

@@ -17,7 +17,7 @@ from pathlib import Path
 from prelowd_hpc.launch.failures import ending_of
 from prelowd_hpc.launch.signals import noting_signals
 from prelowd_hpc.study.schema import Study
-from prelowd_hpc.study.tasks import Generation, Task
+from prelowd_hpc.study.tasks import Adoption, Data, Task
 from prelowd_hpc.workspace.causes import Cause, Ending
 from prelowd_hpc.workspace.layout import LOG, Workspace
 
@@ -58,11 +58,15 @@ class _Process:
         return Ending(Cause.DONE)
 
     def _execute(self, workspace: Workspace, task: Task) -> None:
-        if isinstance(task, Generation):
+        if isinstance(task, Data):
             from prelowd_hpc.data.generate import generate
             from prelowd_hpc.data.world import World
 
             generate(task, workspace.folder(task), World(), self.keep_going)
+        elif isinstance(task, Adoption):
+            from prelowd_hpc.training.adopt import adopt
+
+            adopt(task, workspace.folder(task))
         else:
             from prelowd_hpc.training.execution import prepare_process
             from prelowd_hpc.training.run import execute

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from prelowd_hpc.errors import DamagedError, InputError
-from prelowd_hpc.models.ffno import FFNO, from_weights
+from prelowd_hpc.models.kinds import KINDS, from_weights
+from prelowd_hpc.models.operator import Operator
 from prelowd_hpc.workspace.files import atomic, seal, unseal
 
 
@@ -37,27 +38,27 @@ def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     return tensors, about
 
 
-def save_model(model: FFNO, path: str | Path) -> None:
+def save_model(model: Operator, path: str | Path) -> None:
     """Write a file from which `load_model` rebuilds the model."""
     save_with_history(model, Path(path), None)
 
 
-def load_model(path: str | Path) -> FFNO:
+def load_model(path: str | Path) -> Operator:
     """The model in a `model.safetensors` file, on the CPU."""
     if not Path(path).is_file():
         raise InputError(f"{path} is not a file. Give the path of a model.safetensors.")
     return load_with_history(Path(path))[0]
 
 
-def save_with_history(model: FFNO, path: Path, training: dict[str, Any] | None) -> None:
-    save_tensors(path, model.state_dict(), {"kind": "ffno", "arguments": model.arguments, "training": training})
+def save_with_history(model: Operator, path: Path, training: dict[str, Any] | None) -> None:
+    save_tensors(path, model.state_dict(), {"kind": model.kind, "arguments": model.arguments, "training": training})
 
 
-def load_with_history(path: Path) -> tuple[FFNO, dict[str, Any]]:
+def load_with_history(path: Path) -> tuple[Operator, dict[str, Any]]:
     tensors, about = load_tensors(path)
-    if about.get("kind") != "ffno":
+    if about.get("kind") not in KINDS:
         raise InputError(f"{path} is not a model that this release knows. Give the path of a model.safetensors.")
-    return from_weights(about["arguments"], tensors), about["training"]
+    return from_weights(about["kind"], about["arguments"], tensors), about["training"]
 
 
 def _digest(tensors: Mapping[str, Tensor]) -> str:

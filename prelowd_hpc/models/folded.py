@@ -5,7 +5,7 @@ batch. docs/performance.md derives the rewrites. Below, H is the width, M the mo
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -13,8 +13,7 @@ from torch import Tensor
 
 from prelowd_hpc.models import products
 from prelowd_hpc.models.fourier import Basis, mixing_blocks
-
-Weights = Mapping[str, Tensor]
+from prelowd_hpc.models.operator import Weights
 
 
 def fold(weights: Weights, *, dims: int, layers: int, share_axes: bool, readout: str, half: bool) -> dict[str, Tensor]:
@@ -55,7 +54,7 @@ def fold(weights: Weights, *, dims: int, layers: int, share_axes: bool, readout:
     return folded | {"read.bias": offset}
 
 
-def forward(folded: Weights, bases: Sequence[Basis], u: Tensor, dtype: torch.dtype) -> Tensor:
+def forward(bases: Sequence[Basis], folded: Weights, u: Tensor, dtype: torch.dtype) -> Tensor:
     """Map (batch, C, *grid) to the same shape. The inner products run in `dtype`, the ends and stream in `u`'s type."""
     layers = len([name for name in folded if name.endswith("ff1.bias")])
     u = u.movedim(1, -1).contiguous()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from prelowd_hpc.errors import InputError
 
@@ -17,13 +17,25 @@ class Basis(NamedTuple):
     synthesis: Tensor  # (points, 2 * modes)
 
 
-def make_basis(points: int, modes: int, like: Tensor) -> Basis:
-    """The first `modes` rows of `rfft` and columns of `irfft`, with the type and device of `like`."""
+def mode_weights(width: int, modes: int) -> nn.Parameter:
+    """A complex (in, out) matrix for each mode, as real (in, out, modes, 2)."""
+    weight = nn.Parameter(torch.empty(width, width, modes, 2))
+    if not weight.is_meta:  # drawing on the meta device would import the compiler, which takes seconds
+        nn.init.xavier_normal_(weight)
+    return weight
+
+
+def check_modes(points: int, modes: int) -> None:
     if modes > points // 2 + 1:
         raise InputError(
             f"The model has {modes} modes, but an axis of {points} points holds at most {points // 2 + 1}. "
             f"Use a grid of at least {2 * modes - 2} points on every axis."
         )
+
+
+def make_basis(points: int, modes: int, like: Tensor) -> Basis:
+    """The first `modes` rows of `rfft` and columns of `irfft`, with the type and device of `like`."""
+    check_modes(points, modes)
     mode = torch.arange(modes, device=like.device)[:, None]
     angle = (mode * torch.arange(points, device=like.device) % points).double() * (2 * math.pi / points)
     paired = (mode > 0) & (2 * mode != points)  # modes 0 and Nyquist are their own conjugates

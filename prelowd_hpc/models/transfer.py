@@ -6,15 +6,18 @@ import torch
 from torch import Tensor
 
 from prelowd_hpc.errors import InputError
-from prelowd_hpc.models.ffno import FFNO, from_weights
+from prelowd_hpc.models.kinds import from_weights
+from prelowd_hpc.models.operator import Operator
 
 
-def transfer(model: FFNO, dims: int) -> FFNO:
-    """A copy of `model` for `dims` dimensions, which shares no storage with it.
+def transfer(model: Operator, dims: int) -> Operator:
+    """A copy of the FFNO `model` for `dims` dimensions, which shares no storage with it.
 
     Without `share_axes`, each axis that the model has keeps its weights, and new axes cycle through them.
     """
     given = model.arguments
+    if model.kind != "ffno":
+        raise InputError(f"Only an FFNO's weights fit another dimension, and this model's kind is {model.kind}.")
     if dims < given["dims"]:
         raise InputError(f"Weights only move up in dimension, and this model has {given['dims']}: not to {dims}.")
     weights = model.state_dict()
@@ -22,7 +25,7 @@ def transfer(model: FFNO, dims: int) -> FFNO:
         for layer in range(given["layers"]):
             for axis in range(given["dims"], dims):
                 weights[f"layers.{layer}.fourier.{axis}"] = weights[f"layers.{layer}.fourier.{axis % given['dims']}"]
-    return from_weights(given | {"dims": dims}, {name: weight.clone() for name, weight in weights.items()})
+    return from_weights("ffno", given | {"dims": dims}, {name: weight.clone() for name, weight in weights.items()})
 
 
 def groups_of(name: str, layers: int) -> list[str]:
@@ -34,7 +37,7 @@ def groups_of(name: str, layers: int) -> list[str]:
     return [f"{place}.{'fourier' if part == 'fourier' else 'ff'}" for place in places]
 
 
-def freeze(model: FFNO, trainable: Collection[str]) -> None:
+def freeze(model: Operator, trainable: Collection[str]) -> None:
     """Leave only these groups, the lift and the readout to train."""
     training = {"lift", "readout", *trainable}
     for name, weight in model.named_parameters():
@@ -42,7 +45,7 @@ def freeze(model: FFNO, trainable: Collection[str]) -> None:
 
 
 @torch.no_grad()
-def relative_changes(before: FFNO, after: FFNO) -> dict[str, float]:
+def relative_changes(before: Operator, after: Operator) -> dict[str, float]:
     """|after - before| / |before| for each group of weights."""
     sums: dict[str, Tensor] = {}
     for (name, old), new in zip(before.named_parameters(), after.parameters(), strict=True):

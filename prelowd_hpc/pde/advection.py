@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from prelowd_hpc.pde.problem import Array, Field, Problem, cell_centres
+from prelowd_hpc.pde.problem import Array, Field, Problem
 
 
 def solve(initial: Field, problem: Problem) -> Array:
-    axes = cell_centres(problem.grid)
     shifts = problem.coefficient * problem.dt * np.arange(problem.snapshots)
-    return np.stack([initial([(x - shift) % 1 for x in axes]) for shift in shifts])
+    return np.stack([initial([(x - shift) % 1 for x in problem.axes]) for shift in shifts])

@@ -5,11 +5,11 @@ import functools
 import numpy as np
 import scipy.fft
 
-from prelowd_hpc.pde.problem import Array, Field, Problem, cell_centres, wavenumbers
+from prelowd_hpc.pde.problem import Array, Field, Problem, wavenumbers
 
 
 def solve(initial: Field, problem: Problem) -> Array:
-    spectrum = scipy.fft.rfftn(initial(cell_centres(problem.grid)))
+    spectrum = scipy.fft.rfftn(initial(problem.axes))
     return scipy.fft.irfftn(spectrum * _decay(problem), s=problem.grid, overwrite_x=True)
 
 

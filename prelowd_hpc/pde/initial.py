@@ -10,12 +10,25 @@ from numpy.typing import NDArray
 from prelowd_hpc.pde.problem import Array, Field, cell_centres
 
 _WAVENUMBERS = np.array([-4, -3, -2, -1, 1, 2, 3, 4])
+_WEAKEST_CUT = 0.1  # of the field's RMS. Outside a window a line is zero, and its relative error undefined.
 
 
 def draw(seed: int, dims: int, index: int) -> Field:
     """The initial condition of a trajectory. It depends on these three numbers and on nothing else."""
     rng = np.random.default_rng([seed, dims, index])
     return _draw_line(rng) if dims == 1 else _draw_waves(rng, dims)
+
+
+def draw_cut(seed: int, dims: int, index: int) -> Field:
+    """A line through a field of `dims` dimensions. The field has a stream of its own, so it is in no target dataset."""
+    rng = np.random.default_rng([seed, dims, index, 1])
+    field, probe = _draw_waves(rng, dims), cell_centres([32] * dims)
+    least = _WEAKEST_CUT * np.linalg.norm(field(probe)) / 32 ** ((dims - 1) / 2)
+    while True:
+        # The distribution is the same along every axis, so the first will do.
+        through = list(rng.uniform(size=(dims - 1, 1)))
+        if np.linalg.norm(field([probe[0], *through])) >= least:
+            return lambda axes: field([axes[0], *through]).ravel()
 
 
 @dataclass(frozen=True)

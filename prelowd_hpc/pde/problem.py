@@ -25,6 +25,12 @@ class Problem:
     dt: float
     snapshots: int
     solver_dt: float
+    refinement: int = 1  # how many times finer than `grid` a spectral solver works
+
+    @property
+    def axes(self) -> list[Array]:
+        """The coordinates of the grid's points, axis by axis."""
+        return cell_centres(self.grid)
 
     @property
     def steps_per_snapshot(self) -> int:

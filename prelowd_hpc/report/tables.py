@@ -6,9 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import pandas as pd
-
-from prelowd_hpc.report.frames import DATASET
+from prelowd_hpc.report.frames import Results
 
 MISSING = "-"
 LEGEND = (
@@ -23,6 +21,7 @@ class Table:
     header: list[str]
     rows: list[list[str]]
     best: list[int | None]  # the column of each row's lowest error
+    keys: int  # how many columns, from the left, say which row it is
 
 
 def percent(value: float) -> str:
@@ -39,22 +38,31 @@ def cell_text(cell: Any) -> str:
     return text if cell.seeds == cell.planned_seeds else f"{text} [{cell.seeds}/{cell.planned_seeds}]"
 
 
-def tables(summary: pd.DataFrame) -> Iterator[Table]:
-    configs = list(dict.fromkeys(summary["config"]))
-    for (pde, coefficient), part in summary.groupby(DATASET, sort=False):
-        lines: dict[tuple[Any, Any], dict[Any, Any]] = {}
-        for cell in part.itertuples():
-            lines.setdefault((cell.rollout, cell.samples), {})[cell.config] = cell
+def dataset_title(cell: Any) -> str:
+    generated = cell.dataset == f"{cell.pde}-{cell.coefficient:g}"
+    return f"{cell.pde}, coefficient {cell.coefficient:g}" if generated else cell.dataset
+
+
+def setting_text(value: object) -> str:
+    """As a study file would have it."""
+    return f"{value:g}" if isinstance(value, float) else str(value).lower()
+
+
+def tables(results: Results) -> Iterator[Table]:
+    keys = [*results.case[1:], "rollout", "samples"]
+    for _, part in results.summary.groupby("dataset", sort=False):
+        configs = list(dict.fromkeys(part["config"]))
+        lines: dict[tuple[Any, ...], dict[Any, Any]] = {}
+        for key, cell in zip(part[keys].itertuples(index=False, name=None), part.itertuples(), strict=True):
+            lines.setdefault(key, {})[cell.config] = cell
         rows, best = [], []
-        for (rollout, samples), cells in sorted(lines.items()):
+        for key, cells in sorted(lines.items()):
             scored = [cell for cell in cells.values() if cell.seeds]
             texts = [cell_text(cells[config]) if config in cells else "" for config in configs]
-            rows.append(
-                [str(rollout), str(samples), *texts, percent(scored[0].no_change_percent) if scored else MISSING]
-            )
+            rows.append([*map(setting_text, key), *texts, percent(scored[0].no_change_percent) if scored else MISSING])
             winner = min((c for c in scored if c.error_percent <= 100), key=lambda c: c.error_percent, default=None)
-            best.append(2 + configs.index(winner.config) if winner else None)
-        yield Table(f"{pde}, coefficient {coefficient:g}", ["rollout", "samples", *configs, "no change"], rows, best)
+            best.append(len(keys) + configs.index(winner.config) if winner else None)
+        yield Table(dataset_title(cell), [*keys, *configs, "no change"], rows, best, len(keys))
 
 
 def _emphasised(table: Table, rows: list[list[str]], pattern: str) -> list[list[str]]:
@@ -69,12 +77,14 @@ def _markdown_text(text: str) -> str:
 
 
 def markdown(name: str, parts: list[Table]) -> str:
-    lines = [f"# {_markdown_text(name)}", "", _markdown_text(LEGEND)]
-    for table in parts:
-        rows = [[_markdown_text(text) for text in table.header], ["---:"] * len(table.header)]
-        rows += _emphasised(table, table.rows, "**%s**")
-        lines += ["", f"## {_markdown_text(table.title)}", "", *(f"| {' | '.join(row)} |" for row in rows)]
-    return "\n".join(lines) + "\n"
+    return f"# {_markdown_text(name)}\n\n{_markdown_text(LEGEND)}\n" + "".join(map(markdown_table, parts))
+
+
+def markdown_table(table: Table) -> str:
+    """Only the title can hold the user's text."""
+    rows = [table.header, ["---" if column < table.keys else "---:" for column in range(len(table.header))]]
+    rows += _emphasised(table, table.rows, "**%s**")
+    return f"\n## {_markdown_text(table.title)}\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
 _LATEX = {
@@ -116,7 +126,7 @@ def plain(parts: list[Table], width: int) -> str:
     """For a terminal of `width` columns. A table that is too wide is turned, or cut into groups of columns."""
     blocks = []
     for table in parts:
-        rows, keys = [table.header, *table.rows], 2
+        rows, keys = [table.header, *table.rows], table.keys
         if _width(rows) > width and len(rows) < len(table.header):
             rows, keys = [list(column) for column in zip(*rows, strict=True)], 1
         start, pieces = keys, []

@@ -7,9 +7,10 @@ from typing import Any
 import yaml
 
 from prelowd_hpc.errors import InputError, check_format
-from prelowd_hpc.study import yaml_file
+from prelowd_hpc.study import named_files, yaml_file
+from prelowd_hpc.study.checks import check
 from prelowd_hpc.study.schema import FORMAT_VERSION, Study
-from prelowd_hpc.study.settings import Settings, nearest, validate
+from prelowd_hpc.study.settings import Conflict, Settings, nearest, validate
 from prelowd_hpc.study.site import Site
 from prelowd_hpc.study.yaml_file import Document, Key
 from prelowd_hpc.version import PACKAGE
@@ -17,14 +18,21 @@ from prelowd_hpc.version import PACKAGE
 _SHIPPED = {"study": PACKAGE / "shipped" / "jobs", "site profile": PACKAGE / "shipped" / "slurm"}
 
 
-def load_study(study: str | Path, overrides: Iterable[str] = ()) -> Study:
-    """Read a study file, or a shipped study by name. Overrides read like `training.iterations=200`."""
+def read_study(study: str | Path, overrides: Iterable[str], describe: named_files.Describe | None) -> Study:
+    """Without `describe`, the files that the study names are not looked at: a stored study has described them."""
     path = locate(study, "study")
     document = _read_with_bases(path, "study")
     document.values["name"] = document.values.get("name") or path.stem
     for text in overrides:
         document = _merge(document, _anchored(_override(text), Path.cwd()))
-    return validate(Study, document)
+    if describe:
+        named_files.complete(document, describe)
+    settings = validate(Study, document)
+    try:
+        check(settings)
+    except Conflict as conflict:
+        raise conflict.located(document) from None
+    return settings
 
 
 def load_site(site: str | Path) -> Site:
@@ -74,9 +82,7 @@ def _read_with_bases(path: Path, kind: str, chain: tuple[Path, ...] = ()) -> Doc
 
 
 def _anchored(document: Document, folder: Path) -> Document:
-    """A relative path means the same from wherever the command runs."""
-    if isinstance(store := document.values.get("store"), str) and store:
-        document.values["store"] = str((folder / Path(store).expanduser()).resolve())
+    named_files.anchor(document.values, folder)
     return document
 
 
@@ -86,7 +92,7 @@ def _override(text: str) -> Document:
     if not equals or not all(key):
         raise InputError(f"--set {text}: expected KEY=VALUE, as in --set training.iterations=200.")
     value = value.strip()
-    if key[0] == "grid" and "," in value and not value.startswith(("[", "{")):
+    if key[0] in ("grid", "sweep") and "," in value and not value.startswith(("[", "{")):
         value = f"[{value}]"
     is_text = key in (("name",), ("store",)) and value not in ("", "null")
     values = value if is_text else yaml_file.parse(value, f"--set {text}", numbered=False).values

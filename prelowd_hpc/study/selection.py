@@ -3,23 +3,29 @@
 from collections.abc import Iterable, Sequence
 
 from prelowd_hpc.errors import InputError
+from prelowd_hpc.study.expansion import tasks_for
 from prelowd_hpc.study.settings import nearest
-from prelowd_hpc.study.tasks import Task
+from prelowd_hpc.study.tasks import Run, Task
 
-_PLURALS = {"configs": "config", "seeds": "seed", "coefficients": "coefficient", "sample_sizes": "samples"}
+_PLURALS = {
+    "configs": "config",
+    "seeds": "seed",
+    "coefficients": "coefficient",
+    "sample_sizes": "samples",
+    "datasets": "dataset",
+}
 
 
-def select(tasks: Sequence[Task], only: Iterable[str]) -> list[Task]:
+def select(runs: Sequence[Run], only: Iterable[str]) -> list[Task]:
     """Filters read like `config=C0,C1`. Values of one key add up; different keys must all match."""
-    chosen = [task for task in tasks if task.stage == "finetune"]
     wanted: dict[str, set[object]] = {}
     for text in only:
-        key, values = _parse(text, chosen)
+        key, values = _parse(text, runs)
         wanted.setdefault(key, set()).update(values)
-    chosen = [task for task in chosen if all(task.coordinates[key] in values for key, values in wanted.items())]
+    chosen = [run for run in runs if all(run.coordinates.get(key) in values for key, values in wanted.items())]
     if not chosen:
         raise InputError("No run matches all the --only filters at once. Drop or change one.")
-    return with_inputs(tasks, {task.id for task in chosen})
+    return tasks_for(chosen)
 
 
 def with_inputs(tasks: Sequence[Task], ids: Iterable[str]) -> list[Task]:
@@ -31,15 +37,17 @@ def with_inputs(tasks: Sequence[Task], ids: Iterable[str]) -> list[Task]:
     return [task for task in tasks if task.id in needed]
 
 
-def _parse(text: str, runs: Sequence[Task]) -> tuple[str, list[object]]:
+def _parse(text: str, runs: Sequence[Run]) -> tuple[str, list[object]]:
     name, _, listed = text.partition("=")
     key = _PLURALS.get(name.strip().lower(), name.strip().lower())
     words = [word.strip(" '\"") for word in listed.strip().strip("[]").split(",") if word.strip()]
     if not words:
         raise InputError(f"--only {text}: expected KEY=VALUE[,VALUE...], as in --only config=C0,C1.")
-    if key not in runs[0].coordinates:
-        raise InputError(f"--only {text}: unknown key {key!r}. {nearest(key, runs[0].coordinates)}")
-    present = {_comparable(value): value for value in dict.fromkeys(run.coordinates[key] for run in runs)}
+    places = [run.coordinates for run in runs]
+    keys = dict.fromkeys(name for place in places for name in place)
+    if key not in keys:
+        raise InputError(f"--only {text}: unknown key {key!r}. {nearest(key, keys)}")
+    present = {_comparable(value): value for value in dict.fromkeys(place.get(key) for place in places)}
     for word in words:
         if _comparable(word) not in present:
             raise InputError(

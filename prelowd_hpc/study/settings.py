@@ -1,11 +1,14 @@
 """Frozen, validated settings, and the messages that bad ones get."""
 
 import difflib
+import functools
+import operator
 import re
 from collections.abc import Iterable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
 
 from prelowd_hpc.errors import InputError
 from prelowd_hpc.study.yaml_file import Document, Key
@@ -23,22 +26,29 @@ class Conflict(ValueError):
         super().__init__(message)
         self.keys: list[Key] = [tuple(key.split(".")) if isinstance(key, str) else key for key in keys]
 
+    def located(self, document: Document, section: Key = ()) -> InputError:
+        name = _dotted(section)
+        place = document.place(*[section + key for key in self.keys])
+        return InputError(f"{place}: {f'in {name}, ' if name else ''}{self}")
+
 
 def nearest(word: str, valid: Iterable[str]) -> str:
     """The way out of a misspelling."""
-    names = list(valid)
+    names = {name.lower(): name for name in valid}
     close = difflib.get_close_matches(word.lower(), names, n=1)
-    return (f"Did you mean {close[0]!r}? " if close else "") + f"Valid: {', '.join(names)}."
+    return (f"Did you mean {names[close[0]]!r}? " if close else "") + f"Valid: {', '.join(names.values())}."
 
 
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
+    short_form: ClassVar[str | None] = None  # the key that a plain value in place of the section stands for
+
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, values: Any) -> Any:
         if not isinstance(values, dict):
-            return values
+            return {cls.short_form: values} if cls.short_form and not isinstance(values, cls) else values
         for key in values.keys() - cls.model_fields.keys():
             hint = _DECIMAL_COMMA if key.isdigit() else nearest(key, cls.model_fields)
             raise Conflict(f"unknown key {key!r}.\n{hint}", (key,))
@@ -50,7 +60,7 @@ def one_of(*names: str) -> BeforeValidator:
 
     def match(value: Any) -> str:
         for name in names:
-            if str(value).strip().lower() == name.lower():
+            if str(value).strip().lower().replace("_", "-") == name.lower():
                 return name
         raise ValueError(nearest(str(value), names))
 
@@ -73,7 +83,7 @@ def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _filled_list(value: Any) -> Any:
+def filled_list(value: Any) -> Any:
     items = as_list(value)
     if not items:
         raise ValueError("Give at least one value.")
@@ -88,7 +98,7 @@ Positive = Annotated[Real, Field(gt=0)]
 Whole = Annotated[int, Field(ge=0, le=10**9), BeforeValidator(_whole)]
 Count = Annotated[int, Field(ge=1, le=10**9), BeforeValidator(_whole)]
 # One value or several, in any order and with repeats.
-SetOf = Annotated[tuple[T, ...], BeforeValidator(_filled_list), AfterValidator(lambda items: tuple(sorted(set(items))))]
+SetOf = Annotated[tuple[T, ...], BeforeValidator(filled_list), AfterValidator(lambda items: tuple(sorted(set(items))))]
 
 
 def inherit(values: Any, section: str, base: str) -> Any:
@@ -103,20 +113,27 @@ def inherit(values: Any, section: str, base: str) -> Any:
     return values
 
 
-def validate(schema: type[S], document: Document) -> S:
+def _dotted(key: Key) -> str:
+    return ".".join(part for part in key if isinstance(part, str))
+
+
+def validate(schema: type[S], document: Document, section: Key = ()) -> S:
     """Build the settings, or raise an InputError that names the first mistake and where it was typed."""
     try:
-        return schema.model_validate(document.values)
+        return schema.model_validate(functools.reduce(operator.getitem, section, document.values))
     except ValidationError as errors:
         error = errors.errors()[0]
-    key, cause = tuple(error["loc"]), error.get("ctx", {}).get("error")
-    name = ".".join(part for part in key if isinstance(part, str))
+    key, cause = (*section, *error["loc"]), error.get("ctx", {}).get("error")
+    name = _dotted(key)
     if isinstance(cause, Conflict):
-        place = document.place(*[key + part for part in cause.keys])
-        raise InputError(f"{place}: {f'in {name}, ' if name else ''}{cause}")
+        raise cause.located(document, key)
     if error["type"] == "missing":
         raise InputError(f"{document.place(key)}: {name} is missing. Add it; `prelowd init paper` writes an example.")
-    if error["type"] == "model_type":
-        cause = "It is a section: give it keys, as in {key: value}."
-    advice = str(cause or error["msg"].replace("Input should", "It should") + ".")
-    raise InputError(f"{document.place(key)}: {name} is {str(error['input'])[:80]!r}.\n{advice}")
+    raise InputError(f"{document.place(key)}: {name} is {str(error['input'])[:80]!r}.\n{advice(error)}")
+
+
+def advice(error: ErrorDetails) -> str:
+    """The way out of one of pydantic's errors."""
+    if error["type"] in ("model_type", "dict_type"):
+        return "It is a section: give it keys, as in {key: value}."
+    return str(error.get("ctx", {}).get("error") or error["msg"].replace("Input should", "It should") + ".")

@@ -10,10 +10,10 @@ from torch import Tensor
 _SUBSET, _ORDER = 1, 2  # separate random streams of one seed
 
 
-def training_indices(total: int, validation: int, samples: int, seed: int) -> list[int]:
-    """The start of one permutation of the trajectories after the validation ones, so that subsets are nested."""
-    order = np.random.default_rng([_SUBSET, seed]).permutation(total - validation)
-    return (validation + order[:samples]).tolist()
+def training_indices(total: int, held_out: range, samples: int, seed: int) -> list[int]:
+    """The start of one permutation of the trajectories that are not held out, so that subsets are nested."""
+    others = np.delete(np.arange(total), held_out)
+    return others[np.random.default_rng([_SUBSET, seed]).permutation(len(others))[:samples]].tolist()
 
 
 def batches(trajectories: Tensor, batch_size: int, seed: int, skip: int = 0) -> Iterator[tuple[Tensor, Tensor]]:

@@ -8,28 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prelowd_hpc.models import folded
-from prelowd_hpc.models.ffno import FFNO, fold
-from prelowd_hpc.models.fourier import make_bases
+from prelowd_hpc.models.operator import Operator, fold, program, width
 from prelowd_hpc.training.execution import piece_size
 from prelowd_hpc.training.gradients import relative_error
 
 Predictor = Callable[[Tensor], Tensor]
 
 
-def predictor(model: FFNO, grid: Sequence[int]) -> Predictor:
+def predictor(model: Operator, grid: Sequence[int]) -> Predictor:
     """The model with its weights folded once, taking any number of snapshots piece by piece."""
-    like = model.lift.weight
     with torch.no_grad():
-        weights, bases = fold(model), make_bases(grid, model.arguments["modes"], like)
-    piece = piece_size(model.arguments["width"], grid, like.device)
+        weights, forward = fold(model), program(model, grid)
+    piece = piece_size(width(model), grid, next(model.parameters()).device)
 
     @torch.no_grad()
     def predict(u: Tensor) -> Tensor:
         nonlocal piece
         while True:
             try:
-                return torch.cat([folded.forward(weights, bases, part, u.dtype) for part in u.split(piece)])
+                return torch.cat([forward(weights, part, u.dtype) for part in u.split(piece)])
             except torch.OutOfMemoryError:
                 if piece == 1:
                     raise

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from prelowd_hpc.errors import InputError
-from prelowd_hpc.study.schema import Training
+from prelowd_hpc.study.sections import Training
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

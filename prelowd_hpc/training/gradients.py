@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 
 from prelowd_hpc.errors import PrelowdError
-from prelowd_hpc.models import folded
-from prelowd_hpc.models.ffno import FFNO, fold
-from prelowd_hpc.models.fourier import Basis, make_bases
+from prelowd_hpc.models.operator import Operator, Program, Weights, fold, per_channel, program, width
 from prelowd_hpc.training.execution import DTYPES, Execution, piece_size
 
 log = logging.getLogger(__name__)
@@ -24,9 +22,13 @@ def relative_error(prediction: Tensor, target: Tensor) -> Tensor:
 
 
 def _piece_loss(
-    weights: folded.Weights, bases: Sequence[Basis], inputs: Tensor, targets: Tensor, shares: Tensor, dtype: torch.dtype
+    forward: Program, weights: Weights, inputs: Tensor, targets: Tensor, shares: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    return (relative_error(folded.forward(weights, bases, inputs, dtype), targets) * shares).sum()
+    prediction = forward(weights, inputs, dtype)
+    if "channel_std" in weights:  # small channels count as much as large ones
+        unit = per_channel(weights["channel_std"], inputs)
+        prediction, targets = prediction / unit, targets / unit
+    return (relative_error(prediction, targets) * shares).sum()
 
 
 @functools.cache
@@ -43,11 +45,11 @@ def _compiled_loss(cuda_graphs: bool) -> Callable[..., Tensor]:
 class Gradients:
     """Calling it with a batch sets `.grad` of the weights that train, and returns the batch's mean loss."""
 
-    def __init__(self, model: FFNO, grid: Sequence[int], batch_size: int, execution: Execution) -> None:
+    def __init__(self, model: Operator, grid: Sequence[int], batch_size: int, execution: Execution) -> None:
         self.model, self.execution = model, execution
         self.compiled = execution.compile
-        self.piece = min(batch_size, piece_size(model.arguments["width"], grid, execution.device))
-        self.bases = make_bases(grid, model.arguments["modes"], model.lift.weight)
+        self.piece = min(batch_size, piece_size(width(model), grid, execution.device))
+        self._forward = program(model, grid)
 
     def __call__(self, inputs: Tensor, targets: Tensor, scale: Callable[[Tensor], Tensor]) -> Tensor:
         while True:
@@ -85,7 +87,7 @@ class Gradients:
         for start in range(0, len(inputs), self.piece):
             if graphs:
                 torch.compiler.cudagraph_mark_step_begin()
-            loss = piece_loss(leaves, self.bases, *self._piece(inputs, targets, start), dtype)
+            loss = piece_loss(self._forward, leaves, *self._piece(inputs, targets, start), dtype)
             gradients = torch.autograd.grad(scale(loss), [leaves[name] for name in names], materialize_grads=True)
             if totals:
                 torch._foreach_add_(totals, [loss.detach(), *gradients])

@@ -8,12 +8,13 @@ import numpy as np
 import torch
 
 from prelowd_hpc.errors import DamagedError
-from prelowd_hpc.models.ffno import FFNO
+from prelowd_hpc.models.operator import Operator
 from prelowd_hpc.study.tasks import Run
 from prelowd_hpc.training.execution import default_device, exact_float32
-from prelowd_hpc.training.fit import fit, trained_model
+from prelowd_hpc.training.fit import fit
 from prelowd_hpc.training.pace import KeepGoing, Pace
 from prelowd_hpc.training.score import score
+from prelowd_hpc.training.start import trained_model
 from prelowd_hpc.version import __version__, numerical_code
 from prelowd_hpc.workspace.files import TEMPORARY, write_record
 from prelowd_hpc.workspace.layout import CHECKPOINT, MODEL, RESULT, SCORING, Workspace
@@ -59,7 +60,7 @@ def execute(workspace: Workspace, run: Run, keep_going: KeepGoing = lambda share
         path.unlink(missing_ok=True)
 
 
-def _saved_model(workspace: Workspace, run: Run) -> tuple[FFNO, dict[str, Any]] | None:
+def _saved_model(workspace: Workspace, run: Run) -> tuple[Operator, dict[str, Any]] | None:
     if not (workspace.folder(run) / MODEL).exists():
         return None
     try:

@@ -1,9 +1,10 @@
-"""The plateau schedule, kept in tensors on the device so that a step never waits for its loss."""
+"""The schedules of the learning rate, kept in tensors on the device so that a step never waits for its loss."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from prelowd_hpc.study.schema import Training
+from prelowd_hpc.study.sections import Training
 
 _WINDOW = 10
 _FACTOR = 0.2
@@ -42,3 +43,24 @@ class Plateau:
         else:
             due &= self.rate - lowered > _SMALLEST_DROP
         self.rate.copy_(torch.where(due, lowered, self.rate))
+
+
+class OneCycle:
+    """OneCycleLR's rates: half a cosine up from 1/25 of the peak over 30% of the steps, and one down to almost 0."""
+
+    def __init__(self, training: Training, device: torch.device) -> None:
+        steps, peak = training.iterations, training.learning_rate
+        turn = max(0.3 * steps - 1, 1e-9)
+        phase = np.interp(np.arange(steps + 1), [0, turn, max(steps - 1, 1)], [0, 1, 2])
+        low = np.where(phase <= 1, peak / 25, peak / 25e4)
+        self._rates = torch.from_numpy(low + (peak - low) * (1 - np.cos(np.pi * phase)) / 2).to(device)
+        self.rate = self._rates[0].clone()
+
+    def state(self) -> dict[str, Tensor]:
+        return {"rate": self.rate}
+
+    def update(self, losses: Tensor) -> None:
+        self.rate.copy_(self._rates[len(losses)])
+
+
+SCHEDULES: dict[str, type[Plateau | OneCycle]] = {"plateau": Plateau, "one-cycle": OneCycle}

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from prelowd_hpc.data.dataset import Dataset
 from prelowd_hpc.errors import DamagedError
-from prelowd_hpc.models.ffno import FFNO
-from prelowd_hpc.study.cost import forward_flops
+from prelowd_hpc.models.operator import Operator
+from prelowd_hpc.study.cost import pass_flops
 from prelowd_hpc.study.tasks import Run
 from prelowd_hpc.training.evaluation import Predictor, Scores, predictor
 from prelowd_hpc.training.fit import TRAINING_SHARE
@@ -24,7 +24,7 @@ from prelowd_hpc.workspace.layout import EXAMPLE, SCORING, Workspace
 
 
 def score(
-    workspace: Workspace, run: Run, model: FFNO, device: torch.device, pace: Pace
+    workspace: Workspace, run: Run, model: Operator, device: torch.device, pace: Pace
 ) -> tuple[dict[str, Any], float]:
     """The errors by rollout length, and the seconds that they took."""
     started, folder = time.monotonic(), workspace.folder(run)
@@ -33,9 +33,9 @@ def score(
     scores, earlier = _continue_from(folder / SCORING, run.rollout)
 
     def block(start: int, stop: int) -> Tensor:
-        if device.type == "cuda" and (held := _held_on_gpu(dataset.folder, run.validation)) is not None:
+        if device.type == "cuda" and (held := _held_on_gpu(dataset.folder, run.held_out)) is not None:
             return held[start:stop]
-        return torch.from_numpy(dataset.read(range(start, stop))).to(device)
+        return torch.from_numpy(dataset.read(run.held_out[start:stop])).to(device)
 
     def save() -> None:
         sums = [value.hex() for value in scores.sums.flatten().tolist()]  # exact, and able to hold an overflow
@@ -57,16 +57,16 @@ def _block_size(run: Run, device: torch.device) -> int:
     """Trajectories between two chances to stop: about a second's work, and little memory."""
     flops, values = (2e11, 2**24) if device.type == "cuda" else (2e8, 2**21)
     by_memory = values // (run.data.snapshots * run.data.channels * math.prod(run.data.grid))
-    return max(1, min(int(flops / forward_flops(run.model, run.data.grid)), by_memory, 64))
+    return max(1, min(int(flops / pass_flops(run)[0]), by_memory, 64))
 
 
 @functools.lru_cache(maxsize=1)
-def _held_on_gpu(folder: Path, count: int) -> Tensor | None:
+def _held_on_gpu(folder: Path, indices: range) -> Tensor | None:
     """The validation set, kept for the next runs of a pack if it takes a small part of the free memory."""
     dataset = Dataset(folder)
-    if 4 * count * math.prod(dataset.shape[1:]) > torch.cuda.mem_get_info()[0] / 8:
+    if 4 * len(indices) * math.prod(dataset.shape[1:]) > torch.cuda.mem_get_info()[0] / 8:
         return None
-    return torch.from_numpy(dataset.read(range(count))).cuda()
+    return torch.from_numpy(dataset.read(indices)).cuda()
 
 
 def _continue_from(path: Path, rollout: int) -> tuple[Scores, float]:

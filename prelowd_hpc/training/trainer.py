@@ -4,22 +4,24 @@ import torch
 from torch import Tensor
 
 from prelowd_hpc.errors import DivergedError
-from prelowd_hpc.models.ffno import FFNO
-from prelowd_hpc.study.schema import Training
+from prelowd_hpc.models.operator import Operator
+from prelowd_hpc.study.sections import Training
 from prelowd_hpc.training.batches import batches
 from prelowd_hpc.training.execution import Execution
 from prelowd_hpc.training.gradients import Gradients
-from prelowd_hpc.training.schedule import Plateau
+from prelowd_hpc.training.schedule import SCHEDULES
 
 
 class Trainer:
     """Trains `model` on `trajectories`, both on the device. Its only randomness is the data order."""
 
-    def __init__(self, model: FFNO, trajectories: Tensor, training: Training, seed: int, execution: Execution) -> None:
+    def __init__(
+        self, model: Operator, trajectories: Tensor, training: Training, seed: int, execution: Execution
+    ) -> None:
         device = execution.device
         self.model, self.training = model, training
         self.gradients = Gradients(model, trajectories.shape[3:], training.batch_size, execution)
-        self.schedule = Plateau(training, device)
+        self.schedule = SCHEDULES[training.schedule](training, device)
         self.steps = 0
         self.losses = torch.zeros(training.iterations, device=device)
         self.rates = torch.zeros(training.iterations, device=device)

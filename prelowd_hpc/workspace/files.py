@@ -77,6 +77,11 @@ def set_aside(path: Path) -> None:
         path.replace(path.with_name(path.name + ".damaged"))
 
 
+def cache_folder() -> Path:
+    """For what can be found out again, and is not tied to one workspace."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "prelowd"
+
+
 def names_in(folder: Path) -> list[str]:
     try:
         return os.listdir(folder)

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from prelowd_hpc.errors import InputError
-from prelowd_hpc.study.loading import dump, load_site, load_study
+from prelowd_hpc.study.expansion import grid_runs, tasks_for
+from prelowd_hpc.study.loading import dump, load_site, read_study
 from prelowd_hpc.study.schema import Study
 from prelowd_hpc.study.selection import with_inputs
 from prelowd_hpc.study.site import Site
-from prelowd_hpc.study.tasks import Task, expand, short_hash
+from prelowd_hpc.study.tasks import Run, Task, short_hash
 from prelowd_hpc.workspace.files import read_record, write_record, write_text
 
 MANIFEST = "manifest.json"
@@ -23,7 +24,7 @@ HISTORY = "history.npz"
 EXAMPLE = "example.npz"
 LOG = "log.txt"
 
-_NUMERICAL_SECTIONS = ("data", "source", "target", "model", "training", "pretraining")
+_NUMERICAL_SECTIONS = ("data", "source", "target", "model", "training", "pretraining", "split")
 
 
 class Workspace:
@@ -43,11 +44,16 @@ class Workspace:
             hint = f"Did you mean runs/{root}?" if Path("runs", root, "study.yaml").is_file() else ""
             hint = hint or "Give the folder that `prelowd run` or `submit` made, by default runs/<name>."
             raise InputError(f"{root} is not a workspace: it has no study.yaml. {hint}")
-        return cls(load_study(path), root)
+        return cls(read_study(path, (), None), root)
+
+    @cached_property
+    def runs(self) -> list[Run]:
+        """The places of the grid, several of which may hold one task."""
+        return grid_runs(self.study)
 
     @cached_property
     def tasks(self) -> list[Task]:
-        return expand(self.study)
+        return tasks_for(self.runs)
 
     def folder(self, task: Task) -> Path:
         """Data and pretrainings go to the store, unless the workspace held them before it had one."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from prelowd_hpc.errors import DamagedError
-from prelowd_hpc.study.tasks import Generation, Run, Task
+from prelowd_hpc.study.tasks import Run, Task
 from prelowd_hpc.workspace.claims import Attempt, read_attempts
 from prelowd_hpc.workspace.files import names_in, read_record
 from prelowd_hpc.workspace.layout import MANIFEST, MODEL, RESULT, Workspace
@@ -27,9 +27,9 @@ class Stored:
         """Whether the task's numbers are all there."""
         if self.record is None:
             return False
-        if isinstance(self.task, Generation):
+        if self.task.stage == "generate":
             return {shard["file"] for shard in self.record["shards"]} <= set(self.names)
-        return str(self.task.rollout) in self.record["errors"]
+        return not isinstance(self.task, Run) or str(self.task.rollout) in self.record["errors"]
 
     @property
     def usable(self) -> bool:
@@ -57,7 +57,7 @@ class Stored:
 def look(workspace: Workspace, task: Task) -> Stored:
     folder = workspace.folder(task)
     stored = Stored(task, folder, names_in(folder))
-    name = MANIFEST if isinstance(task, Generation) else RESULT
+    name = MANIFEST if task.stage == "generate" else RESULT
     if name in stored.names:
         try:
             stored.record = read_record(folder / name)

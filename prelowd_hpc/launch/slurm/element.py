@@ -18,7 +18,7 @@ from prelowd_hpc.launch.slurm.submit import feed
 from prelowd_hpc.launch.worker import log_with_times
 from prelowd_hpc.study.schema import Study
 from prelowd_hpc.study.site import Site, Train
-from prelowd_hpc.study.tasks import Generation, Task
+from prelowd_hpc.study.tasks import Data, Generation, Task
 from prelowd_hpc.workspace.causes import Cause, Ending
 from prelowd_hpc.workspace.layout import Workspace
 
@@ -45,7 +45,7 @@ def main(folder: Path, stops: list[int]) -> int:
     workspace = Workspace(Study.model_validate(job.frozen.study), job.root)
     names = set(job.batch.elements[index])
     tasks = [task for task in workspace.tasks if task.id in names]
-    if isinstance(tasks[0], Generation):
+    if isinstance(tasks[0], Data):
         return _generate(workspace, tasks[0], job, index, stops)
 
     log.info(STARTED)
@@ -61,7 +61,7 @@ def main(folder: Path, stops: list[int]) -> int:
     return int(any(cause and cause is not Cause.DONE for cause in causes))
 
 
-def _generate(workspace: Workspace, task: Generation, job: Job, index: int, stops: list[int]) -> int:
+def _generate(workspace: Workspace, task: Data, job: Job, index: int, stops: list[int]) -> int:
     from prelowd_hpc.data.world import join
     from prelowd_hpc.launch.ranks import generate_together
 
@@ -72,7 +72,8 @@ def _generate(workspace: Workspace, task: Generation, job: Job, index: int, stop
         return 0
     log.info("%s: %s", task.id, ending or "another process has it")
     if ending and ending.cause is Cause.INTERRUPTED and signal.SIGUSR2 in stops:
-        _requeue(job.element_id(index), True, stops)  # a rank stops only after it has written a shard
+        # A solving rank stops only after it has written a shard, while an import keeps nothing.
+        _requeue(job.element_id(index), isinstance(task, Generation), stops)
     return int(ending is not None and ending.cause is not Cause.DONE)
 
 

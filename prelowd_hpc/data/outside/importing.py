@@ -1,0 +1,97 @@
+"""Streaming outside data into shards: into a folder of the user's, or as a task of a study."""
+
+import contextlib
+import itertools
+import math
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from prelowd_hpc.data import shards
+from prelowd_hpc.data.dataset import write_manifest
+from prelowd_hpc.data.outside.content import Digest, imported_as_is
+from prelowd_hpc.data.outside.reader import Reader
+from prelowd_hpc.errors import InputError, StopRequested
+from prelowd_hpc.study.tasks import Import
+from prelowd_hpc.workspace.files import atomic
+from prelowd_hpc.workspace.layout import MANIFEST
+
+
+def import_to(reader: Reader, folder: Path) -> None:
+    """The folder appears whole, or not at all."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} exists already. Give -o a new folder, or delete this one.")
+    folder = folder.resolve()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    if (size := 4 * math.prod(reader.shape)) > (free := shutil.disk_usage(folder.parent).free):
+        raise InputError(
+            f"The data needs {size / 1e9:,.1f} GB, but {folder.parent} has {free / 1e9:,.1f} GB free. "
+            "Use strides, fewer fields, or a larger disk."
+        )
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}.") as temporary:
+        draft, digest = Path(temporary, "data"), Digest(reader.shape)
+        entries = _write(draft, reader.shape, digest.passing(reader.trajectories()), lambda share: True)
+        origin = reader.files.model_dump(mode="json", exclude={"content"})
+        write_manifest(
+            draft, reader.shape[1:], entries, sha256=digest.content.sha256, channels=reader.channels, parameters=origin
+        )
+        draft.rename(folder)
+
+
+def run_import(task: Import, folder: Path, keep_going: Callable[[float], bool]) -> None:
+    """It always starts from the first shard, since only a whole pass shows that the files are still the same."""
+    started, shape = time.monotonic(), (task.samples, task.snapshots, task.channels, *task.grid)
+    (folder / MANIFEST).unlink(missing_ok=True)
+    entries = _link(task, folder) or _copy(task, shape, folder, keep_going)
+    write_manifest(
+        folder,
+        shape[1:],
+        entries,
+        id=task.id,
+        parameters=task.settings,
+        wall_seconds=round(time.monotonic() - started, 3),
+    )
+
+
+def _link(task: Import, folder: Path) -> list[dict[str, Any]] | None:
+    """Hard links to an imported folder's shards cost no disk, and stay as they are if that folder is replaced."""
+    dataset = imported_as_is(task.parts[0]) if len(task.parts) == 1 else None
+    if dataset and dataset.manifest["sha256"] == task.parts[0].known.sha256 and not any(dataset.problems()):
+        with contextlib.suppress(OSError):
+            for entry in dataset.manifest["shards"]:
+                with atomic(folder / entry["file"]) as temporary:
+                    os.link(dataset.folder / entry["file"], temporary)
+            return dataset.manifest["shards"]
+    return None
+
+
+def _copy(
+    task: Import, shape: tuple[int, ...], folder: Path, keep_going: Callable[[float], bool]
+) -> list[dict[str, Any]]:
+    def trajectories() -> Iterator[shards.Blocks]:
+        for part in task.parts:
+            reader, digest = Reader(part), Digest(part.known.shape)
+            if reader.shape == part.known.shape:
+                yield from digest.passing(reader.trajectories())
+            if digest.content != part.known:
+                raise InputError(f"{part.path[0]} has changed since the study was read. Run or submit the study again.")
+
+    return _write(folder, shape, trajectories(), keep_going)
+
+
+def _write(
+    folder: Path, shape: tuple[int, ...], trajectories: Iterator[shards.Blocks], keep_going: Callable[[float], bool]
+) -> list[dict[str, Any]]:
+    entries = []
+    for number, indices in enumerate(shards.split(shape[0], shape[1:])):
+        if not keep_going(indices.start / shape[0]):
+            raise StopRequested("the import starts again next time")
+        path = folder / shards.file_name(number)
+        shards.write(path, indices, shape[1:], itertools.islice(trajectories, len(indices)))
+        entries.append(shards.describe(path, indices))
+    next(trajectories, None)  # what a source does after its last trajectory may be a check
+    return entries

@@ -1,0 +1,136 @@
+"""Recognising a file's layout."""
+
+import contextlib
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import h5py
+
+from prelowd_hpc.data.outside import axes, numpy_files
+from prelowd_hpc.data.outside.stack import Array, Field, Stack, check_numeric
+from prelowd_hpc.errors import InputError
+from prelowd_hpc.study.datasets import Files
+from prelowd_hpc.study.settings import nearest
+
+_FLOW_FIELDS = ("density", "pressure", "Vx", "Vy", "Vz")
+_FIELDS_OPTION = "--fields (in a study: `fields`)"
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    stacks: list[Stack]
+    periodic: bool = True  # False if the file itself says that it is not
+
+
+@dataclass(frozen=True)
+class Opened:
+    path: Path
+    arrays: Mapping[str, Array]
+    hdf5: h5py.File | None = None
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[Opened]:
+    """By content, whatever the file is called. Inside the block, a failed read is blamed on the file too."""
+    try:
+        with contextlib.ExitStack() as files:
+            with path.open("rb") as file:
+                start = file.read(6)
+            if start == b"\x93NUMPY":
+                yield Opened(path, {"": numpy_files.open_npy(path, files)})
+            elif start.startswith(b"PK"):
+                yield Opened(path, numpy_files.open_npz(path, files))
+            elif h5py.is_hdf5(path):
+                hdf5, arrays = files.enter_context(h5py.File(path, "r", locking=False)), {}
+                hdf5.visititems(
+                    lambda name, item: arrays.update({name: item} if isinstance(item, h5py.Dataset) else {})
+                )
+                yield Opened(path, arrays, hdf5)
+            else:
+                raise InputError(f"{path} is not a NumPy or HDF5 file. Save the array with numpy.save or h5py.")
+    except (FileNotFoundError, PermissionError, NotADirectoryError) as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+    except InputError:
+        raise
+    except (OSError, EOFError, ValueError, KeyError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{path} is cut short or damaged ({error}). Copy it again.") from error
+
+
+def recognise(file: Opened, reading: Files, wanted: tuple[int, int] | None) -> Layout:
+    if file.hdf5 and {"dimensions", "t0_fields", "t1_fields"} <= file.hdf5.keys() and not reading.axes:
+        return _well(file.path, file.hdf5, reading.fields)
+    samples = [name for name in file.arrays if name.endswith("/data") and name.partition("/")[0].isdecimal()]
+    if samples:
+        return _per_sample(file, sorted(samples, key=lambda name: int(name.partition("/")[0])), reading)
+    names = _pick(file.path, file.arrays, reading.fields) or _obvious(file)
+    space = "".join(axis for axis in axes.SPACE if f"{axis}-coordinate" in file.arrays)
+    first, where = file.arrays[names[0]], str(file.path)
+    check_numeric(where, first)
+    extra = len(first.shape) - 2 - len(space)
+    leads: list[tuple[int, ...]] = [()]
+    if reading.axes:
+        name, order = "plain arrays", reading.axes
+    elif space and names == ["tensor"] and extra == 1:
+        name, order, leads = "PDEBench, with a device axis", "nt" + space, [(i,) for i in range(first.shape[0])]
+    elif space and extra == 0:
+        name, order = "PreLowD" if names == ["u"] else "PDEBench", "nt" + space
+    else:
+        name, order = "plain arrays", axes.infer(first.shape, where, wanted and (wanted[0], wanted[1] // len(names)))
+    return Layout(name, [Stack(where, [Field(n, file.arrays[n], order, lead) for n in names]) for lead in leads])
+
+
+def _pick(path: Path, available: Mapping[str, Any], fields: Sequence[str]) -> list[str]:
+    names = [field.strip("/") for field in fields]
+    for name in names:
+        if name not in available:
+            hint = "It is one array without a name." if "" in available else nearest(name, available)
+            raise InputError(f"{path} has no field {name!r}. {hint}")
+    return names
+
+
+def _obvious(file: Opened) -> list[str]:
+    """The fields of a known layout, or the only array that can hold trajectories."""
+    large = [name for name, array in file.arrays.items() if len(array.shape or ()) > 2] or list(file.arrays)
+    if len(large) == 1:
+        return large
+    if large and set(large) <= set(_FLOW_FIELDS):
+        return [name for name in _FLOW_FIELDS if name in large]
+    listed = ", ".join(f"{name} {file.arrays[name].shape}" for name in large[:20]) or "no arrays"
+    raise InputError(f"{file.path} holds {listed}. Name those to read as channels with {_FIELDS_OPTION}.")
+
+
+def _per_sample(file: Opened, samples: list[str], reading: Files) -> Layout:
+    _pick(file.path, {"data": None}, reading.fields)
+    order = reading.axes or "t" + axes.SPACE[: len(file.arrays[samples[0]].shape) - 2] + "c"
+    stacks = [Stack(f"{file.path}, {name}", [Field("data", file.arrays[name], order)]) for name in samples]
+    return Layout("PDEBench, one group per sample", stacks, periodic=False)
+
+
+def _well(path: Path, file: h5py.File, fields: Sequence[str]) -> Layout:
+    """By default the fields that vary in time, scalars first, as The Well's own reader stacks them."""
+    dimensions = [_text(name) for name in file["dimensions"].attrs["spatial_dims"]]
+    space = axes.SPACE[: len(dimensions)]
+    available = {}
+    for order in range(3):
+        group = file.get(f"t{order}_fields")
+        for name in map(_text, group.attrs["field_names"] if group is not None else ()):
+            varies = group[name].attrs
+            letters = "n" * bool(varies["sample_varying"]) + "t" * bool(varies["time_varying"]) + space + "c" * order
+            available[name] = Field(name, group[name], letters)
+    names = _pick(path, available, fields) or [name for name, field in available.items() if "t" in field.axes]
+    if not names:
+        raise InputError(f"{path} has no field that varies in time.")
+    sizes = {"n": int(file.attrs["n_trajectories"]), "t": file["dimensions/time"].shape[-1]}
+    sizes |= {axis: file["dimensions"][name].shape[-1] for axis, name in zip(space, dimensions, strict=True)}
+    kinds = [_text(item.attrs["bc_type"]).lower() for item in file.get("boundary_conditions", {}).values()]
+    stack = Stack(str(path), [available[name] for name in names], sizes)
+    return Layout("The Well", [stack], periodic=all(kind == "periodic" for kind in kinds))
+
+
+def _text(value: str | bytes) -> str:
+    return value.decode() if isinstance(value, bytes) else str(value)

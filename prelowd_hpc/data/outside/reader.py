@@ -1,0 +1,151 @@
+"""Several files as one sequence of checked float32 trajectories."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prelowd_hpc.data.dataset import Dataset
+from prelowd_hpc.data.outside.axes import SPACE
+from prelowd_hpc.data.outside.layouts import Layout, opened, recognise
+from prelowd_hpc.data.outside.stack import Field, Stack
+from prelowd_hpc.data.shards import Blocks
+from prelowd_hpc.errors import DamagedError, InputError
+from prelowd_hpc.study.datasets import Files
+from prelowd_hpc.workspace.layout import MANIFEST
+
+_BLOCK_VALUES = 2**22
+# Norms are taken in float32, where the squares of values beyond these overflow or vanish.
+_SMALLEST, _LARGEST = 1e-18, 1e15
+
+
+class Reader:
+    """With `for_model`, a model's (dimensions, channels), the data is its input and need not be fit to train on."""
+
+    def __init__(self, files: Files, for_model: tuple[int, int] | None = None) -> None:
+        self.files, self.for_model = files, for_model
+        self._folders = [Path(path) for path in files.path if Path(path).is_dir()]
+        self._paths = [file for path in files.path for file in _files_in(Path(path))]
+        self.warnings: list[str] = []
+        count = 0
+        for path in self._paths:
+            with self._layout(path) as layout:
+                if not count:
+                    first = layout.stacks[0]
+                    self.layout, self.channels, self.fields = layout.name, first.channels, _summary(first)
+                    self.warnings = self._boundary_warnings(path, layout)
+                for stack in layout.stacks:
+                    self._check_alike(stack, first, count)
+                    count += stack.sizes["n"]
+        self.shape = (count, *self._shape_of(first))  # (trajectories, snapshots, channels, *grid)
+        if self.shape[1] < 2 and not for_model:
+            raise InputError(
+                f"{first.where}, trajectory 0: there is one snapshot, and training needs at least two. "
+                "Check the order of the axes and the time stride."
+            )
+
+    def trajectories(self, snapshots: slice = slice(None)) -> Iterator[Blocks]:
+        """Use up each trajectory's blocks before taking the next."""
+        for folder in self._folders:
+            for path, problem in Dataset(folder).problems():
+                raise DamagedError(f"{path} is {problem}. Import or generate that dataset again.")
+        per_block = max(1, _BLOCK_VALUES // math.prod(self.shape[2:]))
+        for path in self._paths:
+            with self._layout(path) as layout:
+                before = 0
+                for stack in layout.stacks:
+                    times, rows = range(0, stack.sizes["t"], self.files.time_stride)[snapshots], range(stack.sizes["n"])
+                    parts, together = _cut(times, per_block), max(1, per_block // len(times))
+                    for group in _cut(rows, together):
+                        if len(parts) == 1:
+                            yield from ([one] for one in self._read(stack, before, group, times))
+                        else:
+                            yield self._long_trajectory(stack, before, group, parts)
+                    before += len(rows)
+
+    def _long_trajectory(self, stack: Stack, before: int, row: range, parts: list[range]) -> Blocks:
+        for times in parts:
+            yield self._read(stack, before, row, times)[0]
+
+    @contextlib.contextmanager
+    def _layout(self, path: Path) -> Iterator[Layout]:
+        with opened(path) as file:
+            if path.parent in self._folders:
+                shard = file.arrays["u"]
+                field = Field("u", shard, "ntc" + SPACE[: len(shard.shape) - 3])
+                yield Layout("prelowd's shards", [Stack(str(path), [field])])
+            else:
+                yield recognise(file, self.files, self.for_model)
+
+    def _shape_of(self, stack: Stack) -> tuple[int, ...]:
+        grid, stride = [stack.sizes[axis] for axis in stack.space], self.files.space_stride
+        if any(points % stride or points < 2 * stride for points in grid):
+            raise InputError(
+                f"{stack.where} has a grid of {grid}, which a space stride of {stride} does not divide into at least "
+                "two evenly spaced points per axis. Change the stride or the axes."
+            )
+        return (math.ceil(stack.sizes["t"] / self.files.time_stride), len(stack.channels), *[n // stride for n in grid])
+
+    def _check_alike(self, stack: Stack, first: Stack, number: int) -> None:
+        shape, expected = self._shape_of(stack), self._shape_of(first)
+        if shape != expected:
+            problem = "unequal channels" if shape[1] != expected[1] else "ragged shapes"
+            raise InputError(
+                f"{stack.where}, trajectory {number} of the dataset: {problem}. It is (snapshots, channels, *grid) = "
+                f"{shape}, and {first.where} is {expected}. Leave it out, or bring all to one shape."
+            )
+
+    def _read(self, stack: Stack, before: int, rows: range, times: range) -> NDArray[np.float32]:
+        """`before` trajectories of the same file precede the stack's."""
+        try:
+            block = stack.read(rows, times, self.files.space_stride)
+        except OSError as error:
+            raise InputError(
+                f"{stack.where}, trajectory {before + rows[0]}: damaged ({error}). Copy it again."
+            ) from error
+        sizes = np.abs(block).reshape(len(rows), len(times), -1).max(axis=2)
+        is_target = np.array(times) > 0 if not self.for_model else False
+        problems = {
+            "NaN or infinity (in float32). Leave the trajectory out, or mend it": ~np.isfinite(sizes),
+            f"values above {_LARGEST:g}, whose squares overflow. Rescale the data": sizes > _LARGEST,
+            f"all zero (or below {_SMALLEST:g}), so the relative error is undefined. Leave the trajectory out, cut it "
+            "short, or rescale it": (sizes < _SMALLEST) & is_target,
+        }
+        for problem, found in problems.items():
+            for row, time in np.argwhere(found):
+                raise InputError(f"{stack.where}, trajectory {before + rows[row]}, snapshot {times[time]}: {problem}.")
+        return block
+
+    def _boundary_warnings(self, path: Path, layout: Layout) -> list[str]:
+        """Judged from the last snapshots of the first trajectories: is the step across the seam like the others?"""
+        advice = "The model assumes periodic data, so expect large errors at the edges."
+        if not layout.periodic:
+            return [f"{path} holds problems that are not periodic. {advice}"]
+        stack, stride = layout.stacks[0], self.files.space_stride
+        count = min(stack.sizes["n"], 16, max(1, _BLOCK_VALUES // math.prod(self._shape_of(stack)[1:])))
+        sample = np.nan_to_num(stack.read(range(count), range(stack.sizes["t"])[-1:], stride)[:, 0].astype(float))
+        for axis, letter in enumerate(stack.space, start=2):
+            steps = np.square(sample - np.roll(sample, 1, axis)).swapaxes(1, 0).swapaxes(1, axis)
+            steps = steps.reshape(*steps.shape[:2], -1).mean(axis=2)  # (channels, points), the seam first
+            if np.any(steps[:, 0] > 10 * np.max([steps[:, 1:].mean(axis=1), steps[:, 1], steps[:, -1]], axis=0)):
+                return [f"{path} does not look periodic along {letter}: its ends do not meet. {advice}"]
+        return []
+
+
+def _files_in(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    if not (path / MANIFEST).exists():
+        raise InputError(f"{path} is a folder without a {MANIFEST}. Name its files, as in {path / '*.h5'}.")
+    return [path / entry["file"] for entry in Dataset(path).manifest["shards"]]
+
+
+def _summary(stack: Stack) -> list[str]:
+    return [f"{field.name or 'the array'} as {field.axes}" for field in stack.fields]
+
+
+def _cut(indices: range, size: int) -> list[range]:
+    return [indices[start : start + size] for start in range(0, len(indices), size)]

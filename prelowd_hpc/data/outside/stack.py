@@ -1,0 +1,96 @@
+"""Consecutive trajectories whose channels come from one or several arrays, each with its own order of axes."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prelowd_hpc.data.outside.axes import SPACE
+from prelowd_hpc.errors import InputError
+
+
+class Array(Protocol):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def __getitem__(self, index: tuple[int | slice, ...]) -> NDArray[Any]: ...
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    array: Array
+    axes: str  # `c` may repeat, for a tensor's components
+    lead: tuple[int, ...] = ()  # fixed indices of axes before those
+
+    def size(self, letter: str) -> int:
+        sizes = self.array.shape[len(self.lead) :]
+        return math.prod(size for axis, size in zip(self.axes, sizes, strict=True) if axis == letter)
+
+    def read(self, wanted: dict[str, slice]) -> NDArray[Any]:
+        """(n, t, c, *grid), with 1 for each axis along which the field does not vary."""
+        index = [wanted[axis] if axis in wanted and self.size(axis) > 1 else slice(None) for axis in self.axes]
+        block = self.array[(*self.lead, *index)]
+        sizes = list(zip(self.axes, block.shape, strict=True))
+        letters = "ntc" + "".join(axis for axis in SPACE if axis in self.axes)
+        shape = [math.prod(size for axis, size in sizes if axis == letter) for letter in letters]
+        return block.transpose(sorted(range(block.ndim), key=lambda i: letters.index(self.axes[i]))).reshape(shape)
+
+
+class Stack:
+    """Only if `sizes` of the axes n, t, x, y, z are given may fields be constant along some of them."""
+
+    def __init__(self, where: str, fields: list[Field], sizes: dict[str, int] | None = None) -> None:
+        self.where, self.fields = where, fields
+        for field in fields:
+            _check(f"{where} ({field.name})" if field.name else where, field)
+        self.space = [axis for axis in SPACE if axis in fields[0].axes]
+        self.sizes = sizes or {axis: fields[0].size(axis) for axis in ("n", "t", *self.space)}
+        for field in fields:
+            fits = [field.size(axis) == size or (sizes and field.size(axis) == 1) for axis, size in self.sizes.items()]
+            if not all(fits) or [axis for axis in SPACE if axis in field.axes] != self.space:
+                raise InputError(
+                    f"{where} is ragged: {field.name} has shape {field.array.shape}, and {fields[0].name} "
+                    f"{fields[0].array.shape}. Pick fields of one shape with --fields (in a study: `fields`)."
+                )
+
+    @property
+    def channels(self) -> list[str]:
+        return [
+            f"{field.name or 'channel'}[{i}]" if field.size("c") > 1 else field.name or "u"
+            for field in self.fields
+            for i in range(field.size("c"))
+        ]
+
+    def read(self, rows: range, times: range, stride: int) -> NDArray[np.float32]:
+        wanted = {"n": rows, "t": times} | {axis: range(0, self.sizes[axis], stride) for axis in self.space}
+        lengths = [len(indices) for indices in wanted.values()]
+        out = np.empty((*lengths[:2], len(self.channels), *lengths[2:]), dtype=np.float32)
+        slices, done = {axis: slice(r.start, r.stop, r.step) for axis, r in wanted.items()}, 0
+        with np.errstate(over="ignore"):  # it shows as infinity, which the reader reports
+            for field in self.fields:
+                out[:, :, done : (done := done + field.size("c"))] = field.read(slices)
+        return out
+
+
+def check_numeric(where: str, array: Array) -> None:
+    if array.dtype.hasobject:
+        raise InputError(
+            f"{where} is an object array, as NumPy makes from trajectories of unequal shapes. Loading it would run "
+            "pickled code, so it is refused. Cut the trajectories to one shape and save np.stack of them."
+        )
+    if array.dtype.kind not in "fiu":
+        raise InputError(f"{where} holds {array.dtype}. Save it as real numbers; real and imaginary parts as channels.")
+    if 0 in array.shape:
+        raise InputError(f"{where} is empty: its shape is {array.shape}.")
+
+
+def _check(where: str, field: Field) -> None:
+    check_numeric(where, field.array)
+    if len(field.lead) + len(field.axes) != len(field.array.shape):
+        raise InputError(
+            f"{where} has shape {field.array.shape}, which does not fit the axes {field.axes}. "
+            "Give one letter per axis with --axes (in a study: `axes`)."
+        )

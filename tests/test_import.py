@@ -1,0 +1,228 @@
+"""Outside files: each layout imports to the values that were written, and bad ones are named."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from helpers import flip_byte, invoke, snapshot, waves
+
+from prelowd_hpc.data.dataset import Dataset
+from prelowd_hpc.data.outside import content, numpy_files, reader
+from prelowd_hpc.study.datasets import Files
+
+LINES, FIELDS = waves(6, 5, (16,)), waves(4, 5, (8, 12), channels=3)
+
+
+def imported(*arguments):
+    invoke("data", "import", *arguments, "-o", "out")
+    dataset = Dataset(Path("out"))
+    assert not list(dataset.problems())
+    return dataset.read(range(dataset.shape[0]))
+
+
+def hdf5(name="a.h5", **arrays):
+    with h5py.File(name, "w") as file:
+        for key, value in arrays.items():
+            file[key] = value
+    return name
+
+
+def npy(array, name="a.npy"):
+    np.save(name, array)
+    return name
+
+
+def npz(save, **arrays):
+    save("a.npz", **arrays)
+    return "a.npz"
+
+
+def coordinates(snapshots, *grid):
+    return {f"{axis}-coordinate": np.arange(size) for axis, size in zip("txyz", (snapshots, *grid), strict=False)}
+
+
+CASES = {
+    "npy": lambda: ([npy(LINES[:, :, 0])], LINES),
+    "npy with a channel axis of one": lambda: ([npy(LINES)], LINES),
+    "npy of big-endian doubles": lambda: ([npy(FIELDS[:, :, 0].astype(">f8"))], FIELDS[:, :, :1]),
+    "npy of halves": lambda: ([npy(LINES[:, :, 0].astype("f2"))], LINES.astype("f2")),
+    "npy in Fortran order": lambda: ([npy(np.asfortranarray(FIELDS)), "--axes", "ntcxy"], FIELDS),
+    "channels last": lambda: ([npy(np.moveaxis(FIELDS, 2, -1)), "--axes", "N,T,X,Y,C"], FIELDS),
+    "time last": lambda: ([npy(FIELDS[:, :, 0].transpose(3, 0, 2, 1)), "--axes", "ynxt"], FIELDS[:, :, :1]),
+    "npz": lambda: ([npz(np.savez, x=np.arange(16), u=LINES[:, :, 0])], LINES),
+    "compressed npz": lambda: (
+        [npz(np.savez_compressed, a=FIELDS[:, :, 0], b=FIELDS[:, :, 2]), "--fields", "b,a"],
+        FIELDS[:, :, [2, 0]],
+    ),
+    "nested HDF5": lambda: ([hdf5(**{"run/ü": LINES[:, :, 0]})], LINES),
+    "the authors'": lambda: ([hdf5(u=FIELDS[:, :, 0, :4], **coordinates(5, 4, 12))], FIELDS[:, :, :1, :4]),
+    "PDEBench 1D": lambda: ([hdf5(tensor=LINES[:, :, 0], **coordinates(6, 16))], LINES),
+    "PDEBench 1D by device": lambda: ([hdf5(tensor=LINES.reshape(2, 3, 5, 16), **coordinates(6, 16))], LINES),
+    "PDEBench flow": lambda: (
+        [hdf5(density=FIELDS[:, :, 0], Vx=FIELDS[:, :, 1], Vy=FIELDS[:, :, 2], **coordinates(6, 8, 12))],
+        FIELDS,
+    ),
+    "PDEBench per sample": lambda: (
+        [
+            hdf5(
+                **{
+                    f"{i:04}/{k}": v
+                    for i, u in enumerate(FIELDS)
+                    for k, v in (("data", np.moveaxis(u, 1, -1)), ("grid/t", range(5)))
+                }
+            )
+        ],
+        FIELDS,
+    ),
+    "one file per trajectory": lambda: (
+        [*(npy(u, f"{i}.npy") for i, u in enumerate(FIELDS)), "--axes", "tcxy"],
+        FIELDS,
+    ),
+    "several formats": lambda: ([npy(LINES[:2, :, 0]), hdf5(u=LINES[2:, :, 0])], LINES),
+    "strides": lambda: (
+        [hdf5(u=FIELDS), "--axes", "ntcxy", "--space-stride", 2, "--time-stride", 2],
+        FIELDS[:, ::2, :, ::2, ::2],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("block", [2**22, 40])
+def test_every_layout_imports_to_its_values_and_is_left_untouched(case, block, monkeypatch, tmp_path):
+    monkeypatch.setattr(reader, "_BLOCK_VALUES", block)
+    monkeypatch.setattr(numpy_files, "_MAPPED_BYTES", block * 8)
+    arguments, expected = CASES[case]()
+    before = snapshot(tmp_path)
+    np.testing.assert_array_equal(imported(*arguments), expected.astype(np.float32), strict=True)
+    assert before.items() <= snapshot(tmp_path).items()
+
+
+def test_a_file_of_the_well_imports_to_what_its_own_reader_gives():
+    from the_well.data import WellDataset
+    from the_well.utils.dummy_data import write_dummy_data
+
+    Path("well").mkdir()
+    write_dummy_data("well/a.hdf5")
+    theirs = WellDataset(path="well", n_steps_input=9, n_steps_output=1)
+    ours = np.moveaxis(imported("well/a.hdf5", "--fields", "field,constant_field"), 2, -1)
+    assert len(theirs) == len(ours) == 2
+    for row, trajectory in enumerate(ours):
+        sample = theirs[row]
+        np.testing.assert_array_equal(
+            trajectory[..., :2], np.concatenate([sample["input_fields"], sample["output_fields"]])
+        )
+        np.testing.assert_array_equal(trajectory[7, ..., 2:], sample["constant_fields"])
+    assert "2 channel(s): field[0], field[1]" in invoke("data", "inspect", "well/a.hdf5").stdout
+
+    with h5py.File("well/a.hdf5", "a") as file:
+        file["boundary_conditions/x_periodic"].attrs["bc_type"] = "WALL"
+    assert "not periodic" in invoke("data", "inspect", "well/a.hdf5").stderr
+
+
+def changed(array, index, value):
+    copy = array.astype(float)
+    copy[index] = value
+    return copy
+
+
+def cut_short(name):
+    os.truncate(name, os.path.getsize(name) * 6 // 10)
+    return name
+
+
+BAD = {
+    "a.npy, trajectory 3, snapshot 2: NaN": lambda: [npy(changed(LINES, (3, 2, 0, 5), np.nan))],
+    "b.npy, trajectory 1, snapshot 0: NaN or infinity": lambda: [
+        npy(LINES),
+        npy(changed(LINES, (1, 0), 1e300), "b.npy"),
+    ],
+    "a.npy, trajectory 5, snapshot 4: all zero": lambda: [npy(changed(LINES, (5, 4), 0))],
+    "a.npy, trajectory 0: there is one snapshot": lambda: [npy(LINES[:, :1])],
+    "b.npy, trajectory 6 of the dataset: ragged": lambda: [npy(LINES), npy(LINES[:, :3], "b.npy")],
+    "b.npy, trajectory 4 of the dataset: unequal channels": lambda: [
+        npy(FIELDS),
+        npy(FIELDS[:, :, :2], "b.npy"),
+        "--axes",
+        "ntcxy",
+    ],
+    "a.h5, 0001/data, trajectory 1 of the dataset: ragged": lambda: [
+        hdf5(**{"0000/data": FIELDS[0], "0001/data": FIELDS[0, :2]})
+    ],
+    "a.h5 is ragged: Vy": lambda: [hdf5(Vx=LINES, Vy=LINES[:2])],
+    "a.npy is cut short, in trajectory 3": lambda: [cut_short(npy(LINES))],
+    "a.h5 is cut short": lambda: [cut_short(hdf5(u=FIELDS))],
+    "a.npz is cut short": lambda: [cut_short(npz(np.savez, u=LINES))],
+    "a.npy is an object array": lambda: [npy(np.array([LINES[0], LINES[0, :2]], dtype=object))],
+    "a.npy holds complex64": lambda: [npy(LINES * 1j)],
+    "a.npy is empty": lambda: [npy(LINES[:0])],
+    "ambiguous. Settle it with --axes": lambda: [npy(np.ones((10, 21, 64, 2)))],
+    "does not fit the axes ntx": lambda: [npy(LINES), "--axes", "ntx"],
+    "Give one letter per axis": lambda: [npy(LINES), "--axes", "ntq"],
+    "stride of 3 does not divide": lambda: [npy(LINES), "--space-stride", 3],
+    "Did you mean 'Vx'": lambda: [hdf5(Vx=LINES, Vy=LINES), "--fields", "vx"],
+    "as channels with --fields": lambda: [hdf5(a=LINES, b=LINES)],
+    "is not a NumPy or HDF5 file": lambda: [__file__],
+    "none.npy cannot be read": lambda: ["none.npy"],
+}
+
+
+@pytest.mark.parametrize("words", BAD)
+def test_a_bad_file_is_named_with_its_trajectory_and_nothing_is_left(words, tmp_path):
+    arguments = BAD[words]()
+    before = set(tmp_path.iterdir())
+    assert words in invoke("data", "import", *arguments, "-o", "out", expect=2).stderr
+    assert set(tmp_path.iterdir()) == before
+
+
+def test_inspect_says_how_a_file_is_read_and_warns_if_its_ends_do_not_meet():
+    done = invoke("data", "inspect", hdf5(tensor=LINES[:, :, 0], **coordinates(6, 16)))
+    assert "tensor: (6, 5, 16), float32" in done.stdout
+    assert "PDEBench. Reading tensor as ntx" in done.stdout
+    assert "6 trajectories of 5 snapshots on a grid of 16" in done.stdout
+    assert not done.stderr
+    ramp = FIELDS[:, :, 0] + np.linspace(0, 9, 12)
+    assert "not look periodic along y" in invoke("data", "inspect", npy(ramp)).stderr
+
+
+def test_import_never_overwrites_and_a_damaged_import_is_not_read():
+    imported(npy(LINES))
+    assert "exists already" in invoke("data", "import", "a.npy", "-o", "out", expect=2).stderr
+    flip_byte(Path("out/shard-00001.h5"), -40)
+    assert "shard-00001.h5 is damaged" in invoke("data", "import", "out", "-o", "again", expect=1).stderr
+
+
+def test_identity_follows_the_values_and_a_large_file_is_read_once(monkeypatch):
+    monkeypatch.setattr(content, "_WORTH_REMEMBERING", 0)
+    imported(npy(LINES))
+    first = content.describe(Files(path="a.npy"))
+    assert (
+        first
+        == content.describe(Files(path=hdf5(u=LINES[:, :, 0].astype(">f8"))))
+        == content.describe(Files(path="out"))
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(content, "Reader", None)
+        assert content.describe(Files(path="a.npy")) == first
+    assert content.describe(Files(path=npy(changed(LINES, (5, 4, 0, 15), 7).astype("f4")))) != first
+
+
+@pytest.mark.parametrize(("shape", "fortran"), [((2, 600, 256, 256), False), ((150, 8, 256, 256), True)])
+def test_memory_stays_far_below_the_files_size(shape, fortran):
+    array = np.lib.format.open_memmap("big.npy", "w+", np.float32, shape, fortran_order=fortran)  # 315 MB
+    array[...] = 1
+    del array
+    program = (
+        "from prelowd_hpc.cli.main import main; main(standalone_mode=False); print(open('/proc/self/status').read())"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", program, "data", "import", "big.npy", "-o", "out"],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert int(done.stdout.split("VmHWM:")[1].split()[0]) < 220_000
+    assert Dataset(Path("out")).shape == (*shape[:2], 1, *shape[2:])
