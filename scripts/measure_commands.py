@@ -71,7 +71,7 @@ def rows(folder: Path) -> Iterator[list[object]]:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        table = [["command", "runs", "seconds", "peak_mb"], *rows(Path(scratch))]
+        table: list[list[object]] = [["command", "runs", "seconds", "peak_mb"], *rows(Path(scratch))]
     with (REPOSITORY / "results" / "commands.csv").open("w") as file:
         for stream in (file, sys.stdout):
             csv.writer(stream, lineterminator="\n").writerows(table)

@@ -45,7 +45,18 @@ def coordinates(snapshots, *grid):
     return {f"{axis}-coordinate": np.arange(size) for axis, size in zip("txyz", (snapshots, *grid), strict=False)}
 
 
+def with_attributes(name, **attributes):
+    with h5py.File(name, "a") as file:
+        file["u"].attrs.update(attributes)
+    return name
+
+
 CASES = {
+    "packed NetCDF": lambda: (
+        [with_attributes(hdf5(u=np.int16(LINES * 64)), scale_factor=[1 / 64], add_offset=2, _FillValue=-32767)],
+        np.int16(LINES * 64) / 64 + 2,
+    ),
+    "a link to another file": lambda: ([hdf5(u=h5py.ExternalLink(hdf5("b.h5", v=LINES), "v"))], LINES),
     "npy": lambda: ([npy(LINES[:, :, 0])], LINES),
     "npy with a channel axis of one": lambda: ([npy(LINES)], LINES),
     "npy of big-endian doubles": lambda: ([npy(FIELDS[:, :, 0].astype(">f8"))], FIELDS[:, :, :1]),
@@ -134,6 +145,11 @@ def cut_short(name):
     return name
 
 
+def flipped(name):
+    flip_byte(Path(name), 20_000)
+    return name
+
+
 BAD = {
     "a.npy, trajectory 3, snapshot 2: NaN": lambda: [npy(changed(LINES, (3, 2, 0, 5), np.nan))],
     "b.npy, trajectory 1, snapshot 0: NaN or infinity": lambda: [
@@ -150,7 +166,9 @@ BAD = {
         "ntcxy",
     ],
     "a.h5, 0001/data, trajectory 1 of the dataset: ragged": lambda: [
-        hdf5(**{"0000/data": FIELDS[0], "0001/data": FIELDS[0, :2]})
+        hdf5(**{"0000/data": FIELDS[0], "0001/data": FIELDS[0, :2]}),
+        "--axes",
+        "tcxy",
     ],
     "a.h5 is ragged: Vy": lambda: [hdf5(Vx=LINES, Vy=LINES[:2])],
     "a.npy is cut short, in trajectory 3": lambda: [cut_short(npy(LINES))],
@@ -160,6 +178,17 @@ BAD = {
     "a.npy holds complex64": lambda: [npy(LINES * 1j)],
     "a.npy is empty": lambda: [npy(LINES[:0])],
     "ambiguous. Settle it with --axes": lambda: [npy(np.ones((10, 21, 64, 2)))],
+    "txy: 21 snapshots, on a grid of 16 x 16": lambda: [npy(np.ones((21, 16, 16)))],
+    "nxyt: 3 trajectories, 20 snapshots": lambda: [npy(np.ones((3, 16, 16, 20)))],
+    "MATLAB stores axes in reverse": lambda: [with_attributes(hdf5(u=LINES), MATLAB_class="single")],
+    "lengths of its coordinates": lambda: [hdf5(u=LINES[:, :, 0].swapaxes(1, 2), **coordinates(5, 16))],
+    "has a group per sample": lambda: [hdf5(**{"0/data": FIELDS[0, :, 0]})],
+    "It has pressure, Vx": lambda: [hdf5(density=LINES, Vx=LINES), hdf5("b.h5", pressure=LINES, Vx=LINES)],
+    "a.h5, trajectory 0, snapshot 3: NaN": lambda: [
+        with_attributes(hdf5(u=changed(LINES, (0, 3, 0, 1), -9)), _FillValue=-9)
+    ],
+    "u.npy does not match its checksum": lambda: [flipped(npz(np.savez, u=waves(99)))],
+    "holds no arrays": lambda: [hdf5(u=h5py.Empty("f"))],
     "does not fit the axes ntx": lambda: [npy(LINES), "--axes", "ntx"],
     "Give one letter per axis": lambda: [npy(LINES), "--axes", "ntq"],
     "stride of 3 does not divide": lambda: [npy(LINES), "--space-stride", 3],
@@ -191,6 +220,7 @@ def test_inspect_says_how_a_file_is_read_and_warns_if_its_ends_do_not_meet():
 def test_import_never_overwrites_and_a_damaged_import_is_not_read():
     imported(npy(LINES))
     assert "exists already" in invoke("data", "import", "a.npy", "-o", "out", expect=2).stderr
+    assert "is imported already" in invoke("data", "inspect", "out", "--fields", "u", expect=2).stderr
     flip_byte(Path("out/shard-00001.h5"), -40)
     assert "shard-00001.h5 is damaged" in invoke("data", "import", "out", "-o", "again", expect=1).stderr
 

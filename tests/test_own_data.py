@@ -116,6 +116,15 @@ def test_tasks_follow_the_values_of_files_and_not_their_names_or_format():
     assert {name.split("-")[2] for name in set(changed) & set(before)} == {"1d", "pretrain"}
 
 
+def test_validation_files_are_read_like_the_target():
+    for name in ("fields", "other"):
+        u = np.load(f"my data/{name}.npy")
+        np.savez(f"my data/{name}.npz", Vx=u, density=u + 100)
+    target = "target: {path: fields.npz, fields: [Vx, density], time_stride: 2}"
+    spelt_out = "{path: other.npz, fields: [Vx, density], time_stride: 2}"
+    assert ids(study(f"{target}, validation: other.npz")) == ids(study(f"{target}, validation: {spelt_out}"))
+
+
 def test_a_file_that_changes_after_the_study_was_read_is_not_imported():
     workspace = study()
     np.save("my data/fields.npy", np.load("my data/fields.npy") * 2)
@@ -133,8 +142,9 @@ def test_a_workspace_opens_and_grows_after_its_files_have_gone():
 
 def test_files_and_generated_data_mix_and_patterns_match_in_natural_order():
     for number, values in zip((2, 10), np.split(np.load("my data/fields.npy"), 2), strict=True):
-        np.save(f"my data/run{number}.npy", values)
-    assert ids(study("source: lines.npy, target: run*.npy")) == ids(study())
+        Path(f"my data/run{number}").mkdir()
+        np.save(f"my data/run{number}/u.npy", values)
+    assert ids(study("source: lines.npy, target: run*/u.npy")) == ids(study())
     sizes = "data={samples: 12, validation: 2, snapshots: 4}", "source.resolution=16", "target.resolution=16"
     for side in ("source: lines.npy", "target: fields.npy"):
         workspace = study(
@@ -153,6 +163,8 @@ def test_files_and_generated_data_mix_and_patterns_match_in_natural_order():
         ("source: lines.npy, target: {path: two.npy, axes: ntcxy}", "has 1 channels, and the target"),
         ("source: fields.npy, target: lines.npy", "only move up"),
         ("source: fields.npy, target: fields.npy", "validation data would be trained on"),
+        ("target: [fields.npy, other.npy], validation: other.npy", "validation data would be trained on"),
+        ("target: fields.npy, pretrained: m.safetensors", "is 1D with 3 channels"),
         ("target: fields.npy, validation: lines.npy", "Make them equal"),
         ("target: fields.npy, validation: 4", "leave 0 to train on"),
         ("target: fields.npy, validation: 0.2", "number of trajectories"),
@@ -165,6 +177,7 @@ def test_a_bad_dataset_is_refused_before_anything_is_written(dataset, words):
     broken[2, 1, 0, 0] = np.nan
     np.save("my data/nan.npy", broken)
     np.save("my data/two.npy", waves(4, 4, (8, 8), channels=2))
+    pl.save_model(pl.FFNO(width=6, layers=2, modes=3, channels=3), "my data/m.safetensors")
     Path("my data/bad.yaml").write_text(f"{SMALL}datasets:\n  - {{{dataset}}}\n")
     message = invoke("run", "my data/bad.yaml", expect=2).stderr
     assert words in message
@@ -269,7 +282,7 @@ def test_predict_rolls_forward_at_another_resolution_and_prints_the_errors(finis
     ("grid", "out", "words"),
     [
         ((6, 12), "p.npy", "at least 8 points"),
-        ((12,), "p.npy", "--axes"),
+        ((12,), "p.npy", "txy: 2 snapshots"),
         ((12, 12), "u.npy", "would change an input"),
         ((12, 12), "p.csv", ".npy"),
     ],

@@ -103,6 +103,26 @@ def test_scontrol_requeue_continues_by_itself_and_scancel_waits_for_resume(slurm
     assert "from step 9" in log_of(pretrained, "C1-n2-s0")
 
 
+def test_a_job_that_is_preempted_with_a_grace_time_saves_and_continues_by_itself(slurm, pretrained, faults, expected):
+    slurm.start(
+        "--cpus",
+        1,
+        "--set",
+        "PartitionName=main Nodes=node1 Default=YES State=UP PriorityTier=1 GraceTime=60",
+        "--set",
+        "PartitionName=urgent Nodes=node1 State=UP PriorityTier=2",
+        PreemptType="preempt/partition_prio",
+        PreemptMode="REQUEUE",
+    )
+    faults.plant("C0-n2-s1", "step 5", "hold")
+    submit(pretrained)
+    faults.wait()
+    slurm.call("sbatch", "--partition=urgent", "--exclusive", "--wrap", "true")
+    slurm.drain()
+    assert "from step 5" in log_of(pretrained, "C0-n2-s1")
+    assert numbers(pretrained) == expected
+
+
 def test_a_memory_limit_is_named_and_watch_doubles_it_for_that_run_alone(slurm, pretrained, faults, resume):
     slurm.start(
         JobAcctGatherType="jobacct_gather/linux", JobAcctGatherParams="OverMemoryKill", JobAcctGatherFrequency=1
@@ -169,6 +189,21 @@ def test_under_a_submit_limit_a_small_job_feeds_the_rest(slurm, pretrained, expe
     assert numbers(pretrained) == expected
     assert completions(pretrained) == [1] * 4
     assert (pretrained / "tables" / "results.csv").read_text().count("\n") == 9
+
+
+def test_a_feeding_job_that_finds_no_room_at_all_tries_again(slurm, pretrained, expected):
+    slurm.start()
+    calls = slurm.folder / "calls"
+    refuse = "echo 'sbatch: error: AssocGrpSubmitJobsLimit' >&2; exit 1"
+    # The calls are for the closing job, the pretraining, the fine-tunings, and the next closing job.
+    slurm.wrap("sbatch", f'echo >> {calls}; case $(wc -l < {calls}) in 3|4) {refuse};; esac; $real "$@"')
+    shutil.rmtree(folder_of(pretrained, "pretrain-s1"))
+    assert "will send 4 more tasks" in submit(pretrained).stderr
+    slurm.drain()
+    assert "no room under the submit limit: requeueing" in "".join(
+        p.read_text() for p in pretrained.glob("slurm/0001/*.out")
+    )
+    assert numbers(pretrained) == expected
 
 
 def test_a_submitter_killed_before_it_noted_a_job_leaves_no_double_and_no_orphan(slurm, pretrained, faults, resume):

@@ -12,6 +12,7 @@ from prelowd_hpc.launch.slurm.arrays import waves
 from prelowd_hpc.launch.slurm.cluster import STARTED, Cluster
 from prelowd_hpc.launch.slurm.jobs import Batch, Frozen, Job
 from prelowd_hpc.launch.slurm.queries import Entry, parse_history, parse_indices, parse_queue
+from prelowd_hpc.launch.slurm.sbatch import Script
 from prelowd_hpc.launch.status import Survey
 from prelowd_hpc.study.site import Limits, Site
 from prelowd_hpc.workspace.causes import Cause, Ending
@@ -107,6 +108,16 @@ def test_a_dry_run_writes_nothing_and_shows_options_as_typed_and_text_as_text(tm
     assert "module load a" in lines
     assert "$(b)" not in scripts
     assert scripts.count("--gres") == 2
+
+
+def test_free_options_for_other_resources_keep_the_gpus_and_grow_with_the_memory(tmp_path):
+    stage = Site(train={"gpus": 2, "memory_gb": 8}, sbatch={"gres": "lscratch:10", "mem-per-cpu": "3G"}).stage(
+        "finetune"
+    )
+    text = Script(tmp_path, "name", stage, "true", tmp_path).ask_for(60, 16).text
+    assert "--gres=lscratch:10,gpu:2\n" in text
+    assert "--mem-per-cpu=6G\n" in text
+    assert "--mem=" not in text
 
 
 def test_a_path_that_slurm_would_expand_is_refused(tmp_path):

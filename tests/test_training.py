@@ -20,7 +20,7 @@ from prelowd_hpc.models.transfer import freeze
 from prelowd_hpc.study.configs import CONFIGS
 from prelowd_hpc.study.cost import forward_flops, step_flops
 from prelowd_hpc.study.sections import Model, Training
-from prelowd_hpc.training import fit
+from prelowd_hpc.training import execution, fit
 from prelowd_hpc.training.batches import batches, training_indices
 from prelowd_hpc.training.evaluation import Scores
 from prelowd_hpc.training.execution import Execution
@@ -254,6 +254,24 @@ def test_a_step_never_reads_the_device_or_mixes_in_host_tensors(dims, precision,
     for _ in range(2):
         trainer.step()
     assert {tensor.device for tensor in trainer.state().values()} == {meta}
+
+
+@pytest.mark.parametrize(
+    ("device", "flags", "change", "precision"),
+    [
+        ("cpu", "avx2", "name=a", "fp32"),
+        ("cpu", "avx512f amx_bf16", "name=a", "bf16"),
+        ("cuda", "", "name=a", "fp16"),
+        ("cuda", "", "training.schedule=one-cycle", "fp32"),
+        ("cuda", "", "datasets={pde: burgers, coefficients: 0.01}", "fp32"),
+    ],
+)
+def test_auto_takes_half_precision_only_with_units_for_it_and_where_it_was_measured(
+    device, flags, change, precision, monkeypatch
+):
+    monkeypatch.setattr(execution, "_cpu_fact", lambda name: flags)
+    run = tiny("w", "training.precision=auto", change).tasks[-1]
+    assert execution.choose(run, torch.device(device)).precision == precision
 
 
 def test_a_batch_is_split_when_gpu_memory_is_short(monkeypatch):

@@ -12,7 +12,6 @@ from prelowd_hpc.models import products
 from prelowd_hpc.models.ffno import FFNO
 from prelowd_hpc.models.reference import reference_forward
 from prelowd_hpc.models.transfer import freeze
-from prelowd_hpc.study.cost import work
 from prelowd_hpc.study.tasks import Run
 from prelowd_hpc.training.evaluation import error_sums, predictor
 from prelowd_hpc.training.execution import DTYPES, choose, default_device, prepare_process
@@ -60,7 +59,7 @@ def _trajectories(run: Run, samples: int, snapshots: int) -> Tensor:
 def fast_step(run: Run, budget: float) -> Timing:
     """A step of the real trainer on full batches, with the run's precision, compile setting and frozen weights."""
     prepare_process(torch.get_num_threads())
-    model, execution = _model(run), choose(run.training, work(run), default_device())
+    model, execution = _model(run), choose(run, default_device())
     freeze(model, run.trainable)
     training = run.training.model_copy(update={"iterations": 10_000, "stop_when_stalled": False})
     trainer = Trainer(model, _trajectories(run, training.batch_size, 2), training, 0, execution)

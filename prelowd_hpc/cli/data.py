@@ -55,7 +55,7 @@ def data() -> None:
 @options.files
 def inspect(files: Files) -> None:
     """Say what files hold, and how they would be read. Only `import` and studies check all the values."""
-    from prelowd_hpc.data.outside.layouts import opened
+    from prelowd_hpc.data.outside.opening import opened
     from prelowd_hpc.data.outside.reader import Reader
 
     for path in filter(lambda path: not path.is_dir(), map(Path, files.path[:3])):

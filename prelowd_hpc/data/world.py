@@ -7,7 +7,8 @@ from prelowd_hpc.errors import InputError
 
 T = TypeVar("T")
 
-# How MPICH and its kin, Open MPI, MVAPICH and srun tell a process the number of its peers.
+# How MPICH and its kin, Open MPI, MVAPICH and srun tell a process the number of its peers. The first
+# counts, since mpiexec may have been started inside a step of another size.
 _SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 
 NO_MPI = "Load your cluster's MPI module, or add the MPICH wheel with `pip install mpich`. One rank needs neither."
@@ -37,12 +38,15 @@ class World:
 
 def join() -> World:
     """The world that this process was launched in."""
-    expected = max(int(os.environ.get(name) or 1) for name in _SIZES)
-    if expected == 1 and "PMIX_RANK" not in os.environ:
+    expected = next((int(os.environ[name]) for name in _SIZES if os.environ.get(name)), 1)
+    typed_in_a_step = "SLURM_PTY_PORT" in os.environ and os.isatty(0)  # under `srun --pty`, whose peers have gone
+    if typed_in_a_step or (expected == 1 and "PMIX_RANK" not in os.environ):
         return World()
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
+        if expected == 1:
+            return World()
         raise InputError(f"Several ranks need an MPI library, and mpi4py found none. {NO_MPI}") from error
     if MPI.COMM_WORLD.size < expected:
         raise InputError(

@@ -1,10 +1,11 @@
 """Conflicts between the sections of a study. Each raises a Conflict that names the keys and the way out."""
 
+import itertools
 import math
 
 from prelowd_hpc.study.cases import Case, cases
 from prelowd_hpc.study.configs import BUILT_IN, SPLIT, TUNED_SPLIT
-from prelowd_hpc.study.datasets import LEAVE_ONE_OUT, Files
+from prelowd_hpc.study.datasets import LEAVE_ONE_OUT, Files, SavedModel
 from prelowd_hpc.study.schema import Study
 from prelowd_hpc.study.settings import Conflict, nearest
 from prelowd_hpc.study.tasks import Data, Generation, Import
@@ -61,6 +62,8 @@ def _check_case(case: Case) -> None:
         _check_data(case, case.source, "source")
         _check_source(case, case.source)
     _check_files(case)
+    if case.family.pretrained and case.transfers:
+        _check_saved_model(case, case.family.pretrained)
     split = case.study.split
     if TUNED_SPLIT in case.configs and not (split.correction_width or split.tune_source):
         raise Conflict(
@@ -139,6 +142,17 @@ def _check_source(case: Case, source: Data) -> None:
             )
 
 
+def _check_saved_model(case: Case, saved: SavedModel) -> None:
+    target = case.target
+    most = 1 if {SPLIT, TUNED_SPLIT} & set(case.configs) else target.dims
+    if saved.dims and (saved.dims > most or saved.channels != target.channels):
+        raise Conflict(
+            f"{saved.path} is {saved.dims}D with {saved.channels} channels, but this needs at most {most}D with "
+            f"{target.channels}.\nGive another model, or pick its channels with `fields`.",
+            "datasets",
+        )
+
+
 def _check_files(case: Case) -> None:
     family = case.family
     named = {
@@ -151,12 +165,15 @@ def _check_files(case: Case) -> None:
             f"({origins['target']}) {case.target.channels}.\nPick the same fields of both with `fields`.",
             "datasets",
         )
-    if len({files.known.sha256 for files in named.values()}) < len(named):
-        raise Conflict(
-            f"two of {', '.join(named)} of {case.name!r} hold the same values, so validation data would be trained "
-            "on.\nName different files.",
-            "datasets",
-        )
+    for (role, one), (other_role, other) in itertools.combinations(named.items(), 2):
+        shared = set(one.path) & set(other.path)
+        apart = one.fields and other.fields and set(one.fields).isdisjoint(other.fields)
+        if (shared and not apart) or one.known == other.known:
+            raise Conflict(
+                f"{role} and {other_role} both hold the values of {min(shared or one.path)}, so validation data would "
+                "be trained on.\nName different files.",
+                "datasets",
+            )
     if "validation" in named and named["validation"].known.shape[1:] != named["target"].known.shape[1:]:
         shapes = " and ".join(
             f"{named[role].known.shape[1:]} in {named[role].path[0]}" for role in ("target", "validation")

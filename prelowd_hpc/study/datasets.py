@@ -59,6 +59,8 @@ class Solver(_AtPath):
 class SavedModel(_AtPath):
     path: str
     sha256: str = ""
+    dims: Count | None = None  # these two if the file's header states them
+    channels: Count | None = None
 
 
 def is_count_or_rule(validation: Any) -> bool:

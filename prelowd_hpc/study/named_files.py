@@ -47,6 +47,8 @@ def complete(document: Document, describe: Describe) -> None:
     for index in range(len(values["datasets"])):
         family = validate(Family, document, ("datasets", index))
         for role, value in family:
+            if role == "validation" and isinstance(value, Files) and family.target:
+                value = _read_like(value, family.target)
             try:
                 if described := _described(value, describe, values):
                     values["datasets"][index] = values["datasets"][index] | {role: described}
@@ -74,15 +76,23 @@ def _described(value: object, describe: Describe, study: dict[str, Any]) -> File
         return Solver(path=value.path, code=_solver_code(Path(value.path)))
     if isinstance(value, SavedModel) and (not value.sha256 or Path(value.path).exists()):
         content = _read(Path(value.path))
-        _suggest(study, "model", **_architecture(content))
-        return SavedModel(path=value.path, sha256=hashlib.sha256(content).hexdigest())
+        given = _architecture(content, value.path)
+        _suggest(study, "model", **{key: given[key] for key in Model.model_fields if key in given})
+        digest = hashlib.sha256(content).hexdigest()
+        return SavedModel(path=value.path, sha256=digest, dims=given.get("dims"), channels=given.get("channels"))
     return None
+
+
+def _read_like(files: Files, model: Files) -> Files:
+    """With the reading options of `model` that it does not set itself. An imported folder has been read already."""
+    keys = {"fields", "axes", "space_stride", "time_stride"} - files.model_fields_set
+    return files if Path(files.path[0]).is_dir() else files.model_copy(update={k: getattr(model, k) for k in keys})
 
 
 def _matches(path: str) -> list[str]:
     """The files of a pattern such as run*.h5, with run2 before run10."""
-    folder, pattern = Path(path).parent, Path(path).name
-    found = [] if Path(path).exists() else glob.glob(pattern, root_dir=folder)
+    folder = next(place for place in Path(path).parents if place.exists())
+    found = [] if Path(path).exists() else glob.glob(str(Path(path).relative_to(folder)), root_dir=folder)
     return [
         str(folder / name) for name in sorted(found, key=lambda n: re.sub(r"\d+", lambda d: d[0].zfill(20), n))
     ] or [path]
@@ -107,14 +117,17 @@ def _solver_code(path: Path) -> str:
     return code
 
 
-def _architecture(content: bytes) -> dict[str, Any]:
-    """The `model` section that a file's header states, read without torch. The authors' files have no header."""
+def _architecture(content: bytes, path: str) -> dict[str, Any]:
+    """The model's arguments that a file's header states, read without torch. The authors' files have no header."""
     try:
         header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-        arguments = json.loads(header["__metadata__"]["prelowd"])["arguments"]
+        about = json.loads(header["__metadata__"]["prelowd"])
+        kind, arguments = about["kind"], about["arguments"]
     except (ValueError, KeyError, TypeError):
         return {"readout": "branch"}
-    return {key: value for key, value in arguments.items() if key in Model.model_fields}
+    if kind != "ffno":
+        raise InputError(f"{path} holds a model of kind {kind}, and only an FFNO can be fine-tuned. Give one.")
+    return arguments
 
 
 def _sizes(family: Family, trajectories: int, document: Document) -> dict[str, Any]:

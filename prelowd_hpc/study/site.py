@@ -16,6 +16,8 @@ _RESERVED = {
     "ntasks": "generate.ranks",
     "ntasks-per-node": "generate.ranks",
     "array": "pack and max_parallel",
+    "cluster": "`export SLURM_CLUSTERS=name`, which Slurm's other commands obey too,",
+    "clusters": "`export SLURM_CLUSTERS=name`, which Slurm's other commands obey too,",
 } | dict.fromkeys(("dependency", "job-name", "output", "error", "open-mode", "signal", "hold", "wrap", "wait"), "")
 _SWITCHES = {"True": "true", "TRUE": "true", "yes": "true", "False": "false", "FALSE": "false", "no": "false"}
 
@@ -51,7 +53,7 @@ def _options(options: dict[str, str | None]) -> dict[str, str]:
             raise Conflict(f"{typed!r} is not an sbatch option.\nUse its long name, as in `mail-type: END`.", (typed,))
         if name in _RESERVED:
             way_out = f"Use {_RESERVED[name]} instead." if _RESERVED[name] else "Remove it."
-            raise Conflict(f"prelowd sets --{name} itself.\n{way_out}", (typed,))
+            raise Conflict(f"a profile cannot set --{name}.\n{way_out}", (typed,))
         named[name] = _time(value) if name == "time" else "true" if value is None else _SWITCHES.get(value, value)
     return named
 
@@ -96,6 +98,12 @@ class Train(Stage):
     gpus: Whole = 0
     cpus: Count = 1
     runs_at_once: Count = 1
+
+    @property
+    def names_its_gpus(self) -> bool:
+        """Whether the free options ask for GPUs themselves."""
+        lists = (self.sbatch.get(key) or "" for key in ("gres", "tres-per-task"))
+        return any(key.startswith("gpus") for key in self.sbatch) or any(re.search("gpu|shard|mps", v) for v in lists)
 
     @property
     def threads(self) -> int:

@@ -19,8 +19,6 @@ def adopt(task: Adoption, folder: Path) -> None:
     model = load_model(path) if is_safetensors else load_state_dict(path)
     if sha256(path) != task.file.sha256:
         raise InputError(f"{path} has changed since the study was read. Run or submit the study again.")
-    if model.kind != "ffno":
-        raise InputError(f"{path} holds a model of kind {model.kind}, and only an FFNO can be fine-tuned. Give one.")
     # C0 is built from the study's settings, and a comparison with another architecture would mislead.
     wanted = task.model.model_dump(exclude={"kind", *(["share_axes"] if model.arguments["dims"] == 1 else [])})
     if differing := [f"{key}: {model.arguments[key]}" for key in wanted if model.arguments[key] != wanted[key]]:

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import torch
 
 from prelowd_hpc.errors import InputError
-from prelowd_hpc.study.sections import Training
+from prelowd_hpc.study.cost import work
+from prelowd_hpc.study.tasks import Generation, Run
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -30,17 +31,25 @@ def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def choose(training: Training, flops: float, device: torch.device) -> Execution:
+def choose(run: Run, device: torch.device) -> Execution:
     """Resolve `auto` from the settings and the hardware alone, so that a run repeats exactly."""
-    on_gpu = device.type == "cuda"
+    on_gpu, training = device.type == "cuda", run.training
     precision = training.precision
-    if precision == "auto":
+    if precision == "auto" and not _is_known_to_bear_half(run):
+        precision = "fp32"
+    elif precision == "auto":
         precision = "fp16" if on_gpu else "bf16" if has_units_for("bf16", device) else "fp32"
     elif precision == "bf16" and on_gpu and not has_units_for("bf16", device):
         raise InputError(f"{device_name(device)} has no bf16. Set training.precision to fp16 or auto.")
     if training.compile == "auto":
-        return Execution(device, precision, on_gpu or flops > _FLOPS_WORTH_COMPILING, may_fall_back=True)
+        return Execution(device, precision, on_gpu or work(run) > _FLOPS_WORTH_COMPILING, may_fall_back=True)
     return Execution(device, precision, training.compile, may_fall_back=False)
+
+
+def _is_known_to_bear_half(run: Run) -> bool:
+    """Half precision was measured on the paper's recipe. Other data may overflow fp16, or ask for lower errors."""
+    papers_data = isinstance(run.data, Generation) and run.data.pde in ("diffusion", "advection")
+    return papers_data and run.training.schedule == "plateau" and run.split is None and run.model.kind == "ffno"
 
 
 def has_units_for(precision: str, device: torch.device) -> bool:

@@ -15,7 +15,6 @@ from prelowd_hpc.models.files import load_tensors, save_tensors, save_with_histo
 from prelowd_hpc.models.operator import Operator
 from prelowd_hpc.models.split import Split
 from prelowd_hpc.models.transfer import relative_changes
-from prelowd_hpc.study.cost import work
 from prelowd_hpc.study.tasks import Run
 from prelowd_hpc.training.batches import training_indices
 from prelowd_hpc.training.execution import choose, device_name
@@ -71,7 +70,7 @@ def fit(workspace: Workspace, run: Run, device: torch.device, pace: Pace) -> tup
     }
     if run.takes_steps:
         before = copy.deepcopy(_moved_part(model))
-        execution = choose(run.training, work(run), device)
+        execution = choose(run, device)
         trainer = Trainer(model.to(device), trajectories.to(device), run.training, run.seed, execution)
         _train(trainer, run.id, folder / CHECKPOINT, sitting, pace)
         record |= _summary(trainer, folder) | {"weight_change": relative_changes(before, _moved_part(model))}

@@ -24,6 +24,8 @@ from prelowd_hpc.workspace.files import names_in, read_record, write_record
 HEARTBEAT_SECONDS = 15
 SILENCE_SECONDS = 180  # covers NFS attribute caches, which last up to a minute
 
+_held: set[Path] = set()  # the attempts that this process is making
+
 
 @dataclass(frozen=True)
 class Allocation:
@@ -62,6 +64,8 @@ class Attempt:
             return False
         if not self.on_this_host:
             return time.time() - self.path.stat().st_mtime < SILENCE_SECONDS
+        if self.pid == os.getpid():  # on a full disk this process may have failed to write the ending
+            return self.path in _held
         try:
             process = psutil.Process(self.pid)
             return abs(process.create_time() - self.process_start) < 5 and process.status() != psutil.STATUS_ZOMBIE
@@ -99,6 +103,7 @@ class Claim:
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
         self._over = threading.Event()
+        _held.add(attempt.path)
         threading.Thread(target=self._beat, daemon=True).start()
 
     def _beat(self) -> None:
@@ -114,6 +119,7 @@ class Claim:
         # On a full disk the attempt stays open, and is found to be over once this process has gone.
         with contextlib.suppress(OSError):
             replace(self.attempt, ending=ending).write()
+        _held.discard(self.attempt.path)
 
 
 def claim(folder: Path, allocation: Allocation | None = None) -> Claim | None:

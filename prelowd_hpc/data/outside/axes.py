@@ -3,6 +3,7 @@
 from prelowd_hpc.errors import InputError
 
 SPACE = "xyz"
+OPTION = "--axes (in a study: `axes`)"
 _SMALLEST_GRID = 8  # a shorter axis may well be channels
 
 
@@ -11,29 +12,56 @@ def infer(shape: tuple[int, ...], where: str, wanted: tuple[int, int] | None = N
 
     `wanted` is a model's (dimensions, channels), which settles most cases.
     """
-    rest = shape[2:]
-    if wanted and len(shape) == wanted[0] and wanted[1] == 1:
-        return SPACE[: len(shape)]
-    readings = {"nt" + SPACE[: len(rest)]: (rest, 1)} if 1 <= len(rest) <= 3 else {}
-    if 2 <= len(rest) <= 4:
-        space = SPACE[: len(rest) - 1]
-        readings |= {f"ntc{space}": (rest[1:], rest[0]), f"nt{space}c": (rest[:-1], rest[-1])}
-    readings = {axes: reading for axes, reading in readings.items() if min(reading[0]) > 1}
-    if wanted:
-        likely = [axes for axes, (grid, channels) in readings.items() if (len(grid), channels) == wanted]
+    usual = [
+        axes for axes in _orders("nt{}", "ntc{}", "nt{}c") if len(axes) == len(shape) and min(_grid(axes, shape)) > 1
+    ]
+    if wanted is None:
+        likely = [axes for axes in usual if _channels(axes, shape) < _SMALLEST_GRID]
+        # A square grid in another place, where the usual order has none, is likelier than a coincidence.
+        if likely and not any(_is_square(axes, shape) for axes in likely):
+            likely += [axes for axes in _orders("t{}", "n{}t", "{}tn") if _is_square(axes, shape)]
     else:
-        likely = [axes for axes, (_, channels) in readings.items() if channels < _SMALLEST_GRID]
+        likely = _fitting([*usual, *_orders("{}")], shape, wanted)
+        if not likely and (others := _fitting(_orders("t{}", "n{}", "c{}", "{}c", "tc{}", "t{}c"), shape, wanted)):
+            raise _unsettled(where, shape, "is not (trajectories, snapshots, *grid)", others)
     if len(likely) == 1:
         return likely[0]
-    option = "--axes (in a study: `axes`)"
-    if not (likely or readings):
-        raise InputError(
-            f"{where} has shape {shape}, which is not (trajectories, snapshots, *grid). "
-            f"Name its axes with {option}, from n (trajectories), t, c (channels), x, y and z; for example tx."
-        )
-    choices = "".join(
-        f"\n  {axes}: a {' x '.join(map(str, readings[axes][0]))} grid with {readings[axes][1]} channel(s)"
-        for axes in likely or readings
+    if likely or (usual and not wanted):
+        raise _unsettled(where, shape, "is ambiguous", likely or usual)
+    problem = (
+        f"is no {wanted[0]}D field with {wanted[1]} channel(s)" if wanted else "is not (trajectories, snapshots, *grid)"
     )
-    problem = "fits no reading that the model takes" if wanted and not likely else "is ambiguous"
-    raise InputError(f"{where} has shape {shape}, which {problem}. Settle it with {option}:{choices}")
+    raise InputError(
+        f"{where} has shape {shape}, which {problem}. "
+        f"If its axes are in another order, name them with {OPTION}: n (trajectories), t, c (channels), x, y and z."
+    )
+
+
+def _orders(*patterns: str) -> list[str]:
+    return [pattern.format(SPACE[:dims]) for pattern in patterns for dims in (1, 2, 3)]
+
+
+def _grid(axes: str, shape: tuple[int, ...]) -> list[int]:
+    return [size for axis, size in zip(axes, shape, strict=True) if axis in SPACE]
+
+
+def _channels(axes: str, shape: tuple[int, ...]) -> int:
+    return shape[axes.index("c")] if "c" in axes else 1
+
+
+def _is_square(axes: str, shape: tuple[int, ...]) -> bool:
+    grid = _grid(axes, shape) if len(axes) == len(shape) else []
+    return len(grid) > 1 and min(grid) == max(grid) >= _SMALLEST_GRID
+
+
+def _fitting(orders: list[str], shape: tuple[int, ...], wanted: tuple[int, int]) -> list[str]:
+    return [a for a in orders if len(a) == len(shape) and (len(_grid(a, shape)), _channels(a, shape)) == wanted]
+
+
+def _unsettled(where: str, shape: tuple[int, ...], problem: str, orders: list[str]) -> InputError:
+    names = {"n": "trajectories", "t": "snapshots", "c": "channels"}
+    lines = []
+    for axes in orders:
+        counts = [f"{shape[axes.index(axis)]} {name}" for axis, name in names.items() if axis in axes]
+        lines.append(f"\n  {axes}: {', '.join(counts)}, on a grid of {' x '.join(map(str, _grid(axes, shape)))}")
+    return InputError(f"{where} has shape {shape}, which {problem}. Settle it with {OPTION}:{''.join(lines)}")

@@ -42,7 +42,7 @@ class Digest:
 def imported_as_is(files: Files) -> Dataset | None:
     """The folder of `data import`, if that is all that `files` names."""
     folder = Path(files.path[0])
-    if (len(files.path), files.space_stride, files.time_stride) == (1, 1, 1) and (folder / MANIFEST).is_file():
+    if files == Files(path=files.path[:1], content=files.content) and (folder / MANIFEST).is_file():
         dataset = Dataset(folder)
         return dataset if "sha256" in dataset.manifest else None
     return None
@@ -72,4 +72,9 @@ def describe(files: Files) -> Content:
                 write_record(memory, record)
     for warning in record["warnings"]:
         log.warning("%s", warning)
+    count, snapshots, channels, *grid = record["content"]["shape"]
+    sizes = (
+        f"{count:,} trajectories of {snapshots:,} snapshots, {channels} channel(s), grid {' x '.join(map(str, grid))}"
+    )
+    log.info("Read %s%s as %s.", files.path[0], " and others" if len(files.path) > 1 else "", sizes)
     return Content(**record["content"])

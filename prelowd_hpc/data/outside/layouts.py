@@ -1,17 +1,16 @@
 """Recognising a file's layout."""
 
-import contextlib
-import zipfile
-import zlib
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import h5py
 
-from prelowd_hpc.data.outside import axes, numpy_files
-from prelowd_hpc.data.outside.stack import Array, Field, Stack, check_numeric
+from prelowd_hpc.data.outside import axes
+from prelowd_hpc.data.outside.opening import Opened
+from prelowd_hpc.data.outside.stack import Field, Stack, check_numeric
 from prelowd_hpc.errors import InputError
 from prelowd_hpc.study.datasets import Files
 from prelowd_hpc.study.settings import nearest
@@ -27,40 +26,6 @@ class Layout:
     periodic: bool = True  # False if the file itself says that it is not
 
 
-@dataclass(frozen=True)
-class Opened:
-    path: Path
-    arrays: Mapping[str, Array]
-    hdf5: h5py.File | None = None
-
-
-@contextlib.contextmanager
-def opened(path: Path) -> Iterator[Opened]:
-    """By content, whatever the file is called. Inside the block, a failed read is blamed on the file too."""
-    try:
-        with contextlib.ExitStack() as files:
-            with path.open("rb") as file:
-                start = file.read(6)
-            if start == b"\x93NUMPY":
-                yield Opened(path, {"": numpy_files.open_npy(path, files)})
-            elif start.startswith(b"PK"):
-                yield Opened(path, numpy_files.open_npz(path, files))
-            elif h5py.is_hdf5(path):
-                hdf5, arrays = files.enter_context(h5py.File(path, "r", locking=False)), {}
-                hdf5.visititems(
-                    lambda name, item: arrays.update({name: item} if isinstance(item, h5py.Dataset) else {})
-                )
-                yield Opened(path, arrays, hdf5)
-            else:
-                raise InputError(f"{path} is not a NumPy or HDF5 file. Save the array with numpy.save or h5py.")
-    except (FileNotFoundError, PermissionError, NotADirectoryError) as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
-    except InputError:
-        raise
-    except (OSError, EOFError, ValueError, KeyError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"{path} is cut short or damaged ({error}). Copy it again.") from error
-
-
 def recognise(file: Opened, reading: Files, wanted: tuple[int, int] | None) -> Layout:
     if file.hdf5 and {"dimensions", "t0_fields", "t1_fields"} <= file.hdf5.keys() and not reading.axes:
         return _well(file.path, file.hdf5, reading.fields)
@@ -71,10 +36,20 @@ def recognise(file: Opened, reading: Files, wanted: tuple[int, int] | None) -> L
     space = "".join(axis for axis in axes.SPACE if f"{axis}-coordinate" in file.arrays)
     first, where = file.arrays[names[0]], str(file.path)
     check_numeric(where, first)
+    lengths = tuple(math.prod(file.arrays[f"{axis}-coordinate"].shape) for axis in space)
     extra = len(first.shape) - 2 - len(space)
     leads: list[tuple[int, ...]] = [()]
     if reading.axes:
         name, order = "plain arrays", reading.axes
+    elif "MATLAB_class" in getattr(first, "attrs", ()):
+        raise InputError(
+            f"{where} has shape {first.shape}: MATLAB stores axes in reverse. Name them with {axes.OPTION}."
+        )
+    elif space and first.shape[-len(space) :] != lengths:
+        raise InputError(
+            f"{where} has shape {first.shape}, which does not end in the lengths of its coordinates, {lengths}. "
+            f"Name its axes with {axes.OPTION}."
+        )
     elif space and names == ["tensor"] and extra == 1:
         name, order, leads = "PDEBench, with a device axis", "nt" + space, [(i,) for i in range(first.shape[0])]
     elif space and extra == 0:
@@ -95,7 +70,7 @@ def _pick(path: Path, available: Mapping[str, Any], fields: Sequence[str]) -> li
 
 def _obvious(file: Opened) -> list[str]:
     """The fields of a known layout, or the only array that can hold trajectories."""
-    large = [name for name, array in file.arrays.items() if len(array.shape or ()) > 2] or list(file.arrays)
+    large = [name for name, array in file.arrays.items() if len(array.shape) > 2] or list(file.arrays)
     if len(large) == 1:
         return large
     if large and set(large) <= set(_FLOW_FIELDS):
@@ -106,9 +81,14 @@ def _obvious(file: Opened) -> list[str]:
 
 def _per_sample(file: Opened, samples: list[str], reading: Files) -> Layout:
     _pick(file.path, {"data": None}, reading.fields)
-    order = reading.axes or "t" + axes.SPACE[: len(file.arrays[samples[0]].shape) - 2] + "c"
+    shape, gridded = file.arrays[samples[0]].shape, any("/grid/" in name for name in file.arrays)
+    if not (reading.axes or gridded):
+        raise InputError(
+            f"{file.path} has a group per sample, of shape {shape}. Name those axes with {axes.OPTION}, as in txy."
+        )
+    order = reading.axes or "t" + axes.SPACE[: len(shape) - 2] + "c"
     stacks = [Stack(f"{file.path}, {name}", [Field("data", file.arrays[name], order)]) for name in samples]
-    return Layout("PDEBench, one group per sample", stacks, periodic=False)
+    return Layout("one group per sample", stacks, periodic=not gridded)  # PDEBench's have a grid, and walls
 
 
 def _well(path: Path, file: h5py.File, fields: Sequence[str]) -> Layout:

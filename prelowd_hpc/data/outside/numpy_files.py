@@ -57,10 +57,12 @@ def open_npy(path: Path, files: contextlib.ExitStack) -> Unreadable:
     return _array_at(files.enter_context(path.open("rb")), path.stat().st_size, path)
 
 
-def open_npz(path: Path, files: contextlib.ExitStack) -> dict[str, Unreadable]:
+def open_npz(path: Path, files: contextlib.ExitStack, verify: bool) -> dict[str, Unreadable]:
     """A compressed member is first unpacked to a temporary file, since only that allows reading in any order."""
     arrays = {}
     archive, raw = files.enter_context(zipfile.ZipFile(path)), files.enter_context(path.open("rb"))
+    if verify and (name := archive.testzip()):
+        raise zipfile.BadZipFile(f"{name} does not match its checksum")
     for member in archive.infolist():
         if not member.filename.endswith(".npy"):
             continue

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from prelowd_hpc.data.dataset import Dataset
 from prelowd_hpc.data.outside.axes import SPACE
-from prelowd_hpc.data.outside.layouts import Layout, opened, recognise
+from prelowd_hpc.data.outside.layouts import Layout, recognise
+from prelowd_hpc.data.outside.opening import opened
 from prelowd_hpc.data.outside.stack import Field, Stack
 from prelowd_hpc.data.shards import Blocks
 from prelowd_hpc.errors import DamagedError, InputError
@@ -29,6 +30,10 @@ class Reader:
         self.files, self.for_model = files, for_model
         self._folders = [Path(path) for path in files.path if Path(path).is_dir()]
         self._paths = [file for path in files.path for file in _files_in(Path(path))]
+        if self._folders and (files.fields or files.axes):
+            raise InputError(
+                f"{self._folders[0]} is imported already. Choose fields and axes when importing its files."
+            )
         self.warnings: list[str] = []
         count = 0
         for path in self._paths:
@@ -54,7 +59,7 @@ class Reader:
                 raise DamagedError(f"{path} is {problem}. Import or generate that dataset again.")
         per_block = max(1, _BLOCK_VALUES // math.prod(self.shape[2:]))
         for path in self._paths:
-            with self._layout(path) as layout:
+            with self._layout(path, verify=True) as layout:
                 before = 0
                 for stack in layout.stacks:
                     times, rows = range(0, stack.sizes["t"], self.files.time_stride)[snapshots], range(stack.sizes["n"])
@@ -71,8 +76,8 @@ class Reader:
             yield self._read(stack, before, row, times)[0]
 
     @contextlib.contextmanager
-    def _layout(self, path: Path) -> Iterator[Layout]:
-        with opened(path) as file:
+    def _layout(self, path: Path, verify: bool = False) -> Iterator[Layout]:
+        with opened(path, verify=verify) as file:
             if path.parent in self._folders:
                 shard = file.arrays["u"]
                 field = Field("u", shard, "ntc" + SPACE[: len(shard.shape) - 3])
@@ -96,6 +101,11 @@ class Reader:
             raise InputError(
                 f"{stack.where}, trajectory {number} of the dataset: {problem}. It is (snapshots, channels, *grid) = "
                 f"{shape}, and {first.where} is {expected}. Leave it out, or bring all to one shape."
+            )
+        if min(len(stack.fields), len(first.fields)) > 1 and stack.channels != first.channels:
+            raise InputError(
+                f"{stack.where}, trajectory {number} of the dataset: unequal channels. It has {', '.join(stack.channels)}, "
+                f"and {first.where} has {', '.join(first.channels)}. Pick fields that all files have."
             )
 
     def _read(self, stack: Stack, before: int, rows: range, times: range) -> NDArray[np.float32]:

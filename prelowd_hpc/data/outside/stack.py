@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from prelowd_hpc.data.outside.axes import SPACE
+from prelowd_hpc.data.outside.axes import OPTION, SPACE
 from prelowd_hpc.errors import InputError
 
 
@@ -92,5 +92,5 @@ def _check(where: str, field: Field) -> None:
     if len(field.lead) + len(field.axes) != len(field.array.shape):
         raise InputError(
             f"{where} has shape {field.array.shape}, which does not fit the axes {field.axes}. "
-            "Give one letter per axis with --axes (in a study: `axes`)."
+            f"Give one letter per axis with {OPTION}."
         )

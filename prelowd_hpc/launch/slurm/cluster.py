@@ -91,6 +91,10 @@ class Cluster:
         if entry := self._entries[job.number].get(index):
             states.add(entry.state)
         log = tail(job.log(index)).rpartition(STARTED)[2]  # a requeued element appends to its log
+        if job.cancelled and "CANCELLED" in states:
+            return Ending(Cause.CANCELLED)
+        if "CANCELLED" in states or (job.cancelled and not states):  # perhaps while it waited after such a requeue
+            log = re.sub("DUE TO (PREEMPTION|NODE FAILURE)", "", log)
         for cause, meaning, words in _SIGNS:
             if states & meaning or re.search(words, log, flags=re.IGNORECASE):
                 limit = {

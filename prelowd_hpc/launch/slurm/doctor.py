@@ -70,7 +70,7 @@ def _check_stage(site: Site, name: str, limits: dict[str, str], default: str) ->
         script = Path(folder, "script.sh")
         script.write_text(Script(Path(folder), "prelowd-doctor", stage, "true", PACKAGE.parent).text)
         try:
-            with outside_any_job():
+            with outside_any_job(stage):
                 queries.call("sbatch", "--test-only", str(script))
         except SchedulerError as error:
             yield Finding("error", f"{name}: {' '.join(str(error).split())}. Change what this stage asks for.")

@@ -13,7 +13,7 @@ from prelowd_hpc.launch.signals import noting_signals
 from prelowd_hpc.launch.slurm import queries
 from prelowd_hpc.launch.slurm.cluster import OUT_OF_TIME, STARTED
 from prelowd_hpc.launch.slurm.jobs import Job, read_job
-from prelowd_hpc.launch.slurm.sbatch import warning_seconds
+from prelowd_hpc.launch.slurm.sbatch import NoRoom, warning_seconds
 from prelowd_hpc.launch.slurm.submit import feed
 from prelowd_hpc.launch.worker import log_with_times
 from prelowd_hpc.study.schema import Study
@@ -39,7 +39,10 @@ def main(folder: Path, stops: list[int]) -> int:
         raise SchedulerError(f"{folder} belongs to job {job.job_id}, not to this one, which does nothing.")
     job.job_id = job_id
     if job.closes:
-        feed(job)
+        try:
+            feed(job)
+        except NoRoom:  # not even for the next closing job, and a requeue needs no new place
+            _requeue(job_id, "There is no room under the submit limit", stops)
         return 0
     index = int(os.environ["SLURM_ARRAY_TASK_ID"])
     workspace = Workspace(Study.model_validate(job.frozen.study), job.root)
@@ -51,13 +54,13 @@ def main(folder: Path, stops: list[int]) -> int:
     log.info(STARTED)
     stage = Site.model_validate(job.frozen.site).stage(job.batch.stage)
     assert isinstance(stage, Train)
-    if not stage.gpus and not any(option.startswith(("gres", "gpus")) for option in stage.sbatch):
+    if not stage.gpus and not stage.names_its_gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a node's GPUs may be visible to a job that was not given them
     pool = Pool(workspace, stage.runs_at_once, stage.threads, _Log(), job.frozen.seen, job.allocation(index))
     pool.run(tasks, stops, grace_seconds=0.75 * warning_seconds(job.batch.minutes))
     causes = [pool.endings[name].cause if name in pool.endings else None for name in names]
-    if signal.SIGUSR2 in stops and (None in causes or Cause.INTERRUPTED in causes):
-        _requeue(job.element_id(index), pool.progressed, stops)
+    if None in causes or Cause.INTERRUPTED in causes:
+        _go_on_later(job.element_id(index), pool.progressed, stops)
     return int(any(cause and cause is not Cause.DONE for cause in causes))
 
 
@@ -71,31 +74,41 @@ def _generate(workspace: Workspace, task: Data, job: Job, index: int, stops: lis
     if world.rank:
         return 0
     log.info("%s: %s", task.id, ending or "another process has it")
-    if ending and ending.cause is Cause.INTERRUPTED and signal.SIGUSR2 in stops:
+    if ending and ending.cause is Cause.INTERRUPTED:
         # A solving rank stops only after it has written a shard, while an import keeps nothing.
-        _requeue(job.element_id(index), isinstance(task, Generation), stops)
+        _go_on_later(job.element_id(index), isinstance(task, Generation), stops)
     return int(ending is not None and ending.cause is not Cause.DONE)
 
 
-def _requeue(job_id: str, progressed: bool, stops: list[int]) -> None:
-    """Go back into the queue, unless that could go on for ever."""
-    if signal.SIGTERM in stops:  # Slurm is ending the job already, perhaps because the user cancelled it
-        return
-    if not progressed:
+def _go_on_later(job_id: str, progressed: bool, stops: list[int]) -> None:
+    """For an element that a signal stopped with work left."""
+    if signal.SIGTERM in stops:  # Slurm is ending the job, perhaps because the user cancelled it
+        # Before 24.05, a job that exits in its grace time counts as failed, and is not requeued.
+        if queries.is_being_preempted(job_id):
+            stops.clear()
+            _requeue(job_id, "Preempted", stops)
+    elif signal.SIGUSR2 in stops and not progressed:
         log.error("%s: nothing was saved within the limit, so the job is not requeued.", OUT_OF_TIME)
-    elif int(os.environ.get("SLURM_RESTART_COUNT", "0")) >= _MAX_REQUEUES:
-        log.error("%s: the job has been requeued %d times.", OUT_OF_TIME, _MAX_REQUEUES)
-    else:
-        try:
-            log.info("The time limit is near: requeueing.")
-            queries.call("scontrol", "requeue", job_id)
-        except SchedulerError as error:
-            if signal.SIGTERM not in stops:  # the requeue's own SIGTERM may reach scontrol before it has returned
-                log.error("%s: %s", OUT_OF_TIME, error)
-        else:
-            deadline = time.monotonic() + 10
-            while signal.SIGTERM not in stops and time.monotonic() < deadline:
-                time.sleep(0.1)
+    elif signal.SIGUSR2 in stops and not _requeue(job_id, "The time limit is near", stops):
+        log.error(OUT_OF_TIME)
+
+
+def _requeue(job_id: str, reason: str, stops: list[int]) -> bool:
+    """Go back into the queue, unless that could go on for ever."""
+    if int(os.environ.get("SLURM_RESTART_COUNT", "0")) >= _MAX_REQUEUES:
+        log.error("%s, but the job has been requeued %d times.", reason, _MAX_REQUEUES)
+        return False
+    try:
+        log.info("%s: requeueing.", reason)
+        queries.call("scontrol", "requeue", job_id)
+    except SchedulerError as error:
+        if signal.SIGTERM not in stops:  # the requeue's own SIGTERM may reach scontrol before it has returned
+            log.error("%s", error)
+            return False
+    deadline = time.monotonic() + 10
+    while signal.SIGTERM not in stops and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return True
 
 
 if __name__ == "__main__":

@@ -65,6 +65,14 @@ def history(job_ids: Collection[str]) -> list[Entry]:
         return []
 
 
+def is_being_preempted(job_id: str) -> bool:
+    """Whether the job is in the grace time that a partition or QOS allows before preemption."""
+    try:
+        return bool(re.search(r"\d", call("squeue", "--noheader", f"--jobs={job_id}", "--Format=PreemptTime")))
+    except SchedulerError:
+        return False
+
+
 def max_array_size() -> int:
     configuration = call("scontrol", "show", "config")
     sizes = re.findall(r"(?:^MaxArraySize\s*= *|\bmax_array_tasks=)(\d+)", configuration, flags=re.MULTILINE)

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import math
 import os
 import re
 import shlex
@@ -21,8 +22,11 @@ from prelowd_hpc.study.site import Generate, Stage, Train, parse_minutes
 
 log = logging.getLogger(__name__)
 
-_BUSY = r"temporarily un|Socket timed out|Unable to contact slurm controller|Connection (refused|reset)|Zero Bytes"
-_FULL = r"(Max|Grp)SubmitJob"
+_BUSY = (
+    r"temporarily un|Socket timed out|Unable to contact slurm controller|Connection (refused|reset)|Zero Bytes"
+    r"|Rate limit exceeded|standby mode"
+)
+_FULL = r"(Max|Grp)SubmitJob|MaxJobCount"
 _PAUSES = (2, 8, 30)
 
 
@@ -63,12 +67,8 @@ class Script(submitit.SlurmExecutor):
         }
         if "no-requeue" not in self.options:
             self.options["requeue"] = True
-        if (
-            isinstance(stage, Train)
-            and stage.gpus
-            and not any(key.startswith(("gres", "gpus")) for key in self.options)
-        ):
-            self.options["gres"] = f"gpu:{stage.gpus}"
+        if isinstance(stage, Train) and stage.gpus and not stage.names_its_gpus:
+            self.options["gres"] = ",".join(filter(None, [self.options.get("gres"), f"gpu:{stage.gpus}"]))
         self.ask_for(parse_minutes(stage.minutes), stage.memory_gb)
 
     @classmethod
@@ -78,7 +78,11 @@ class Script(submitit.SlurmExecutor):
     def ask_for(self, minutes: int, memory_gb: float) -> "Script":
         as_typed = minutes == parse_minutes(self.stage.minutes)
         self.options["time"] = self.stage.minutes if as_typed else minutes
-        if not any(key.startswith("mem-per-") for key in self.options):
+        shares = {key: value for key, value in self.stage.sbatch.items() if key.startswith("mem-per-")}
+        growth = memory_gb / self.stage.memory_gb
+        for key, value in shares.items():
+            self.options[key] = re.sub(r"^\d+", lambda size: str(math.ceil(int(size[0]) * growth)), str(value))
+        if not shares:
             self.options["mem"] = f"{round(memory_gb * 1024)}M"
         self.update_parameters(signal_delay_s=warning_seconds(minutes))
         return self
@@ -102,7 +106,7 @@ class Script(submitit.SlurmExecutor):
         Path(self.folder).mkdir(parents=True, exist_ok=True)
         for pause in (*_PAUSES, None):
             try:
-                with outside_any_job(), contextlib.redirect_stderr(io.StringIO()):
+                with outside_any_job(self.stage), contextlib.redirect_stderr(io.StringIO()):
                     return self._submit_command(self.command).job_id
             except FileNotFoundError:
                 raise SchedulerError("sbatch is not on the PATH. Is this a machine of the cluster?") from None
@@ -122,21 +126,24 @@ class Script(submitit.SlurmExecutor):
 
 
 def _shape(stage: Stage) -> dict[str, Any]:
+    """Under `sbatch --export=NONE`, srun passes on what `setup` has loaded only if it is told to."""
     if isinstance(stage, Generate):
         mpi = stage.mpi if stage.ranks > 1 else "none"
-        step = [f"--mpi={mpi}", "--kill-on-bad-exit=1"]
+        step = [f"--mpi={mpi}", "--kill-on-bad-exit=1", "--export=ALL"]
         return {"nodes": stage.nodes, "ntasks_per_node": stage.ranks // stage.nodes, "srun_args": step}
     if isinstance(stage, Train):
         # From Slurm 22.05 on, srun does not inherit --cpus-per-task.
-        step = ["--mpi=none", f"--cpus-per-task={stage.cpus}"]
+        step = ["--mpi=none", f"--cpus-per-task={stage.cpus}", "--export=ALL"]
         return {"ntasks_per_node": 1, "cpus_per_task": stage.cpus, "srun_args": step}
     return {"use_srun": False}
 
 
 @contextlib.contextmanager
-def outside_any_job() -> Iterator[None]:
+def outside_any_job(stage: Stage) -> Iterator[None]:
     """Hide the variables of a surrounding job, and the SBATCH_ ones that would override the script."""
-    kept = {name: os.environ[name] for name in ("SLURM_CONF", "SLURM_CONF_SERVER") if name in os.environ}
+    defaults = [key for key in ("account", "qos", "partition") if not getattr(stage, key) and key not in stage.sbatch]
+    names = ["SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", *(f"SBATCH_{key.upper()}" for key in defaults)]
+    kept = {name: os.environ[name] for name in names if name in os.environ}
     with submitit.helpers.clean_env():
         os.environ.update(kept)
         yield

@@ -1,0 +1,54 @@
+"""A full or read-only disk. Both are real file systems, mounted where only the test's own commands see them."""
+
+import os
+import subprocess
+
+import pytest
+from helpers import PRELOWD, TINY, numbers
+
+
+@pytest.fixture
+def privately():
+    command = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else []), "bash", "-ec"]
+    if subprocess.run([*command, "mount -t tmpfs none ."], capture_output=True).returncode:
+        pytest.skip("needs the right to mount a file system in a namespace")
+
+    def run(script):
+        shell = f'prelowd() {{ timeout 150 {" ".join(PRELOWD)} "$@"; }}\n{script}'
+        done = subprocess.run([*command, shell], capture_output=True, text=True, timeout=200)
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert "This is a bug" not in done.stderr
+        return done
+
+    return run
+
+
+@pytest.mark.parametrize("kilobytes", [200, 330])
+def test_a_disk_that_fills_is_named_and_costs_no_finished_work(privately, kilobytes, expected, tmp_path):
+    done = privately(f"""
+        mkdir disk; mount -t tmpfs -o size={kilobytes}k none disk
+        prelowd run {TINY} --out disk/w --workers 1 --threads 1 && exit 1
+        cp -a disk/w full
+        mount -o remount,size=20m disk
+        prelowd resume disk/w 2>/dev/null
+        cp -a disk/w after
+    """)
+    assert "No space left on device" in done.stderr
+    assert numbers("after") == expected
+    finished = [*tmp_path.glob("full/data/*/*.h5"), *tmp_path.glob("full/tasks/*/result.json")]
+    assert finished
+    for path in finished:
+        assert (tmp_path / "after" / path.relative_to(tmp_path / "full")).stat().st_mtime_ns == path.stat().st_mtime_ns
+
+
+def test_a_read_only_workspace_can_be_looked_at_and_says_why_nothing_runs(privately, finished):
+    done = privately(f"""
+        mount --bind -o ro {finished} {finished}
+        prelowd status {finished}
+        prelowd collate {finished} && exit 1
+        prelowd run {TINY} --out {finished} --set grid.seeds=5 && exit 1
+        true
+    """)
+    assert "All done" in done.stdout
+    assert "no change" in done.stdout
+    assert done.stderr.count("Read-only file system") == 2

@@ -1,0 +1,73 @@
+"""The manual against the code."""
+
+import re
+
+import pytest
+from helpers import REPOSITORY, blocks_of, invoke
+from pydantic import BaseModel
+
+import prelowd_hpc as pl
+from prelowd_hpc.report.tables import setting_text
+from prelowd_hpc.study.datasets import Family
+from prelowd_hpc.study.loading import shipped
+from prelowd_hpc.study.schema import Study
+from prelowd_hpc.study.site import Placement, Site
+
+PAGES = [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md"), *REPOSITORY.glob("results/README.md")]
+
+
+def documented(page, heading):
+    """{key: default} from the table under a heading. A row may list several keys with as many defaults, or one."""
+    section = (REPOSITORY / page).read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
+    found = {}
+    for first, second in re.findall(r"(?m)^\| (`.*?) \|(.*?)\|", section):
+        keys, defaults = re.findall("`(.*?)`", first), re.findall("`(.*?)`", second) or [None]
+        found |= zip(keys, defaults * (len(keys) // len(defaults)), strict=True)
+    return found
+
+
+def defaults(settings, whole=(), inherited=()):
+    for name, value in settings:
+        if isinstance(value, BaseModel) and name not in whole:
+            yield from ((f"{name}.{key}", text) for key, text in defaults(value) if key not in inherited)
+        else:
+            yield name, setting_text(value) if isinstance(value, bool | int | float | str) else None
+
+
+def test_the_study_reference_has_every_key_with_its_default():
+    study = Study(datasets=Family(pde="diffusion", coefficients=1))
+    keys = dict(defaults(study, whole=["pretraining"])) | {"name": None, "extends": None}
+    keys |= {f"datasets.{key}": text for key, text in defaults(Family.model_construct())}
+    del keys["datasets"]
+    assert documented("docs/studies.md", "Keys") == keys
+    assert all(f"| `{name}` |" in (REPOSITORY / "docs/studies.md").read_text() for name in shipped("study"))
+
+
+def test_the_profile_reference_has_every_key_with_its_default():
+    keys = defaults(Site(), whole=["pretrain"], inherited=Placement.model_fields)
+    assert documented("docs/cluster.md", "Site profiles") == dict(keys)
+
+
+def test_the_references_example_plans(tmp_path):
+    (tmp_path / "a.yaml").write_text(blocks_of("docs/studies.md", "yaml")[0])
+    assert pl.load_study("a.yaml").grid.configs == ("C0", "C1", "ends")
+
+
+def test_troubleshooting_quotes_real_messages():
+    source = "".join(path.read_text() for path in REPOSITORY.glob("prelowd_hpc/**/*.py"))
+    quotes = re.findall(r"(?m)^\| `(.*?)` \|", (REPOSITORY / "docs/troubleshooting.md").read_text())
+    assert len(quotes) > 10
+    assert [quote for quote in quotes if quote not in source] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_commands_have_their_options(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", path.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+    for command, rest in re.findall(r"(?m)(?:^|`)prelowd ((?:data )?[a-z]+)([^`#\n]*)", page.read_text()):
+        usage = invoke(*command.split(), "--help").stdout
+        assert [option for option in re.findall(r" (--?[a-z-]+)", rest) if option not in usage] == []

@@ -1,0 +1,66 @@
+"""What later releases must keep: task ids, stored work, and the public names."""
+
+import json
+import tarfile
+
+import pytest
+import torch
+from helpers import DATA, folder_of, invoke, log_of, numbers, prelowd, results
+
+import prelowd_hpc as pl
+from prelowd_hpc.study.expansion import expand
+from prelowd_hpc.study.tasks import short_hash
+
+
+@pytest.mark.parametrize(("name", "digest"), [("paper", "514d0b9538e2"), ("paper-released", "28cbb17a5fd3")])
+def test_the_shipped_studies_keep_their_task_ids(name, digest):
+    assert short_hash(sorted(task.id for task in expand(pl.load_study(name)))) == digest
+
+
+def test_the_public_names_are_these():
+    names = [
+        "FFNO",
+        "PrelowdError",
+        "__version__",
+        "collate",
+        "load_model",
+        "load_study",
+        "run",
+        "save_model",
+        "transfer",
+    ]
+    assert [name for name in pl.__all__ if getattr(pl, name)] == names
+
+
+@pytest.fixture
+def stored(tmp_path):
+    with tarfile.open(DATA / "format-1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path / "format-1"
+
+
+def test_a_workspace_of_format_1_opens_and_continues_from_its_checkpoint(stored):
+    expected, before = json.loads((stored / "undisturbed.json").read_text()), numbers(stored)
+    invoke("data", "verify", stored)
+    invoke("report", stored)
+    for path in stored.glob("tasks/*/model.safetensors"):
+        model = pl.load_model(path)
+        assert model(torch.ones(1, 1, *[12] * model.arguments["dims"])).isfinite().all()
+    prelowd("resume", stored, "--local")
+    assert "from step 7" in log_of(stored, "C1-n2")
+    assert before.items() < numbers(stored).items()
+    errors = {
+        name: result["errors"]["5"]["error_percent"] for name, result in results(stored).items() if result["config"]
+    }
+    assert errors == pytest.approx(expected, rel=1e-2, abs=1e-3)  # processors round differently
+
+
+@pytest.mark.parametrize("name", ["study.yaml", "result.json", "manifest.json"])
+def test_a_format_from_a_newer_release_is_refused_by_name(stored, name):
+    path = {"study.yaml": stored, "result.json": folder_of(stored, "C0"), "manifest.json": folder_of(stored, "2d")}[
+        name
+    ] / name
+    path.write_text(
+        path.read_text().replace("format_version: 1", "format_version: 2").replace('version": 1', 'version": 2')
+    )
+    assert f"{name} has format version 2" in invoke("status", stored, expect=2).stderr
