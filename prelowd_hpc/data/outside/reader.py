@@ -104,8 +104,9 @@ class Reader:
             )
         if min(len(stack.fields), len(first.fields)) > 1 and stack.channels != first.channels:
             raise InputError(
-                f"{stack.where}, trajectory {number} of the dataset: unequal channels. It has {', '.join(stack.channels)}, "
-                f"and {first.where} has {', '.join(first.channels)}. Pick fields that all files have."
+                f"{stack.where}, trajectory {number} of the dataset: unequal channels. "
+                f"It has {', '.join(stack.channels)}, and {first.where} has {', '.join(first.channels)}. "
+                "Pick fields that all files have."
             )
 
     def _read(self, stack: Stack, before: int, rows: range, times: range) -> NDArray[np.float32]:
