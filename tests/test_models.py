@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 
 import prelowd_hpc as pl
 from prelowd_hpc.errors import DamagedError, InputError
-from prelowd_hpc.models import products
+from prelowd_hpc.models import blocked, products
 from prelowd_hpc.models.operator import fold, program
 from prelowd_hpc.models.reference import reference_forward
+from prelowd_hpc.models.transfer import freeze
+from prelowd_hpc.study.configs import CONFIGS
 from prelowd_hpc.training.execution import Execution
 from prelowd_hpc.training.gradients import Gradients, relative_error
 
@@ -35,6 +37,10 @@ def load_reference(name, dtype):
     return model, arrays["input"].to(dtype), arrays["target"].to(dtype), arrays
 
 
+def by_blocks(model, u):
+    return program(model, u.shape[2:])(fold(model, "blocks"), u, u.dtype)
+
+
 def assert_near(actual, expected, tolerance):
     assert (actual.double() - expected).abs().max() <= tolerance * expected.abs().max()
 
@@ -46,11 +52,12 @@ def assert_gradients_near(model, arrays, tolerance):
 
 @pytest.mark.parametrize("name", REFERENCES)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 1e-4)])
-@pytest.mark.parametrize("path", ["fast", "fft", "convolution"])
+@pytest.mark.parametrize("path", ["blocks", "plain", "fft", "convolution"])
 def test_outputs_and_gradients_match_the_authors_model(name, dtype, tolerance, path, monkeypatch):
     monkeypatch.setattr(products, "USE_CONVOLUTION", path == "convolution")
+    monkeypatch.setattr(blocked, "_VALUES_PER_THREAD", 1000)  # several blocks, and a short last one
     model, u, target, arrays = load_reference(name, dtype)
-    output = reference_forward(model, u) if path == "fft" else model(u)
+    output = {"fft": reference_forward, "blocks": by_blocks}.get(path, pl.FFNO.forward)(model, u)
     loss = relative_error(output, target).mean()
     loss.backward()
     assert_near(output, arrays["output"], tolerance)
@@ -67,10 +74,23 @@ def test_a_batch_in_pieces_has_the_whole_batchs_gradients(name, piece):
     assert_gradients_near(model, arrays, 1e-9)
 
 
+@pytest.mark.parametrize("name", ["1d-residual", "2d-shared", "2d-residual"])
+@pytest.mark.parametrize("config", CONFIGS)
+def test_freezing_weights_leaves_the_gradients_of_the_others(name, config):
+    model, u, target, arrays = load_reference(name, torch.float64)
+    freeze(model, CONFIGS[config])
+    Gradients(model, u.shape[2:], 2, Execution(u.device, "fp32", False, False))(u, target, lambda loss: loss)
+    for key, weight in model.named_parameters():
+        if weight.requires_grad:
+            assert_near(weight.grad, arrays[f"grads/{key}"], 1e-9)
+        else:
+            assert weight.grad is None
+
+
 @pytest.mark.parametrize("name", REFERENCES)
 def test_the_form_for_half_precision_is_the_same_function(name):
     model, u, target, arrays = load_reference(name, torch.float64)
-    output = program(model, u.shape[2:])(fold(model, half=True), u, u.dtype)
+    output = program(model, u.shape[2:])(fold(model, "half"), u, u.dtype)
     relative_error(output, target).mean().backward()
     assert_near(output, arrays["output"], 1e-9)
     assert_gradients_near(model, arrays, 1e-9)
@@ -89,6 +109,7 @@ def test_the_public_model_is_one_graph():
     assert_near(torch.compile(model, fullgraph=True, backend="aot_eager")(u), arrays["output"], 1e-9)
 
 
+@pytest.mark.parametrize("forward", [pl.FFNO.forward, by_blocks])
 @given(
     grid=st.lists(st.integers(4, 9), min_size=1, max_size=3),
     modes=st.integers(1, 3),
@@ -98,12 +119,14 @@ def test_the_public_model_is_one_graph():
     share_axes=st.booleans(),
     readout=st.sampled_from(["residual", "branch"]),
 )
-def test_any_shape_equals_the_fft_formula(grid, batch, **settings):
+def test_any_shape_equals_the_fft_formula(forward, grid, batch, **settings):
     torch.manual_seed(0)
     model = pl.FFNO(len(grid), width=4, **settings).double()
     u = torch.randn(batch, settings["channels"], *grid, dtype=torch.float64, requires_grad=True)
-    outputs = model(u), reference_forward(model, u)
+    outputs = forward(model, u), reference_forward(model, u)
     torch.testing.assert_close(*outputs, rtol=0, atol=1e-12)
+    with torch.no_grad():
+        assert torch.equal(forward(model, u), outputs[0])
     gradients = [torch.autograd.grad(output.square().sum(), [u, *model.parameters()]) for output in outputs]
     torch.testing.assert_close(*gradients, rtol=1e-9, atol=1e-10)
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from prelowd_hpc.errors import InputError
 from prelowd_hpc.models import folded
 from prelowd_hpc.models.fourier import make_bases, mode_weights
-from prelowd_hpc.models.operator import Operator, Program
+from prelowd_hpc.models.operator import Form, Operator, Program
 
 
 class _Layer(nn.Module):
@@ -49,9 +49,13 @@ class FFNO(Operator):
         self.layers = nn.ModuleList(_Layer(width, modes, 1 if share_axes else dims) for _ in range(layers))
         self.readout = nn.Linear(width, channels)
 
-    def _fold(self, half: bool) -> dict[str, Tensor]:
+    def _fold(self, form: Form) -> dict[str, Tensor]:
         shape = {key: self.arguments[key] for key in ("dims", "layers", "share_axes", "readout")}
-        return folded.fold(dict(self.named_parameters()), half=half, **shape)
+        return folded.fold(dict(self.named_parameters()), form=form, **shape)
 
     def _program(self, grid: Sequence[int]) -> Program:
         return partial(folded.forward, make_bases(grid, self.arguments["modes"], self.lift.weight))
+
+    def _footprint(self, grid: Sequence[int], form: Form) -> int:
+        only_coefficients = form == "blocks" and len(grid) == 1
+        return super()._footprint([2 * self.arguments["modes"]] if only_coefficients else grid, form)

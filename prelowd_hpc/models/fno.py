@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from prelowd_hpc.models import products
 from prelowd_hpc.models.fourier import check_modes, mode_weights
-from prelowd_hpc.models.operator import Operator, Program, Weights
+from prelowd_hpc.models.operator import Form, Operator, Program, Weights
 
 
 class _Layer(nn.Module):
@@ -32,7 +32,7 @@ class FNO(Operator):
         self.layers = nn.ModuleList(_Layer(width, (2 * modes - 1) ** (dims - 1) * modes) for _ in range(layers))
         self.readout = nn.Linear(width, channels)
 
-    def _fold(self, half: bool) -> dict[str, Tensor]:
+    def _fold(self, form: Form) -> dict[str, Tensor]:
         """Modes first, for a batched product."""
         weights = dict(self.named_parameters())
         return weights | {name: r.permute(2, 0, 1, 3).contiguous() for name, r in weights.items() if "fourier" in name}

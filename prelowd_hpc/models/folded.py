@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from prelowd_hpc.models import products
+from prelowd_hpc.models import blocked, products
 from prelowd_hpc.models.fourier import Basis, mixing_blocks
-from prelowd_hpc.models.operator import Weights
+from prelowd_hpc.models.operator import Form, Weights
 
 
-def fold(weights: Weights, *, dims: int, layers: int, share_axes: bool, readout: str, half: bool) -> dict[str, Tensor]:
+def fold(weights: Weights, *, dims: int, layers: int, share_axes: bool, readout: str, form: Form) -> dict[str, Tensor]:
     """Differentiable products of an FFNO's weights. What comes from frozen weights alone needs no gradient."""
     axes = range(1 if share_axes else dims)
     lift, read = weights["lift.weight"], weights["readout.weight"]
@@ -40,7 +40,7 @@ def fold(weights: Weights, *, dims: int, layers: int, share_axes: bool, readout:
 
     # Each layer can add its own share of a residual readout. In 1D it must, since the stream never visits the grid.
     # In half precision that keeps the rounding of ff2 out of the output. Otherwise reading the stream once is cheaper.
-    by_layer = readout == "residual" and (dims == 1 or half)
+    by_layer = readout == "residual" and (dims == 1 or form == "half")
     shares = range(layers) if by_layer else [last]
     offset = weights["readout.bias"]
     for i in shares:
@@ -51,6 +51,8 @@ def fold(weights: Weights, *, dims: int, layers: int, share_axes: bool, readout:
         offset = offset + read @ weights["lift.bias"]
     elif readout == "residual":
         folded["read.stream"] = read
+    if form == "blocks":
+        folded["blocks"] = offset.new_empty(0)  # like the names above, its presence selects a path
     return folded | {"read.bias": offset}
 
 
@@ -79,13 +81,28 @@ def _on_a_line(w: Weights, bases: Sequence[Basis], u: Tensor, layers: int, dtype
             mixed = _mix(z.to(dtype), w[f"{i}.mix.0"], z.shape[-1])
             inner = products.pointwise(mixed.flatten(0, 1), w[f"{i}.ff1.weight"]).view(batch, rows, -1)
         inner = (inner + mean * w[f"{i}.ff1.bias"]).to(dtype)
-        hidden = products.along_axis(basis.synthesis, inner).relu_()
-        if f"{i}.share" in w:
-            shares.append(F.linear(hidden.flatten(0, 1).to(u.dtype), w[f"{i}.share"]))
-        if i < layers - 1:
-            branch = products.pointwise(products.along_axis(basis.analysis, hidden).flatten(0, 1), w[f"{i}.ff2.weight"])
+        hidden, read = _visit_grid(inner, w.get(f"{i}.share"), basis, i < layers - 1, "blocks" in w)
+        if read is not None:
+            shares.append(read.flatten(0, 1))
+        if hidden is not None:
+            branch = products.pointwise(hidden.flatten(0, 1), w[f"{i}.ff2.weight"])
             z = z + branch.view(z.shape) + mean * w[f"{i}.ff2.bias"]
     return shares
+
+
+def _visit_grid(
+    inner: Tensor, share: Tensor | None, basis: Basis, goes_on: bool, by_blocks: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    """The coefficients of the ReLU's output if the stream goes on, and the layer's share of the readout, if any."""
+    if by_blocks:
+        reader = inner.new_empty(0, inner.shape[2]) if share is None else share
+        spectrum, read = blocked.visit_grid(inner, reader, basis.analysis[: None if goes_on else 0], basis.synthesis)
+        return spectrum if goes_on else None, None if share is None else read
+    hidden = products.along_axis(basis.synthesis, inner).relu_()
+    return (
+        products.along_axis(basis.analysis, hidden) if goes_on else None,
+        None if share is None else F.linear(hidden.to(share.dtype), share),
+    )
 
 
 def _on_a_grid(w: Weights, bases: Sequence[Basis], u: Tensor, layers: int, dtype: torch.dtype) -> list[Tensor]:
@@ -99,7 +116,14 @@ def _on_a_grid(w: Weights, bases: Sequence[Basis], u: Tensor, layers: int, dtype
         if i:
             blocks = [w[f"{i}.mix.{0 if shared else axis}"] for axis in range(len(bases))]
             inner = _convolve(z.to(dtype), blocks, bases, u.shape[:-1])
-        hidden = products.pointwise(inner, w[f"{i}.ff1.weight"], w[f"{i}.ff1.bias"]).relu_()
+        ff1 = w[f"{i}.ff1.weight"], w[f"{i}.ff1.bias"]
+        if "blocks" in w:  # only the last layer has a share
+            if i < layers - 1:
+                z = blocked.add_feed_forward(z + w[f"{i}.ff2.bias"], inner, *ff1, w[f"{i}.ff2.weight"])
+            else:
+                shares.append(blocked.add_feed_forward(u.new_zeros(len(z), u.shape[-1]), inner, *ff1, w[f"{i}.share"]))
+            continue
+        hidden = products.pointwise(inner, *ff1).relu_()
         if f"{i}.share" in w:
             shares.append(F.linear(hidden.to(u.dtype), w[f"{i}.share"]))
         if i < layers - 1:

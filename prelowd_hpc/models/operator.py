@@ -1,8 +1,9 @@
 """What all kinds of model share: a forward pass in two halves, and the scaling of inputs."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,8 @@ from prelowd_hpc.errors import InputError
 Weights = Mapping[str, Tensor]
 # A pure function of folded weights, a batch, and the type of the inner products. This is what gets compiled.
 Program = Callable[[Weights, Tensor, torch.dtype], Tensor]
+# Three ways to compute one function: for any use; for products in half precision; and with `blocked`, for a CPU.
+Form = Literal["plain", "half", "blocks"]
 
 _SCALES = ("none", "rms", "channels")
 
@@ -44,20 +47,19 @@ class Operator(nn.Module):
             )
         return program(self, u.shape[2:])(fold(self), u, u.dtype)
 
-    def _fold(self, half: bool) -> dict[str, Tensor]:
+    def _fold(self, form: Form) -> dict[str, Tensor]:
         return dict(self.named_parameters())
 
     def _program(self, grid: Sequence[int]) -> Program:
         raise NotImplementedError
 
-    def _width(self) -> int:
-        """Values per point of the grid that a forward pass works on."""
-        return self.arguments.get("width", self.arguments["channels"])
+    def _footprint(self, grid: Sequence[int], form: Form) -> int:
+        return self.arguments.get("width", self.arguments["channels"]) * math.prod(grid)
 
 
-def fold(model: Operator, *, half: bool = False) -> dict[str, Tensor]:
-    """The weights in the form that the model's program takes; with `half`, for products in half precision."""
-    return model._fold(half) | {name.rpartition(".")[2]: value for name, value in model.named_buffers()}
+def fold(model: Operator, form: Form = "plain") -> dict[str, Tensor]:
+    """The weights as the model's program takes them."""
+    return model._fold(form) | {name.rpartition(".")[2]: value for name, value in model.named_buffers()}
 
 
 def program(model: Operator, grid: Sequence[int]) -> Program:
@@ -65,8 +67,9 @@ def program(model: Operator, grid: Sequence[int]) -> Program:
     return model._program(grid) if scale == "none" else partial(_scaled, scale, model._program(grid))
 
 
-def width(model: Operator) -> int:
-    return model._width()
+def footprint(model: Operator, grid: Sequence[int], form: Form) -> int:
+    """Values per sample that a layer passes on."""
+    return model._footprint(grid, form)
 
 
 def units(scale: str, weights: Weights, u: Tensor) -> tuple[Tensor | float, Tensor | float]:

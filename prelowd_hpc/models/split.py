@@ -1,5 +1,6 @@
 """Operator splitting: a 1D FFNO applied along one axis after another, with an optional correction on the whole grid."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from prelowd_hpc.errors import InputError
 from prelowd_hpc.models.ffno import FFNO
-from prelowd_hpc.models.operator import Operator, Program, Weights, fold, program, units
+from prelowd_hpc.models.operator import Form, Operator, Program, Weights, fold, program, units
 
 
 class Split(Operator):
@@ -42,11 +43,9 @@ class Split(Operator):
             for weight in self.correction.readout.parameters():
                 nn.init.zeros_(weight)
 
-    def _fold(self, half: bool) -> dict[str, Tensor]:
+    def _fold(self, form: Form) -> dict[str, Tensor]:
         parts = {"line": self.line} | ({"correction": self.correction} if self.correction else {})
-        return {
-            f"{part}/{name}": value for part, model in parts.items() for name, value in fold(model, half=half).items()
-        }
+        return {f"{part}/{name}": value for part, model in parts.items() for name, value in fold(model, form).items()}
 
     def _program(self, grid: Sequence[int]) -> Program:
         order = tuple(range(len(grid)))
@@ -56,8 +55,8 @@ class Split(Operator):
             return split
         return partial(_corrected, split, program(self.correction, grid), self.line.arguments["scale"])
 
-    def _width(self) -> int:
-        return self.line.arguments["width"]
+    def _footprint(self, grid: Sequence[int], form: Form) -> int:
+        return self.line.arguments["width"] * math.prod(grid)
 
 
 def _part(weights: Weights, prefix: str) -> Weights:

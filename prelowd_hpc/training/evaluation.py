@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prelowd_hpc.models.operator import Operator, fold, program, width
-from prelowd_hpc.training.execution import piece_size
+from prelowd_hpc.models.operator import Operator, fold, footprint, program
+from prelowd_hpc.training.execution import form_for, piece_size
 from prelowd_hpc.training.gradients import relative_error
 
 Predictor = Callable[[Tensor], Tensor]
@@ -17,9 +17,10 @@ Predictor = Callable[[Tensor], Tensor]
 
 def predictor(model: Operator, grid: Sequence[int]) -> Predictor:
     """The model with its weights folded once, taking any number of snapshots piece by piece."""
+    device = next(model.parameters()).device
     with torch.no_grad():
-        weights, forward = fold(model), program(model, grid)
-    piece = piece_size(width(model), grid, next(model.parameters()).device)
+        weights, forward = fold(model, form_for(device)), program(model, grid)
+    piece = piece_size(footprint(model, grid, form_for(device)), device)
 
     @torch.no_grad()
     def predict(u: Tensor) -> Tensor:

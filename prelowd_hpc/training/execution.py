@@ -4,18 +4,20 @@ import contextlib
 import ctypes
 import math
 import platform
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
 from prelowd_hpc.errors import InputError
+from prelowd_hpc.models import products
+from prelowd_hpc.models.operator import Form
 from prelowd_hpc.study.cost import work
 from prelowd_hpc.study.tasks import Generation, Run
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
-# On a CPU, compiling pays only in a run of at least this many operations; see docs/performance.md.
+# On a CPU the first compilation takes up to a minute, and saves about a sixth of a step that is not done in blocks.
 _FLOPS_WORTH_COMPILING = 1e14
 
 
@@ -42,8 +44,17 @@ def choose(run: Run, device: torch.device) -> Execution:
     elif precision == "bf16" and on_gpu and not has_units_for("bf16", device):
         raise InputError(f"{device_name(device)} has no bf16. Set training.precision to fp16 or auto.")
     if training.compile == "auto":
-        return Execution(device, precision, on_gpu or work(run) > _FLOPS_WORTH_COMPILING, may_fall_back=True)
+        gains = run.data.dims > 1 and form_for(device, precision) != "blocks"
+        pays = on_gpu or (gains and work(run) > _FLOPS_WORTH_COMPILING)
+        return Execution(device, precision, pays, may_fall_back=True)
     return Execution(device, precision, training.compile, may_fall_back=False)
+
+
+def form_for(device: torch.device, precision: str = "fp32", *, compiled: bool = False) -> Form:
+    """Blocks suit a CPU's cache. Compiled code fuses by itself, and convolutions cannot write into a block."""
+    if precision != "fp32":
+        return "half"
+    return "blocks" if device.type == "cpu" and not compiled and not products.USE_CONVOLUTION else "plain"
 
 
 def _is_known_to_bear_half(run: Run) -> bool:
@@ -71,10 +82,10 @@ def _cpu_fact(name: str) -> str:
     return ""
 
 
-def piece_size(width: int, grid: Sequence[int], device: torch.device) -> int:
+def piece_size(footprint: int, device: torch.device) -> int:
     """Samples to take at once: on a CPU as many as keep a layer in cache, on a GPU as many as keep it busy."""
     values = 2**26 if device.type == "cuda" else 2**19 * max(2, torch.get_num_threads())
-    return 2 ** max(0, int(math.log2(values / (width * math.prod(grid)))))
+    return 2 ** max(0, int(math.log2(values / footprint)))
 
 
 @contextlib.contextmanager

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from prelowd_hpc.errors import PrelowdError
-from prelowd_hpc.models.operator import Operator, Program, Weights, fold, per_channel, program, width
-from prelowd_hpc.training.execution import DTYPES, Execution, piece_size
+from prelowd_hpc.models.operator import Operator, Program, Weights, fold, footprint, per_channel, program
+from prelowd_hpc.training.execution import DTYPES, Execution, form_for, piece_size
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,8 @@ class Gradients:
     def __init__(self, model: Operator, grid: Sequence[int], batch_size: int, execution: Execution) -> None:
         self.model, self.execution = model, execution
         self.compiled = execution.compile
-        self.piece = min(batch_size, piece_size(width(model), grid, execution.device))
+        self._form = form_for(execution.device, execution.precision, compiled=execution.compile)
+        self.piece = min(batch_size, piece_size(footprint(model, grid, self._form), execution.device))
         self._forward = program(model, grid)
 
     def __call__(self, inputs: Tensor, targets: Tensor, scale: Callable[[Tensor], Tensor]) -> Tensor:
@@ -77,7 +78,7 @@ class Gradients:
 
     def _accumulate(self, inputs: Tensor, targets: Tensor, scale: Callable[[Tensor], Tensor]) -> Tensor:
         # The pieces differentiate as far as the folded weights, and one last pass goes on through the fold.
-        weights = fold(self.model, half=self.execution.precision != "fp32")
+        weights = fold(self.model, self._form)
         leaves = {name: weight.detach().requires_grad_(weight.requires_grad) for name, weight in weights.items()}
         names = [name for name, leaf in leaves.items() if leaf.requires_grad]
         graphs = self.compiled and inputs.is_cuda

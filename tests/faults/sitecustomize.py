@@ -50,6 +50,7 @@ def install():
 if "prelowd_hpc.launch.worker" in sys.orig_argv:
     install()
     if os.environ.get("ALWAYS_WORTH_COMPILING"):
+        from prelowd_hpc.models import products
         from prelowd_hpc.training import execution
 
-        execution._FLOPS_WORTH_COMPILING = 0
+        execution._FLOPS_WORTH_COMPILING, products.USE_CONVOLUTION = 0, True
