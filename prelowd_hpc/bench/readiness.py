@@ -72,7 +72,8 @@ def _probe_ranks() -> dict[str, Any] | None:
 def _probe_training(folder: Path, wants_gpu: bool, threads: int, runs_at_once: int) -> dict[str, Any]:
     import torch
 
-    from prelowd_hpc.bench.timers import fast_step
+    from prelowd_hpc.bench.race import turn, warm_up
+    from prelowd_hpc.bench.workloads import fast_step
     from prelowd_hpc.study.configs import GROUPS
     from prelowd_hpc.study.cost import step_flops
 
@@ -80,13 +81,15 @@ def _probe_training(folder: Path, wants_gpu: bool, threads: int, runs_at_once: i
     findings, rates = [check_torch(wants_gpu), check_compiler()], {}
     runs = {task.stage: task for task in expand(load_study(folder / "study.yaml")) if isinstance(task, Run)}
     for stage, run in runs.items():
-        timing = fast_step(dataclasses.replace(run, trainable=GROUPS), budget=3)
+        workload = fast_step(dataclasses.replace(run, trainable=GROUPS))
+        warm_up(workload)
+        step = turn(workload, seconds=3)
         # Runs that share a GPU are taken to slow each other in proportion.
-        seconds = timing.seconds * (runs_at_once if torch.cuda.is_available() else 1)
+        seconds = step * (runs_at_once if torch.cuda.is_available() else 1)
         rates[stage] = seconds / (run.training.batch_size * step_flops(run.model, run.data.grid))
         hours = rates[stage] * work(run) / 3600
         findings.append(
-            Finding("ok", f"a {stage} step takes {timing.seconds:.3g} s ({timing.mode}): up to {hours:.2g} h a run")
+            Finding("ok", f"a {stage} step takes {step:.3g} s ({workload.mode()}): up to {hours:.2g} h a run")
         )
     return {"findings": findings, "seconds_per_work": rates}
 

@@ -2,25 +2,24 @@
 
 import dataclasses
 import importlib.util
-import multiprocessing
 from collections.abc import Callable, Iterator
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 import torch
 
-from prelowd_hpc.bench import timers, whole_runs
+from prelowd_hpc.bench import whole_runs, workloads
+from prelowd_hpc.bench.race import Timing, Workload, race
 from prelowd_hpc.errors import PrelowdError
 from prelowd_hpc.study.configs import CONFIGS
 from prelowd_hpc.study.cost import step_flops
 from prelowd_hpc.study.expansion import expand
 from prelowd_hpc.study.schema import Study
 from prelowd_hpc.study.tasks import Run
-from prelowd_hpc.training.execution import DTYPES, default_device, device_name, has_units_for
+from prelowd_hpc.training.execution import DTYPES, choose, default_device, device_name, has_units_for
 from prelowd_hpc.version import __version__, numerical_code
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class Suite:
         runs = {task.stage: task for task in expand(study) if isinstance(task, Run)}
         self.sides = [_variant(run, precision="fp32", compile=False) for run in runs.values()]
         self.target = self.sides[-1]
-        self._measured: dict[str, Any] = {}
+        self._measured: dict[str, list[Timing]] = {}
 
     def machine(self) -> dict[str, Any]:
         return {
@@ -65,31 +64,29 @@ class Suite:
             yield Row(name, note=f"not measured: {str(error).splitlines()[0]}")
 
     def steps(self) -> Iterator[Row]:
-        for precision in DTYPES:
-            yield Row(f"matrix product, {precision}", self._alone(timers.matrix_rate, precision), "GFLOP/s")
+        timings = self._race(*(partial(workloads.matrix_product, precision) for precision in DTYPES))
+        for precision, timing in zip(DTYPES, timings, strict=True):
+            yield Row(f"matrix product, {precision}", 1 / timing.seconds, "GFLOP/s")
         for run in self.sides:
-            yield self._step(run, "fp32, eager", run)
-        for run in self.sides:
-            auto = _variant(run, precision="auto", compile="auto")
-            yield self._step(auto, "auto", run)
+            usual, eager, auto = self._usual_eager_and_auto(run)
+            yield _step(run, "fp32, eager", eager, usual)
+            yield _step(run, "auto", auto, usual)
 
     def frozen(self) -> Iterator[Row]:
-        whole = self._alone(timers.fast_step, self.target).seconds
-        for config in ("C8", "C4"):
-            seconds = self._alone(timers.fast_step, dataclasses.replace(self.target, trainable=CONFIGS[config])).seconds
-            yield Row(f"{_label(self.target)} step of {config}, against C1", seconds, baseline=whole)
+        configs = ("C1", "C8", "C4")
+        whole, *parts = self._race(*(_fast(dataclasses.replace(self.target, trainable=CONFIGS[c])) for c in configs))
+        for config, part in zip(configs[1:], parts, strict=True):
+            yield Row(f"{_label(self.target)} step of {config}, against C1", part.seconds, baseline=whole.seconds)
 
     def evaluation(self) -> Iterator[Row]:
-        fast, usual = (self._alone(timers.evaluation, self.target, baseline=side).seconds for side in (False, True))
-        yield Row(f"{_label(self.target)} evaluation, per trajectory", fast, baseline=usual)
+        usual, fast = self._evaluations()
+        yield Row(f"{_label(self.target)} evaluation, per trajectory", fast.seconds, baseline=usual.seconds)
 
     def run(self) -> Iterator[Row]:
-        run, auto = self.target, _variant(self.target, precision="auto", compile="auto")
-        fast, usual = (
-            self._alone(timers.evaluation, run, baseline=side).seconds * run.validation for side in (False, True)
-        )
-        step, total = self._alone(timers.fast_step, auto), run.training.iterations
-        baseline = (total * self._alone(timers.baseline_step, run).seconds + usual) / 3600
+        usual, fast = (timing.seconds * self.target.validation for timing in self._evaluations())
+        usual_step, _, step = self._usual_eager_and_auto(self.target)
+        total = self.target.training.iterations
+        baseline = (total * usual_step.seconds + usual) / 3600
         for steps in sorted({total, min(total, self.steps_to_stall)}, reverse=True):
             hours = (step.first_seconds + (steps - 1) * step.seconds + fast) / 3600
             what = f"whole run, {'all' if steps == total else 'stalling after'} {steps:,} steps"
@@ -101,19 +98,21 @@ class Suite:
         yield Row("each further run of a pack", whole_runs.fixed_cost(self.study, self.threads))
 
     def precision(self) -> Iterator[Row]:
-        for precision in ("bf16", "fp16"):
-            for run in self.sides:
-                if has_units_for(precision, default_device()):
-                    yield self._step(_variant(run, precision=precision), f"{precision}, eager", run)
-                else:
-                    yield Row(f"{_label(run)} step, {precision}", note=f"not measured: no {precision} units")
+        native = [precision for precision in ("bf16", "fp16") if has_units_for(precision, default_device())]
+        for precision in sorted({"bf16", "fp16"}.difference(native)):
+            yield Row(f"steps in {precision}", note=f"not measured: no {precision} units")
+        for run in self.sides if native else ():
+            usual, *halves = self._race(_usual(run), *(_fast(_variant(run, precision=name)) for name in native))
+            for precision, timing in zip(native, halves, strict=True):
+                yield _step(run, f"{precision}, eager", timing, usual)
 
     def compile(self) -> Iterator[Row]:
         for run in self.sides:
-            yield self._step(_variant(run, compile=True), "fp32, compiled", run)
-            timing = self._alone(timers.baseline_step, run, compiled=True)
-            usual = self._alone(timers.baseline_step, run).seconds
-            yield Row(f"{_label(run)} step of the baseline, compiled", timing.seconds, baseline=usual)
+            usual, compiled, ours = self._race(
+                _usual(run), partial(workloads.baseline_step, run, compiled=True), _fast(_variant(run, compile=True))
+            )
+            yield _step(run, "fp32, compiled", ours, usual)
+            yield Row(f"{_label(run)} step of the baseline, compiled", compiled.seconds, baseline=usual.seconds)
 
     def fno(self) -> Iterator[Row]:
         for run in self.sides:
@@ -121,10 +120,8 @@ class Suite:
             if importlib.util.find_spec("neuralop") is None:
                 yield Row(what, note="not measured: install the `bench` extra")
             else:
-                seconds = self._alone(timers.neuraloperator_step, run).seconds
-                yield Row(
-                    what, seconds, baseline=self._alone(timers.baseline_step, run).seconds, note="a different model"
-                )
+                usual, theirs = self._race(_usual(run), partial(workloads.neuraloperator_step, run))
+                yield Row(what, theirs.seconds, baseline=usual.seconds, note="a different model")
 
     def generation(self) -> Iterator[Row]:
         one, _ = whole_runs.generation(self.study, 1)
@@ -132,24 +129,35 @@ class Suite:
         yield Row("all datasets on two ranks, against one", two, baseline=one)
         yield Row("peak memory of a rank", peak / 1e9, "GB")
 
-    def _step(self, run: Run, name: str, plain: Run) -> Row:
-        timing = self._alone(timers.fast_step, run)
-        flops = run.training.batch_size * step_flops(run.model, run.data.grid)
-        notes = [timing.mode] if timing.mode != name else []
-        notes += [f"first step {timing.first_seconds:.0f} s"] if "compiled" in timing.mode else []
-        baseline = self._alone(timers.baseline_step, plain).seconds
-        return Row(
-            f"{_label(run)} step, {name}", timing.seconds, "s", baseline, flops / timing.seconds / 1e9, "; ".join(notes)
-        )
+    def _usual_eager_and_auto(self, run: Run) -> tuple[Timing, Timing, Timing]:
+        auto = _variant(run, precision="auto", compile="auto")
+        chosen = choose(auto, default_device())
+        differs = chosen.compile or chosen.precision != "fp32"
+        timings = self._race(_usual(run), _fast(run), *([_fast(auto)] if differs else []))
+        return timings[0], timings[1], timings[-1]
 
-    def _alone(self, timer: Callable[..., T], subject: object, **options: bool) -> T:
-        """Measure in a new process, so that no side inherits another's memory or allocator settings."""
-        key = repr((timer.__name__, subject, options))
-        if key not in self._measured:
-            context = multiprocessing.get_context("spawn")
-            with ProcessPoolExecutor(1, context, torch.set_num_threads, (self.threads,)) as process:
-                self._measured[key] = process.submit(timer, subject, self.budget, **options).result()
+    def _evaluations(self) -> list[Timing]:
+        return self._race(*(partial(workloads.evaluation, self.target, baseline=side) for side in (True, False)))
+
+    def _race(self, *sides: Callable[[], Workload]) -> list[Timing]:
+        if (key := repr(sides)) not in self._measured:
+            self._measured[key] = race(sides, self.threads, self.budget)
         return self._measured[key]
+
+
+def _usual(run: Run) -> Callable[[], Workload]:
+    return partial(workloads.baseline_step, run)
+
+
+def _fast(run: Run) -> Callable[[], Workload]:
+    return partial(workloads.fast_step, run)
+
+
+def _step(run: Run, name: str, timing: Timing, usual: Timing) -> Row:
+    gflops = run.training.batch_size * step_flops(run.model, run.data.grid) / timing.seconds / 1e9
+    notes = [timing.mode] if timing.mode != name else []
+    notes += [f"first step {timing.first_seconds:.0f} s"] if "compiled" in timing.mode else []
+    return Row(f"{_label(run)} step, {name}", timing.seconds, "s", usual.seconds, gflops, "; ".join(notes))
 
 
 def _variant(run: Run, **training: object) -> Run:

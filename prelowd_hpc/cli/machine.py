@@ -27,7 +27,9 @@ _study = click.option("--study", default="paper", show_default=True, help="The s
 @_study
 @options.overrides
 @click.option("--threads", type=click.IntRange(min=1), help="Threads of both sides. [default: all cores]")
-@click.option("--seconds", default=10.0, show_default=True, help="Time spent on a figure, beyond its least two calls.")
+@click.option(
+    "--seconds", default=10.0, show_default=True, help="Time spent on a figure, beyond its least three calls."
+)
 @click.option("--steps-to-stall", default=1400, show_default=True, help="Assumed length of a run that stops early.")
 @options.as_json
 def bench(
