@@ -11,7 +11,7 @@ T = TypeVar("T")
 # counts, since mpiexec may have been started inside a step of another size.
 _SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 
-NO_MPI = "Load your cluster's MPI module, or add the MPICH wheel with `pip install mpich`. One rank needs neither."
+NO_MPI = "Load your cluster's MPI module, or add the MPICH wheel with `pip install 'mpich<5'`. One rank needs neither."
 
 
 class World:
