@@ -44,7 +44,7 @@ def test_any_number_of_ranks_writes_the_same_bytes(finished, tmp_path, ranks):
 def test_one_rank_needs_no_mpi_library_and_two_say_that_they_do(monkeypatch):
     monkeypatch.setenv("MPI4PY_LIBMPI", "/nowhere/libmpi.so")
     prelowd("generate", TINY)
-    assert "pip install mpich" in prelowd("generate", TINY, "--ranks", 2, "--out", "two", expect=2).stderr
+    assert "pip install 'mpich<5'" in prelowd("generate", TINY, "--ranks", 2, "--out", "two", expect=2).stderr
 
 
 def test_a_failing_rank_ends_all_ranks_and_leaves_its_reason(finished):
