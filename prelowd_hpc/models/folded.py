@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from prelowd_hpc.models import blocked, products
+from prelowd_hpc.models import blocked, products, three_products
 from prelowd_hpc.models.fourier import Basis, mixing_blocks
 from prelowd_hpc.models.operator import Form, Weights
 
@@ -32,8 +32,9 @@ def fold(weights: Weights, *, dims: int, layers: int, share_axes: bool, readout:
         "0.ff1.weight": ff1 @ torch.cat(lifted).T,
         "0.ff1.bias": weights["layers.0.ff1.bias"] + ff1 @ constant,
     }
+    as_real = three_products.factors if form == "blocks" and dims > 1 else mixing_blocks
     for i in range(1, layers):
-        folded |= {f"{i}.mix.{axis}": mixing_blocks(weights[f"layers.{i}.fourier.{axis}"]) for axis in axes}
+        folded |= {f"{i}.mix.{axis}": as_real(weights[f"layers.{i}.fourier.{axis}"]) for axis in axes}
         folded |= {f"{i}.{name}": weights[f"layers.{i}.{name}"] for name in ("ff1.weight", "ff1.bias")}
     for i in range(last):
         folded |= {f"{i}.{name}": weights[f"layers.{i}.{name}"] for name in ("ff2.weight", "ff2.bias")}
@@ -114,8 +115,8 @@ def _on_a_grid(w: Weights, bases: Sequence[Basis], u: Tensor, layers: int, dtype
     shares = []
     for i in range(layers):
         if i:
-            blocks = [w[f"{i}.mix.{0 if shared else axis}"] for axis in range(len(bases))]
-            inner = _convolve(z.to(dtype), blocks, bases, u.shape[:-1])
+            mixes = [w[f"{i}.mix.{axis}"] for axis in range(1 if shared else len(bases))]
+            inner = (three_products.convolve if "blocks" in w else _convolve)(z.to(dtype), mixes, bases, u.shape[:-1])
         ff1 = w[f"{i}.ff1.weight"], w[f"{i}.ff1.bias"]
         if "blocks" in w:  # only the last layer has a share
             if i < layers - 1:
@@ -136,7 +137,8 @@ def _convolve(z: Tensor, blocks: Sequence[Tensor], bases: Sequence[Basis], shape
     terms = []
     for axis, basis in enumerate(bases):
         spectrum = products.along_axis(basis.analysis, z.view(math.prod(shape[: axis + 1]), shape[axis + 1], -1))
-        terms.append(products.along_axis(basis.synthesis, _mix(spectrum, blocks[axis], z.shape[1])).view(z.shape))
+        mixed = _mix(spectrum, blocks[axis % len(blocks)], z.shape[1])
+        terms.append(products.along_axis(basis.synthesis, mixed).view(z.shape))
     return sum(terms[1:], terms[0])
 
 

@@ -13,7 +13,7 @@ from prelowd_hpc.errors import InputError
 Weights = Mapping[str, Tensor]
 # A pure function of folded weights, a batch, and the type of the inner products. This is what gets compiled.
 Program = Callable[[Weights, Tensor, torch.dtype], Tensor]
-# Three ways to compute one function: for any use; for products in half precision; and with `blocked`, for a CPU.
+# Three ways to compute one function: in plain operations; for products in half precision; and tuned to a CPU's cache.
 Form = Literal["plain", "half", "blocks"]
 
 _SCALES = ("none", "rms", "channels")

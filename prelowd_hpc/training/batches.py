@@ -29,6 +29,6 @@ def _rows(trajectories: Tensor, batch_size: int, seed: int) -> Iterator[Tensor]:
     rng = np.random.default_rng([_ORDER, seed])
     while True:
         # Short epochs go to the device many at a time: each copy makes the host wait.
-        epochs = np.stack([rng.permutation(inputs) for _ in range(1 + 8192 // len(inputs))])
+        epochs = np.stack([rng.permutation(inputs) for _ in range(min(400, 1 + 8192 // len(inputs)))])
         for epoch in torch.from_numpy(epochs).to(trajectories.device):
             yield from epoch.split(batch_size)

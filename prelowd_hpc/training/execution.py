@@ -84,7 +84,7 @@ def _cpu_fact(name: str) -> str:
 
 def piece_size(footprint: int, device: torch.device) -> int:
     """Samples to take at once: on a CPU as many as keep a layer in cache, on a GPU as many as keep it busy."""
-    values = 2**26 if device.type == "cuda" else 2**19 * max(2, torch.get_num_threads())
+    values = 2**26 if device.type == "cuda" else 2**19 * max(4, torch.get_num_threads())
     return 2 ** max(0, int(math.log2(values / footprint)))
 
 
