@@ -2,13 +2,13 @@
 
     python scripts/measure_precision.py WORK_DIR
 
-Start it once per core: the copies share the runs, and a stopped one continues. It rewrites the tables in
-results/precision/. A CPU without half-precision units multiplies those types about 30 times slower, so there the
+Start it once per core: the copies share the runs, and a stopped one continues. It rewrites
+results/precision/runs.csv. A CPU without half-precision units multiplies those types about 30 times slower, so there the
 products are computed as such units do: operands and result in half precision, the sum in float32.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pandas as pd
@@ -25,6 +25,7 @@ from prelowd_hpc.training.execution import prepare_process
 from prelowd_hpc.training.run import execute
 from prelowd_hpc.workspace.causes import Cause, Ending
 from prelowd_hpc.workspace.claims import claim
+from prelowd_hpc.workspace.files import write_text
 from prelowd_hpc.workspace.layout import Workspace
 from prelowd_hpc.workspace.state import look
 
@@ -60,20 +61,25 @@ def main(root: Path) -> None:
     if not torch.cuda.is_available():
         for name, activations in {"pointwise": 0, "along_axis": 1, "per_mode": 0}.items():
             setattr(products, name, summed_in_float32(getattr(products, name), activations))
-    rows = []
+    studies = []
     for variant, (overrides, only) in VARIANTS.items():
         workspace = Workspace(load_study(RESULTS / "study.yaml", overrides), root)
-        tasks = select(workspace.runs, only)
-        for task in 2 * tasks:  # the second pass takes those whose inputs another copy was still making
+        studies.append((variant, workspace, select(workspace.runs, only)))
+    for _, workspace, tasks in 2 * studies:  # the second pass takes those whose inputs another copy was still making
+        for task in tasks:
             run_if_free(workspace, task)
+            if not (frame := pd.DataFrame(rows(studies))).empty:
+                write_text(RESULTS / "runs.csv", frame.to_csv(index=False, float_format="%.5g"))
+    summary = frame.groupby(["pde", "config", "variant"], sort=False)[["rollout_1", "rollout_5", "steps"]]
+    print(summary.agg(["mean", "std", "count"]).sort_index().round(4).to_string())
+
+
+def rows(studies: list[tuple[str, Workspace, list[Task]]]) -> Iterator[dict[str, object]]:
+    for variant, workspace, tasks in studies:
         for task in tasks:
             if task.stage == "finetune" and (result := look(workspace, task).record):
                 errors = {f"rollout_{length}": entry["error_percent"] for length, entry in result["errors"].items()}
-                rows.append({"variant": variant, **task.coordinates, "steps": result["steps"], **errors})
-    frame = pd.DataFrame(rows)
-    frame.to_csv(RESULTS / "runs.csv", index=False, float_format="%.5g")
-    summary = frame.groupby(["pde", "config", "variant"], sort=False)[["rollout_1", "rollout_5", "steps"]]
-    print(summary.agg(["mean", "std", "count"]).sort_index().round(4).to_string())
+                yield {"variant": variant, **task.coordinates, "steps": result["steps"], **errors}
 
 
 if __name__ == "__main__":

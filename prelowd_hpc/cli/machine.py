@@ -44,7 +44,7 @@ def bench(
     """Measure speed beside the usual FFNO: eager, fp32, with FFTs.
 
     Without a section it times training steps. `generation` writes the study's data under the current folder for a
-    while: 26 GB for the paper's.
+    while: 26 GB for the paper's. At the paper's size `all` takes half an hour on two cores.
     """
     from prelowd_hpc.bench.suite import Suite
     from prelowd_hpc.data.studies import load_study

@@ -38,7 +38,9 @@ def _transform(matrix: Tensor, z: Tensor, shape: Sequence[int], axis: int) -> tu
     return a + b, b, a
 
 
-def _add_inverse(total: Tensor, matrix: Tensor, parts: Sequence[Tensor], by: Sequence[Tensor], first: bool) -> None:
+def _add_inverse(
+    total: Tensor, matrix: Tensor, parts: Sequence[Tensor], by: Sequence[Tensor] | Tensor, first: bool
+) -> None:
     """Mix a transform, and add its inverse to `total`, which is viewed by line and may be empty if this is `first`."""
     mixed = total.new_empty(2, *parts[0].shape)
     mixed[1] = torch.bmm(parts[0], by[0], out=mixed[0])
@@ -53,7 +55,7 @@ class _Convolve(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, bases: Sequence[Basis], shape: Sequence[int], z: Tensor, *weights: Tensor) -> Tensor:
-        total, kept = z.new_empty(z.shape), []
+        total, kept = z.new_empty(z.shape), list[Tensor]()
         for axis, basis in enumerate(bases):
             parts = _transform(basis.analysis, z, shape, axis)
             _add_inverse(_by_line(total, shape, axis), basis.synthesis, parts, weights[axis % len(weights)], axis == 0)
