@@ -3,8 +3,8 @@
     python scripts/measure_precision.py WORK_DIR
 
 Start it once per core: the copies share the runs, and a stopped one continues. It rewrites
-results/precision/runs.csv. A CPU without half-precision units multiplies those types about 30 times slower, so there the
-products are computed as such units do: operands and result in half precision, the sum in float32.
+results/precision/runs.csv. A CPU without half-precision units multiplies those types 5 to 30 times slower, so there
+the products are computed as such units do: operands and result in half precision, the sum in float32.
 """
 
 import sys
