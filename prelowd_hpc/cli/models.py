@@ -47,7 +47,7 @@ def best(workspace: Workspace, only: tuple[str, ...]) -> None:
         )
     click.echo(path)
     text.log.info(
-        "%s with %d samples, seed %d: %s%% next-step error, the lowest of %d runs. It was chosen on the validation "
+        "%s with %d samples, seed %d: %s%% next-step error, the lowest of %d. It was chosen on the validation "
         "data, so that figure is optimistic: test it on other data.",
         *run[["config", "samples", "seed"]],
         percent(run["mean_error"]),

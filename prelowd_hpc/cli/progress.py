@@ -63,7 +63,7 @@ class _View(Listener):
 @contextlib.contextmanager
 def show_progress(share: Share, survey: Survey, choice: Choice) -> Iterator[Listener]:
     text.log.info(
-        "Running %d tasks: %d at once, with %d threads each.", len(choice.chosen), share.workers, share.threads
+        "Tasks to run: %d. At once: %d. Threads of each: %d.", len(choice.chosen), share.workers, share.threads
     )
     console = Console(stderr=True)
     columns = [BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")]

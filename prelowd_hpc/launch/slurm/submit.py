@@ -154,7 +154,7 @@ def _send_arrays(closer: Job, cluster: Cluster, site: Site, plan: list[list[Arra
                 else:
                     previous.append(job)
                     log.info(
-                        "Job %s: %d %s tasks in %d elements.",
+                        "Job %s: %d to %s, in an array of %d.",
                         job.job_id,
                         len(_tasks_in([job.batch])),
                         batch.stage,
