@@ -29,11 +29,12 @@ def test_a_disk_that_fills_is_named_and_costs_no_finished_work(privately, kiloby
         mkdir disk; mount -t tmpfs -o size={kilobytes}k none disk
         prelowd run {TINY} --out disk/w --workers 1 --threads 1 && exit 1
         cp -a disk/w full
-        mount -o remount,size=20m disk
+        mount --options-mode ignore -o remount,size=20m disk
         prelowd resume disk/w 2>/dev/null
         cp -a disk/w after
     """)
     assert "No space left on device" in done.stderr
+    assert "died of signal" not in done.stderr
     assert numbers("after") == expected
     finished = [*tmp_path.glob("full/data/*/*.h5"), *tmp_path.glob("full/tasks/*/result.json")]
     assert finished

@@ -1,7 +1,7 @@
 """What later releases must keep: task ids, stored work, and the public names."""
 
 import json
-import tarfile
+import shutil
 
 import pytest
 import torch
@@ -34,8 +34,7 @@ def test_the_public_names_are_these():
 
 @pytest.fixture
 def stored(tmp_path):
-    with tarfile.open(DATA / "format-1.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    shutil.unpack_archive(DATA / "format-1.tar.xz", tmp_path)
     return tmp_path / "format-1"
 
 

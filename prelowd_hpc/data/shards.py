@@ -34,8 +34,9 @@ def file_name(number: int) -> str:
 
 def write(path: Path, indices: range, shape: Sequence[int], trajectories: Iterable[Blocks]) -> None:
     """Stream trajectories of `shape`, (snapshots, channels, *grid), into a new shard."""
-    # HDF5's locks fail on many network file systems, and a shard has one writer.
-    with atomic(path) as temporary, h5py.File(temporary, "w", locking=False, libver=("v110", "v110")) as file:
+    # Python does the writing: HDF5's own driver takes locks, which many network file systems lack, and can crash when
+    # the disk is full.
+    with atomic(path) as temporary, temporary.open("w+b") as raw, h5py.File(raw, "w", libver=("v110", "v110")) as file:
         file.attrs.update(format_version=FORMAT_VERSION, first=indices.start)
         u = file.create_dataset("u", (len(indices), *shape), dtype="<f4", track_times=False)
         sums = []

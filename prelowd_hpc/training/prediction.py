@@ -66,5 +66,5 @@ def _writer(path: Path, shape: tuple[int, ...]) -> Iterator[Callable[[int, Value
                 np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
                 yield lambda row, values: file.write(values.astype("<f4").tobytes())
         else:
-            with h5py.File(temporary, "w", locking=False) as hdf5:
+            with temporary.open("w+b") as raw, h5py.File(raw, "w") as hdf5:  # as in shards.write
                 yield hdf5.create_dataset("u", shape, dtype="<f4").__setitem__
