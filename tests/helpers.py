@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import h5py
 import numpy as np
 from click.testing import CliRunner
 
@@ -138,6 +139,12 @@ def flip_byte(path, position):
     content = bytearray(path.read_bytes())
     content[position] ^= 1
     path.write_bytes(content)
+
+
+def flip_last_value(shard):
+    with h5py.File(shard) as file:
+        end = file["u"].id.get_offset() + file["u"].nbytes
+    flip_byte(shard, end - 1)
 
 
 class Faults:

@@ -7,7 +7,7 @@ import tracemalloc
 import h5py
 import numpy as np
 import pytest
-from helpers import TINY, flip_byte, folder_of, prelowd, snapshot, start, tiny, wait_for
+from helpers import TINY, flip_last_value, folder_of, prelowd, snapshot, start, tiny, wait_for
 
 from prelowd_hpc.data.dataset import Dataset
 from prelowd_hpc.data.generate import generate
@@ -83,7 +83,7 @@ def test_memory_does_not_grow_with_the_sample_count(tmp_path):
 
 def test_a_flipped_bit_is_caught_when_read_and_only_that_shard_is_made_again(finished):
     folder, before = folder_of(finished, "2d"), shard_bytes(finished)
-    flip_byte(folder / "shard-00002.h5", -100)
+    flip_last_value(folder / "shard-00002.h5")
     with pytest.raises(DamagedError, match=r"shard-00002.h5 is damaged: trajectory 8"):
         Dataset(folder).read(range(24))
     others = snapshot(folder, "shard-*.h5")

@@ -8,7 +8,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from helpers import flip_byte, invoke, snapshot, waves
+from helpers import flip_byte, flip_last_value, invoke, snapshot, waves
 
 from prelowd_hpc.data.dataset import Dataset
 from prelowd_hpc.data.outside import content, numpy_files, reader
@@ -221,7 +221,7 @@ def test_import_never_overwrites_and_a_damaged_import_is_not_read():
     imported(npy(LINES))
     assert "exists already" in invoke("data", "import", "a.npy", "-o", "out", expect=2).stderr
     assert "is imported already" in invoke("data", "inspect", "out", "--fields", "u", expect=2).stderr
-    flip_byte(Path("out/shard-00001.h5"), -40)
+    flip_last_value(Path("out/shard-00001.h5"))
     assert "shard-00001.h5 is damaged" in invoke("data", "import", "out", "-o", "again", expect=1).stderr
 
 
