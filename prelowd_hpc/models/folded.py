@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from prelowd_hpc.models import blocked, products, three_products
-from prelowd_hpc.models.fourier import Basis, mixing_blocks
+from prelowd_hpc.models.fourier import Basis, by_line, mixing_blocks
 from prelowd_hpc.models.operator import Form, Weights
 
 
@@ -136,7 +136,7 @@ def _convolve(z: Tensor, blocks: Sequence[Tensor], bases: Sequence[Basis], shape
     """The sum over the axes of transform, mode mixing and inverse. `shape` is (batch, *grid)."""
     terms = []
     for axis, basis in enumerate(bases):
-        spectrum = products.along_axis(basis.analysis, z.view(math.prod(shape[: axis + 1]), shape[axis + 1], -1))
+        spectrum = products.along_axis(basis.analysis, by_line(z, shape, axis))
         mixed = _mix(spectrum, blocks[axis % len(blocks)], z.shape[1])
         terms.append(products.along_axis(basis.synthesis, mixed).view(z.shape))
     return sum(terms[1:], terms[0])

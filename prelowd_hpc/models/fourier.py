@@ -48,6 +48,11 @@ def make_bases(grid: Sequence[int], modes: int, like: Tensor) -> tuple[Basis, ..
     return tuple(make_basis(points, modes, like) for points in grid)
 
 
+def by_line(z: Tensor, shape: Sequence[int], axis: int) -> Tensor:
+    """The stream of a batch whose `shape` is (batch, *grid), as (before, the axis's points, after * width)."""
+    return z.view(math.prod(shape[: axis + 1]), shape[axis + 1], -1)
+
+
 class _MixingBlocks(torch.autograd.Function):
     """Autograd's own backward pass through these views would copy the blocks several times."""
 

@@ -4,7 +4,6 @@
 Below, H is the width and M the modes. `shape` is (batch, *grid), and the stream is (all its points, H).
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from prelowd_hpc.models.fourier import Basis
+from prelowd_hpc.models.fourier import Basis, by_line
 
 
 def factors(weight: Tensor) -> Tensor:
@@ -22,13 +21,9 @@ def factors(weight: Tensor) -> Tensor:
     return torch.stack([real, -(real + imaginary), imaginary - real])
 
 
-def _by_line(z: Tensor, shape: Sequence[int], axis: int) -> Tensor:
-    return z.view(math.prod(shape[: axis + 1]), shape[axis + 1], -1)
-
-
 def _transform(matrix: Tensor, z: Tensor, shape: Sequence[int], axis: int) -> tuple[Tensor, Tensor, Tensor]:
     """a + b, b and a, each (M, lines, H)."""
-    lines, width = _by_line(z, shape, axis), z.shape[1]
+    lines, width = by_line(z, shape, axis), z.shape[1]
     if lines.shape[2] == width:
         spectrum = torch.bmm(matrix.expand(len(lines), -1, -1), lines).transpose(0, 1)
     else:
@@ -58,7 +53,7 @@ class _Convolve(torch.autograd.Function):
         total, kept = z.new_empty(z.shape), list[Tensor]()
         for axis, basis in enumerate(bases):
             parts = _transform(basis.analysis, z, shape, axis)
-            _add_inverse(_by_line(total, shape, axis), basis.synthesis, parts, weights[axis % len(weights)], axis == 0)
+            _add_inverse(by_line(total, shape, axis), basis.synthesis, parts, weights[axis % len(weights)], axis == 0)
             kept += parts if any(ctx.needs_input_grad[3:]) else ()
         ctx.bases, ctx.shape, ctx.sets = bases, shape, len(weights)
         ctx.save_for_backward(*weights, *kept)
@@ -73,7 +68,7 @@ class _Convolve(torch.autograd.Function):
         for axis, basis in enumerate(ctx.bases):
             both, imaginary, real = parts = _transform(basis.synthesis.T, gradient, ctx.shape, axis)
             common, of_b, of_a = weights[axis % ctx.sets].mT
-            _add_inverse(_by_line(d_z, ctx.shape, axis), basis.analysis.T, parts, (common, of_a, of_b), axis == 0)
+            _add_inverse(by_line(d_z, ctx.shape, axis), basis.analysis.T, parts, (common, of_a, of_b), axis == 0)
             pairs = zip(kept[3 * axis : 3 * axis + 3], (both, real, imaginary), strict=False)
             for d_factor, (part, d_mixed) in zip(d_weights[axis % ctx.sets], pairs, strict=False):
                 d_factor.baddbmm_(part.mT, d_mixed, beta=int(axis >= ctx.sets))

@@ -9,10 +9,10 @@ import pandas as pd
 
 from prelowd_hpc.errors import InputError
 from prelowd_hpc.report.frames import Results
-from prelowd_hpc.report.tables import MISSING, Table, dataset_title, percent, setting_text
+from prelowd_hpc.report.tables import MISSING, Table, dataset_title, percent, swept_texts
 from prelowd_hpc.study.configs import SCRATCH
 
-_FEW = 4  # samples: the smallest size in the paper's figures
+FEW = 4  # samples: the smallest size in the paper's figures
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Outcome:
     @property
     def few(self) -> int:
         """The sample size that stands for the case where there is room for only one."""
-        return next((size for size in self.sizes if size >= _FEW), self.sizes[-1])
+        return next((size for size in self.sizes if size >= FEW), self.sizes[-1])
 
     def at(self, frame: pd.DataFrame, samples: int, rollout: int = 1) -> pd.DataFrame:
         """The rows that had this many samples to train on. S0, which needs none, is always among them."""
@@ -79,7 +79,7 @@ def outcomes(results: Results) -> list[Outcome]:
     runs = dict(iter(results.runs.groupby(results.case)))
     found = []
     for key, cells in results.summary[results.summary["seeds"] > 0].groupby(results.case, sort=False):
-        swept = [f"{name} {setting_text(value)}" for name, value in zip(results.case[1:], key[1:], strict=True)]
+        swept = swept_texts(results.case[1:], key[1:])
         found.append(Outcome(", ".join([dataset_title(next(cells.itertuples())), *swept]), cells, runs[key]))
     return found
 

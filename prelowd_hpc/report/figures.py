@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from prelowd_hpc.errors import check_format
 from prelowd_hpc.report import drawing
-from prelowd_hpc.report.answers import Outcome
+from prelowd_hpc.report.answers import FEW, Outcome
 from prelowd_hpc.report.fields import draw_comparison
 from prelowd_hpc.report.frames import Results
 from prelowd_hpc.study.configs import GROUPS
@@ -79,7 +79,7 @@ class Figures:
         for axes, (outcome, rollout) in zip(panels, places, strict=True):
             cells = outcome.cells[outcome.cells["rollout"] == rollout].copy()
             cells.loc[cells["error_percent"] > 100, ["error_percent", "min_percent", "max_percent"]] = np.nan
-            large = [size for size in outcome.sizes if size >= 4]
+            large = [size for size in outcome.sizes if size >= FEW]
             if len(outcome.sizes) > 1:
                 self._lines(axes, cells, large if len(large) > 1 else outcome.sizes)
             else:

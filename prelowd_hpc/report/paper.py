@@ -15,9 +15,10 @@ import pandas as pd
 
 from prelowd_hpc.report.claims import Cell, Place, Verdict, judge
 from prelowd_hpc.report.frames import Results
-from prelowd_hpc.report.tables import Table, percent, setting_text
+from prelowd_hpc.report.tables import Table, percent, setting_text, swept_texts
 from prelowd_hpc.study.loading import read_study, shipped
 from prelowd_hpc.study.schema import Study
+from prelowd_hpc.study.tasks import Import
 
 _ALWAYS = [
     "The data is drawn anew. The authors' 2D fields are velocities from a PDEBench flow file, at every second point.",
@@ -50,7 +51,7 @@ def published() -> dict[Place, Cell]:
 
 def compare(results: Results) -> Iterator[Comparison]:
     theirs, swept = published(), results.case[1:]
-    with_files = {run.labels["dataset"] for run in results.workspace.runs if "imported" in run.data.settings}
+    with_files = {run.labels["dataset"] for run in results.workspace.runs if isinstance(run.data, Import)}
     summary = results.summary[~results.summary["dataset"].isin(with_files)]
     for key, part in summary.groupby(swept, sort=False) if swept else [((), summary)]:
         cells: list[Any] = [
@@ -68,7 +69,7 @@ def compare(results: Results) -> Iterator[Comparison]:
             columns=[*Place._fields, "error_percent", "paper_percent"],
         )
         settings: dict[str, Any] = dict(zip(swept, key, strict=True))
-        title = ", ".join(f"{name} {setting_text(value)}" for name, value in settings.items())
+        title = ", ".join(swept_texts(swept, key))
         yield Comparison(title, judge(whole), list(_tables(both)), frame.assign(**settings))
 
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +46,11 @@ def dataset_title(cell: Any) -> str:
 def setting_text(value: object) -> str:
     """As a study file would have it."""
     return f"{value:g}" if isinstance(value, float) else str(value).lower()
+
+
+def swept_texts(names: Iterable[str], values: Iterable[object]) -> list[str]:
+    """A point of the sweep, as in a title."""
+    return [f"{name} {setting_text(value)}" for name, value in zip(names, values, strict=True)]
 
 
 def tables(results: Results) -> Iterator[Table]:

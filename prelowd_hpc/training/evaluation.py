@@ -18,9 +18,10 @@ Predictor = Callable[[Tensor], Tensor]
 def predictor(model: Operator, grid: Sequence[int]) -> Predictor:
     """The model with its weights folded once, taking any number of snapshots piece by piece."""
     device = next(model.parameters()).device
+    form = form_for(device)
     with torch.no_grad():
-        weights, forward = fold(model, form_for(device)), program(model, grid)
-    piece = piece_size(footprint(model, grid, form_for(device)), device)
+        weights, forward = fold(model, form), program(model, grid)
+    piece = piece_size(footprint(model, grid, form), device)
 
     @torch.no_grad()
     def predict(u: Tensor) -> Tensor:
