@@ -21,7 +21,7 @@ from prelowd_hpc.data.world import World
 from prelowd_hpc.models import products
 from prelowd_hpc.study.selection import select
 from prelowd_hpc.study.tasks import Generation, Run, Task
-from prelowd_hpc.training.execution import prepare_process
+from prelowd_hpc.training.machine import prepare_process
 from prelowd_hpc.training.run import execute
 from prelowd_hpc.workspace.causes import Cause, Ending
 from prelowd_hpc.workspace.claims import claim

@@ -15,8 +15,8 @@ from prelowd_hpc.report.claims import Cell, judge
 from prelowd_hpc.report.frames import Results
 from prelowd_hpc.report.paper import compare, published
 from prelowd_hpc.study.configs import BUILT_IN
-from prelowd_hpc.workspace.files import read_record, write_record
 from prelowd_hpc.workspace.layout import Workspace
+from prelowd_hpc.workspace.records import read_record, write_record
 
 
 def outcomes(cells):

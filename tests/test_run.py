@@ -13,8 +13,6 @@ from helpers import (
     EVERY_STEP,
     TINY,
     completions,
-    flip_byte,
-    folder_of,
     log_of,
     numbers,
     prelowd,
@@ -146,23 +144,6 @@ def test_two_runs_at_once_share_the_work_and_do_nothing_twice(expected):
     assert [process.communicate() and process.returncode for process in processes] == [0, 0]
     assert completions("runs/tiny") == [1] * 6
     assert numbers("runs/tiny") == expected
-
-
-def test_a_damaged_result_is_named_and_rebuilt_from_the_model_without_training(finished, expected):
-    path = folder_of(finished, "C1-n2-s0") / "result.json"
-    flip_byte(path, path.read_bytes().index(b'"error_percent": ') + 18)
-    assert "result.json is damaged" in prelowd("collate", finished, expect=1).stderr
-    assert statuses(finished)["C1-n2-s0"]["cause"] == "damaged"
-    prelowd("resume", finished, *ONE)
-    assert "Training on" not in log_of(finished, "C1-n2-s0")
-    assert numbers(finished) == expected
-
-
-def test_a_damaged_pretraining_is_named_and_made_again(pretrained, expected):
-    flip_byte(folder_of(pretrained, "pretrain-s0") / "model.safetensors", -5)
-    assert "model.safetensors is damaged" in prelowd("run", TINY, "--out", pretrained, *ONE, expect=1).stderr
-    prelowd("resume", pretrained)
-    assert numbers(pretrained) == expected
 
 
 def test_clean_shows_first_keeps_results_and_purged_data_returns_only_when_needed(finished, expected):

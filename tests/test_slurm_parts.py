@@ -53,6 +53,19 @@ def test_replies_of_squeue_and_sacct():
     ]
 
 
+STATES = st.sampled_from(["PENDING", "RUNNING", "COMPLETED", "NODE_FAIL", "A_LATER_STATE"])
+ENTRIES = st.lists(st.builds(Entry, st.just("a-1"), st.integers(1, 2**32).map(str), st.integers(0, 4 * 10**6), STATES))
+NOISE = st.sampled_from(["", "\n", "CLUSTER: big\n", "Maintenance on Friday | see the wiki\n"])
+
+
+@given(ENTRIES, NOISE, st.text("abc (),|:[]-", max_size=20).map(str.strip))
+def test_any_reply_gives_back_its_jobs_whatever_else_a_site_prints(entries, noise, reason):
+    queue = "".join(f"{noise}{e.name}|{e.job_id}|{e.element}|{e.state}|{reason}\n" for e in entries)
+    assert list(parse_queue(queue)) == [entry._replace(reason=reason) for entry in entries]
+    lines = [f"{e.job_id}_{e.element}{step}|{e.name}|{e.state} by 7\n" for e in entries for step in ("", ".extern")]
+    assert list(parse_history(noise.join(lines))) == entries
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
@@ -62,6 +75,7 @@ def test_replies_of_squeue_and_sacct():
         ("*** JOB 5 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO PREEMPTION ***", Cause.PREEMPTED),
         ("*** JOB 5 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO NODE FAILURE, SEE SLURMCTLD LOG", Cause.NODE_FAILURE),
         ("*** JOB 5 ON n1 CANCELLED AT 2026-01-01T00:00:00 ***", Cause.CANCELLED),
+        ("*** JOB 5 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE to SIGNAL Terminated ***", Cause.CANCELLED),
     ],
 )
 def test_a_purged_jobs_cause_is_read_from_the_last_start_in_its_log(tmp_path, monkeypatch, line, cause):

@@ -1,5 +1,6 @@
 import collections
 import json
+import resource
 
 import pytest
 from helpers import TINY, prelowd, snapshot
@@ -109,11 +110,40 @@ def test_a_mistake_is_named_with_its_line_and_the_way_out(tmp_path, old, new, li
         load(tmp_path, CLEAN.replace(old, new))
 
 
-def test_huge_files_and_alias_bombs_are_refused(tmp_path):
-    bomb = "a0: &a0 x\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(12))
-    for text in (bomb, CLEAN + "#" * 1_000_000):
-        with pytest.raises(InputError, match="over 1 MB"):
-            load(tmp_path, text)
+PAST_THE_LIMITS = {
+    "aliases": ("a0: &a0 x\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(12)), "over 1 MB"),
+    "merges": (
+        "a0: &a0 {x: 1}\n" + "".join(f"a{i + 1}: &a{i + 1} {{<<: [{f'*a{i}, ' * 9}]}}\n" for i in range(12)),
+        "over 1 MB",
+    ),
+    "size": (CLEAN + "#" * 1_000_000, "over 1 MB"),
+    "depth": ("a: " + "[" * 900_000, "32 levels"),
+    "keys": ("extends: quick\n" + "".join(f"k{i}: 1\n" for i in range(40_000)), "unknown key"),
+    "tabs": ("a: b" + "\t" * 900_000 + "c", "tab"),
+    "spaces": ("a:" + " " * 900_000 + "b", "unknown key"),
+    "tasks": (
+        CLEAN + "sweep: {" + "".join(f"model.{k}: {list(range(1, 999))}, " for k in ("width", "layers")) + "}",
+        "limit",
+    ),
+}
+
+
+def cap_memory_and_time():
+    resource.setrlimit(resource.RLIMIT_AS, (400 * 2**20,) * 2)
+    resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
+
+
+@pytest.mark.parametrize("kind", PAST_THE_LIMITS)
+def test_a_file_past_the_limits_is_refused_under_a_login_nodes_caps(tmp_path, kind):
+    text, words = PAST_THE_LIMITS[kind]
+    (tmp_path / "a.yaml").write_text(text)
+    assert words in prelowd("plan", "a.yaml", expect=2, preexec_fn=cap_memory_and_time).stderr
+
+
+def test_an_endless_file_is_refused():
+    assert (
+        "over 1 MB" in prelowd("plan", "quick", "--site", "/dev/zero", expect=2, preexec_fn=cap_memory_and_time).stderr
+    )
 
 
 @pytest.mark.parametrize(
@@ -184,6 +214,22 @@ def test_where_and_how_fast_are_not_part_of_a_tasks_identity(change):
 )
 def test_every_setting_that_changes_numbers_changes_every_runs_identity(change):
     assert ids(change, stage="finetune").isdisjoint(ids())
+
+
+SETTINGS = st.fixed_dictionaries(
+    {
+        "training.learning_rate": st.sampled_from([0.001, 0.001000000001, 1.0]),
+        "training.iterations": st.sampled_from([1, 10]),
+        "training.batch_size": st.sampled_from([1, 10]),
+    }
+)
+
+
+@given(one=SETTINGS, other=SETTINGS, spell=st.sampled_from(["{!r}", "'{}'", "{:.12e}"]))
+def test_runs_share_an_id_exactly_when_their_settings_are_equal_however_they_are_typed(one, other, spell):
+    first = ids(*(f"{key}={value}" for key, value in one.items()), stage="finetune")
+    second = ids(*(f"{key}={spell.format(value)}" for key, value in reversed(other.items())), stage="finetune")
+    assert first & second == (first if one == other else set())
 
 
 def test_another_pretraining_leaves_c0_and_the_data_as_they_are():

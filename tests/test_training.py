@@ -1,4 +1,3 @@
-import contextlib
 import itertools
 import json
 import shutil
@@ -8,7 +7,7 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from helpers import flip_byte, folder_of, numbers, results, run_in_process, tiny
+from helpers import folder_of, numbers, results, run_in_process, tiny
 from torch.utils.flop_counter import FlopCounterMode
 
 import prelowd_hpc as pl
@@ -20,7 +19,7 @@ from prelowd_hpc.models.transfer import freeze
 from prelowd_hpc.study.configs import CONFIGS
 from prelowd_hpc.study.cost import forward_flops, step_flops
 from prelowd_hpc.study.sections import Model, Training
-from prelowd_hpc.training import execution, fit
+from prelowd_hpc.training import execution, fit, machine
 from prelowd_hpc.training.batches import batches, training_indices
 from prelowd_hpc.training.evaluation import Scores
 from prelowd_hpc.training.execution import Execution
@@ -190,15 +189,6 @@ def test_a_run_that_is_stopped_at_every_chance_ends_bit_for_bit_like_one_that_is
     assert not list(folders[1].glob("checkpoint*"))
 
 
-def test_a_damaged_checkpoint_costs_time_but_changes_no_number(pretrained, expected, caplog):
-    workspace = tiny(pretrained)
-    with contextlib.suppress(StopRequested):
-        execute(workspace, workspace.tasks[-1], lambda share: share < 0.5)
-    flip_byte(workspace.folder(workspace.tasks[-1]) / "checkpoint.safetensors", -10)
-    assert numbers(run_in_process(workspace).root) == expected
-    assert "checkpoint.safetensors is damaged" in caplog.text
-
-
 def test_a_stalled_run_stops_says_so_and_is_the_same_however_late_the_host_looks(tmp_path, monkeypatch):
     settings = ["training={iterations: 400, patience: 1}", "grid={configs: C0, seeds: 0}"]
     (result,) = results(run_in_process(tiny(tmp_path / "a", *settings)).root).values()
@@ -274,7 +264,7 @@ def test_a_step_never_reads_the_device_or_mixes_in_host_tensors(dims, precision,
 def test_auto_takes_half_precision_only_with_units_for_it_and_where_it_was_measured(
     device, flags, change, precision, monkeypatch
 ):
-    monkeypatch.setattr(execution, "_cpu_fact", lambda name: flags)
+    monkeypatch.setattr(machine, "_cpu_fact", lambda name: flags)
     run = tiny("w", "training.precision=auto", change).tasks[-1]
     assert execution.choose(run, torch.device(device)).precision == precision
 

@@ -13,13 +13,13 @@ from prelowd_hpc.launch.slurm.doctor import Finding
 from prelowd_hpc.study.cost import work
 from prelowd_hpc.study.expansion import expand
 from prelowd_hpc.study.tasks import Run
-from prelowd_hpc.workspace.files import write_record
+from prelowd_hpc.workspace.records import write_record
 
 
 def check_torch(wants_gpu: bool = False) -> Finding:
     import torch
 
-    from prelowd_hpc.training.execution import default_device, device_name
+    from prelowd_hpc.training.machine import default_device, device_name
 
     device = default_device()
     found = f"torch {torch.__version__} on {device_name(device)}"
@@ -34,7 +34,7 @@ def check_torch(wants_gpu: bool = False) -> Finding:
 def check_compiler() -> Finding:
     import torch
 
-    from prelowd_hpc.training.execution import default_device
+    from prelowd_hpc.training.machine import default_device
 
     x = torch.linspace(-1, 1, 64, device=default_device())
     try:

@@ -18,7 +18,8 @@ from prelowd_hpc.study.cost import step_flops
 from prelowd_hpc.study.expansion import expand
 from prelowd_hpc.study.schema import Study
 from prelowd_hpc.study.tasks import Run
-from prelowd_hpc.training.execution import DTYPES, choose, default_device, device_name, has_units_for
+from prelowd_hpc.training.execution import DTYPES, choose
+from prelowd_hpc.training.machine import default_device, device_name, has_units_for
 from prelowd_hpc.version import __version__, numerical_code
 
 

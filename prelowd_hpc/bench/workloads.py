@@ -12,8 +12,9 @@ from prelowd_hpc.models.reference import reference_forward
 from prelowd_hpc.models.transfer import freeze
 from prelowd_hpc.study.tasks import Run
 from prelowd_hpc.training.evaluation import error_sums, predictor
-from prelowd_hpc.training.execution import DTYPES, choose, default_device, prepare_process
+from prelowd_hpc.training.execution import DTYPES, choose
 from prelowd_hpc.training.gradients import relative_error
+from prelowd_hpc.training.machine import default_device, prepare_process
 from prelowd_hpc.training.trainer import Trainer
 
 

@@ -27,16 +27,16 @@ def collate(workspace: Workspace, style: str) -> None:
 
 
 def print_tables(workspace: Workspace, style: str = "text") -> None:
-    from prelowd_hpc.report import tables
+    from prelowd_hpc.report import markup, tables
     from prelowd_hpc.report.collate import write_tables
     from prelowd_hpc.report.frames import Results
 
     results, width = Results(workspace), shutil.get_terminal_size((100, 24)).columns
     parts = list(tables.tables(results))
     if style == "text":
-        click.echo(f"{tables.plain(parts, width)}\n\n{textwrap.fill(tables.LEGEND, width)}")
+        click.echo(f"{markup.plain(parts, width)}\n\n{textwrap.fill(tables.LEGEND, width)}")
     else:
-        click.echo({"markdown": tables.markdown, "latex": tables.latex}[style](workspace.study.name, parts), nl=False)
+        click.echo({"markdown": markup.markdown, "latex": markup.latex}[style](workspace.study.name, parts), nl=False)
     for warning in results.warnings():
         text.log.warning("%s", warning)
     write_tables(results, parts)

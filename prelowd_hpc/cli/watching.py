@@ -47,7 +47,7 @@ def logs(workspace: Workspace, task: str | None, failed: bool) -> None:
 
     TASK is a task's id, or any part of it that no other has.
     """
-    from prelowd_hpc.cli import status_view
+    from prelowd_hpc.cli import logs_view
     from prelowd_hpc.launch.status import Survey
 
     survey = Survey(workspace)
@@ -56,9 +56,9 @@ def logs(workspace: Workspace, task: str | None, failed: bool) -> None:
     if not matches:
         raise InputError(f"No task's id contains {task!r}. `prelowd status --json` lists them.")
     if failed or not task:
-        status_view.print_failures(survey, matches)
+        logs_view.print_failures(survey, matches)
     elif len(matches) > 1:
         listed = "\n  ".join(status.task.id for status in matches[:10])
         raise InputError(f"{len(matches)} tasks match {task!r}. Give more of the id:\n  {listed}")
     else:
-        status_view.print_logs(survey, matches[0], size=2**24)
+        logs_view.print_logs(survey, matches[0], size=2**24)

@@ -8,8 +8,9 @@ import numpy as np
 
 from prelowd_hpc.data import shards
 from prelowd_hpc.errors import DamagedError
-from prelowd_hpc.workspace.files import read_record, set_aside, write_record
+from prelowd_hpc.workspace.files import set_aside
 from prelowd_hpc.workspace.layout import MANIFEST
+from prelowd_hpc.workspace.records import read_record, write_record
 
 
 def write_manifest(folder: Path, shape: Sequence[int], entries: list[dict[str, Any]], **about: Any) -> None:

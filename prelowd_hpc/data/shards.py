@@ -32,11 +32,18 @@ def file_name(number: int) -> str:
     return f"shard-{number:05}.h5"
 
 
+@contextlib.contextmanager
+def new_hdf5(path: Path) -> Iterator[h5py.File]:
+    """Python does the writing: HDF5's own driver takes locks, which many network file systems lack, and can crash when
+    the disk is full.
+    """
+    with atomic(path) as temporary, temporary.open("w+b") as raw, h5py.File(raw, "w", libver=("v110", "v110")) as file:
+        yield file
+
+
 def write(path: Path, indices: range, shape: Sequence[int], trajectories: Iterable[Blocks]) -> None:
     """Stream trajectories of `shape`, (snapshots, channels, *grid), into a new shard."""
-    # Python does the writing: HDF5's own driver takes locks, which many network file systems lack, and can crash when
-    # the disk is full.
-    with atomic(path) as temporary, temporary.open("w+b") as raw, h5py.File(raw, "w", libver=("v110", "v110")) as file:
+    with new_hdf5(path) as file:
         file.attrs.update(format_version=FORMAT_VERSION, first=indices.start)
         u = file.create_dataset("u", (len(indices), *shape), dtype="<f4", track_times=False)
         sums = []

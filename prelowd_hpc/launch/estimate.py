@@ -11,7 +11,8 @@ from prelowd_hpc.study.cost import work
 from prelowd_hpc.study.schema import Study
 from prelowd_hpc.study.site import Site
 from prelowd_hpc.study.tasks import Adoption, Run, Task, short_hash
-from prelowd_hpc.workspace.files import cache_folder, read_record
+from prelowd_hpc.workspace.files import cache_folder
+from prelowd_hpc.workspace.records import read_record
 
 
 def probe_path(site: Site, study: Study) -> Path:

@@ -1,18 +1,12 @@
 """What runs now, and with which resources."""
 
-import shutil
 from collections import Counter
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from prelowd_hpc.errors import InputError
 from prelowd_hpc.launch.status import Status, Survey
-from prelowd_hpc.study.cost import disk_bytes
 from prelowd_hpc.study.site import Limits, Site, parse_minutes
 from prelowd_hpc.study.tasks import Task
 from prelowd_hpc.workspace.causes import Cause
-from prelowd_hpc.workspace.layout import MODEL
-from prelowd_hpc.workspace.state import Stored
 
 
 @dataclass(frozen=True)
@@ -94,32 +88,3 @@ def resources(status: Status, site: Site) -> tuple[int, float]:
         if ending and had and ending.cause is Cause.OUT_OF_MEMORY:
             memory = max(memory, min(2 * had.memory_gb, site.limits.memory_gb))
     return minutes, memory
-
-
-def check_no_retraining(chosen: list[Status]) -> None:
-    """A new rollout length must not silently cost a finished run a second training."""
-    lost = [s for s in chosen if s.task.stage == "finetune" and s.stored.record and MODEL not in s.stored.names]
-    if lost:
-        scored = " or ".join(lost[0].stored.record["errors"]) if lost[0].stored.record else ""
-        raise InputError(
-            f"{len(lost)} finished runs kept no weights, so they cannot be scored for another rollout.\n"
-            f"Set evaluation.rollout to {scored}, or pass --replace to train them again."
-        )
-
-
-def check_disk(unfinished: list[Stored]) -> None:
-    """Refuse data that cannot fit."""
-    needs: dict[int, tuple[Path, int]] = {}
-    for stored in unfinished:
-        if stored.task.stage == "generate":
-            folder = stored.folder
-            there = sum(path.stat().st_size for path in folder.glob("shard-*.h5"))
-            place = next(path for path in (folder, *folder.parents) if path.exists())
-            device = place.stat().st_dev
-            needs[device] = place, needs.get(device, (place, 0))[1] + disk_bytes(stored.task) - there
-    for place, size in needs.values():
-        if size > (free := shutil.disk_usage(place).free):
-            raise InputError(
-                f"The data needs {size / 1e9:,.1f} GB, but {place} has {free / 1e9:,.1f} GB free.\n"
-                "Lower data.samples or the resolution, or point `store` or --out at a larger disk."
-            )

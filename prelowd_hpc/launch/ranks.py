@@ -10,8 +10,8 @@ from prelowd_hpc.data.generate import generate
 from prelowd_hpc.data.world import NO_MPI, World
 from prelowd_hpc.errors import InputError, StopRequested
 from prelowd_hpc.launch.failures import ending_of
-from prelowd_hpc.launch.policy import check_disk
 from prelowd_hpc.launch.pool import take
+from prelowd_hpc.launch.refusals import check_disk
 from prelowd_hpc.launch.signals import noting_signals
 from prelowd_hpc.study.tasks import Data
 from prelowd_hpc.workspace.causes import Cause, Ending

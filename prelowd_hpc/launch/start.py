@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 from prelowd_hpc.errors import SchedulerError
 from prelowd_hpc.launch.local import Share, run_here
-from prelowd_hpc.launch.policy import Choice, Retries, check_disk, check_no_retraining, choose
+from prelowd_hpc.launch.policy import Choice, Retries, choose
 from prelowd_hpc.launch.pool import Listener
+from prelowd_hpc.launch.refusals import check_disk, check_no_retraining
 from prelowd_hpc.launch.status import Survey
 from prelowd_hpc.study.cases import omissions
 from prelowd_hpc.study.site import Site

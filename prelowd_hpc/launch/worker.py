@@ -68,7 +68,7 @@ class _Process:
 
             adopt(task, workspace.folder(task))
         else:
-            from prelowd_hpc.training.execution import prepare_process
+            from prelowd_hpc.training.machine import prepare_process
             from prelowd_hpc.training.run import execute
 
             prepare_process(self.threads)

@@ -5,7 +5,6 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from prelowd_hpc.errors import InputError
 from prelowd_hpc.models import folded
 from prelowd_hpc.models.fourier import make_bases, mode_weights
 from prelowd_hpc.models.operator import Form, Operator, Program
@@ -43,8 +42,6 @@ class FFNO(Operator):
     ) -> None:
         sizes = {"dims": dims, "width": width, "modes": modes, "layers": layers, "channels": channels}
         super().__init__(sizes, share_axes=share_axes, readout=readout, scale=scale)
-        if readout not in ("residual", "branch"):
-            raise InputError(f"readout must be 'residual' or 'branch', not {readout!r}.")
         self.lift = nn.Linear(channels, width)
         self.layers = nn.ModuleList(_Layer(width, modes, 1 if share_axes else dims) for _ in range(layers))
         self.readout = nn.Linear(width, channels)

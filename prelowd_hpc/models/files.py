@@ -13,7 +13,8 @@ from torch import Tensor
 from prelowd_hpc.errors import DamagedError, InputError
 from prelowd_hpc.models.kinds import KINDS, from_weights
 from prelowd_hpc.models.operator import Operator
-from prelowd_hpc.workspace.files import atomic, seal, unseal
+from prelowd_hpc.workspace.files import atomic
+from prelowd_hpc.workspace.records import seal, unseal
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], about: dict[str, Any]) -> None:

@@ -9,14 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from prelowd_hpc.errors import InputError
+from prelowd_hpc.study.sections import READOUTS, SCALES
 
 Weights = Mapping[str, Tensor]
 # A pure function of folded weights, a batch, and the type of the inner products. This is what gets compiled.
 Program = Callable[[Weights, Tensor, torch.dtype], Tensor]
 # Three ways to compute one function: in plain operations; for products in half precision; and tuned to a CPU's cache.
 Form = Literal["plain", "half", "blocks"]
-
-_SCALES = ("none", "rms", "channels")
 
 
 class Operator(nn.Module):
@@ -33,8 +32,9 @@ class Operator(nn.Module):
             if not isinstance(size, int) or size < 1:
                 raise InputError(f"{name} must be a whole number of at least 1, not {size!r}.")
         self.arguments: dict[str, Any] = sizes | options
-        if options.get("scale", "none") not in _SCALES:
-            raise InputError(f"scale must be one of {', '.join(_SCALES)}, not {options['scale']!r}.")
+        for name, valid in (("readout", READOUTS), ("scale", SCALES)):
+            if name in options and options[name] not in valid:
+                raise InputError(f"{name} must be one of {', '.join(valid)}, not {options[name]!r}.")
         if options.get("scale") == "channels":
             self.register_buffer("channel_mean", torch.zeros(sizes["channels"]))
             self.register_buffer("channel_std", torch.ones(sizes["channels"]))

@@ -3,8 +3,10 @@
 import re
 
 from prelowd_hpc.report.frames import Results
-from prelowd_hpc.report.tables import Table, latex, markdown
-from prelowd_hpc.workspace.files import FORMAT_VERSION, write_text
+from prelowd_hpc.report.markup import latex, markdown
+from prelowd_hpc.report.tables import Table
+from prelowd_hpc.workspace.files import write_text
+from prelowd_hpc.workspace.records import FORMAT_VERSION
 
 
 def write_tables(results: Results, parts: list[Table]) -> None:

@@ -18,10 +18,26 @@ from prelowd_hpc.report.fields import draw_comparison
 from prelowd_hpc.report.frames import Results
 from prelowd_hpc.study.configs import GROUPS
 from prelowd_hpc.study.tasks import Run
-from prelowd_hpc.workspace.files import FORMAT_VERSION
 from prelowd_hpc.workspace.layout import EXAMPLE, HISTORY
+from prelowd_hpc.workspace.records import FORMAT_VERSION
+
+FILE_TYPES = ("png", "pdf")
 
 _CASES_PER_FIGURE = 6
+_CAPTIONS = {  # by section, with which a figure's name starts
+    "errors": "Means over seeds; the spread is from the lowest to the highest seed. Errors above 100% are left out.",
+    "rollout": "Error at each step of a rollout, the mean over seeds.",
+    "loss": "Training loss of the first seed, the mean of 20 steps.",
+    "examples": "The first validation trajectory, as the best configuration's first seed predicts it.",
+    "weights": "|after - before| / |before| of each group of weights, in percent. Blank groups were frozen.",
+    "cost": "Next-step error against what was trained, and against the time that training took.",
+}
+
+
+def earlier_figures(folder: Path) -> list[Path]:
+    return [
+        path for kind in FILE_TYPES for path in folder.glob(f"*.{kind}") if path.stem.partition("-")[0] in _CAPTIONS
+    ]
 
 
 @dataclass(frozen=True)
@@ -44,33 +60,24 @@ class Figures:
         for outcome in self.outcomes:
             pde = outcome.cells["pde"].iloc[0]
             by_equation.setdefault("own-data" if pd.isna(pde) else pde, []).append(outcome)
-        caption = "Means over seeds; the spread is from the lowest to the highest seed. Errors above 100% are left out."
         for pde, group in by_equation.items():
-            yield from self._in_parts("errors", f"errors-{pde}", caption, group, self._errors)
-        for name, caption, draw in (
-            ("rollout", "Error at each step of a rollout, the mean over seeds.", self._rollouts),
-            ("loss", "Training loss of the first seed, the mean of 20 steps.", self._losses),
-            (
-                "examples",
-                "The first validation trajectory, as the best configuration's first seed predicts it.",
-                self._examples,
-            ),
-            (
-                "weights",
-                "|after - before| / |before| of each group of weights, in percent. Blank groups were frozen.",
-                self._weights,
-            ),
-            ("cost", "Next-step error against what was trained, and against the time that training took.", self._costs),
+            yield from self._in_parts("errors", f"errors-{pde}", group, self._errors)
+        for name, draw in (
+            ("rollout", self._rollouts),
+            ("loss", self._losses),
+            ("examples", self._examples),
+            ("weights", self._weights),
+            ("cost", self._costs),
         ):
-            yield from self._in_parts(name, name, caption, self.outcomes, draw)
+            yield from self._in_parts(name, name, self.outcomes, draw)
 
     def _in_parts(
-        self, section: str, name: str, caption: str, group: list[Outcome], draw: Callable[[list[Outcome]], Figure]
+        self, section: str, name: str, group: list[Outcome], draw: Callable[[list[Outcome]], Figure]
     ) -> Iterator[Drawn]:
         for number, start in enumerate(range(0, len(group), _CASES_PER_FIGURE), start=1):
             figure = draw(group[start : start + _CASES_PER_FIGURE])
             if any(axes.has_data() for axes in figure.axes):
-                yield Drawn(section, name if number == 1 else f"{name}-{number}", caption, figure)
+                yield Drawn(section, name if number == 1 else f"{name}-{number}", _CAPTIONS[section], figure)
 
     def _errors(self, group: list[Outcome]) -> Figure:
         places = [(outcome, rollout) for outcome in group for rollout in self.results.rollouts]

@@ -13,9 +13,10 @@ import pandas as pd
 from prelowd_hpc.launch.status import Survey
 from prelowd_hpc.report import answers, drawing, paper
 from prelowd_hpc.report.claims import LEAST_EPOCHS
-from prelowd_hpc.report.figures import Figures
+from prelowd_hpc.report.figures import FILE_TYPES, Figures, earlier_figures
 from prelowd_hpc.report.frames import Results
-from prelowd_hpc.report.tables import LEGEND, Table, markdown_table, tables
+from prelowd_hpc.report.markup import markdown_table
+from prelowd_hpc.report.tables import LEGEND, Table, tables
 from prelowd_hpc.study.cases import omissions
 from prelowd_hpc.study.loading import dump
 from prelowd_hpc.study.tasks import STAGES
@@ -31,18 +32,8 @@ def write_report(results: Results, compare: bool) -> tuple[Path, list[paper.Comp
     outcomes, survey = answers.outcomes(results), Survey(results.workspace)
     comparisons = list(paper.compare(results)) if compare else []
     differences = paper.differences(study) if compare else None
-    for stale in ("*.png", "*.pdf", "comparison.*"):
-        for path in folder.glob(stale):
-            if path.stem.partition("-")[0] in (
-                "errors",
-                "rollout",
-                "loss",
-                "examples",
-                "weights",
-                "cost",
-                "comparison",
-            ):
-                path.unlink()
+    for path in (*earlier_figures(folder), *folder.glob("comparison.*")):
+        path.unlink()
     if differences:
         _write_comparison(folder, comparisons, differences)
     environment = jinja2.Environment(
@@ -71,7 +62,7 @@ def _save_figures(figures: Figures, folder: Path) -> dict[str, list[dict[str, st
     sections: dict[str, list[dict[str, str]]] = {}
     with drawing.house_style():
         for drawn in figures:
-            for kind in ("png", "pdf"):
+            for kind in FILE_TYPES:
                 with atomic(folder / f"{drawn.name}.{kind}") as temporary:
                     drawn.figure.savefig(temporary, format=kind)
             png = base64.b64encode((folder / f"{drawn.name}.png").read_bytes()).decode()

@@ -40,14 +40,15 @@ def pass_flops(run: Run) -> tuple[float, float]:
     return lines + forward_flops(small, grid), lines * (3 if run.split.tune_source else 1) + step_flops(small, grid)
 
 
-def mean_batch(run: Run) -> float:
+def _epoch(run: Run) -> tuple[int, int]:
+    """Its pairs and its batches."""
     pairs = run.samples * (run.data.snapshots - 1)
-    return pairs / max(1, math.ceil(pairs / run.training.batch_size))
+    return pairs, max(1, math.ceil(pairs / run.training.batch_size))
 
 
 def epochs(run: Run, steps: int) -> float | None:
     """How often a run of this many steps has seen its data."""
-    return steps / math.ceil(run.samples * (run.data.snapshots - 1) / run.training.batch_size) if steps else None
+    return steps / _epoch(run)[1] if steps else None
 
 
 def evaluation_passes(snapshots: int, rollout: int) -> int:
@@ -61,7 +62,8 @@ def work(task: Task) -> float:
         return 0 if isinstance(task, Adoption) else disk_bytes(task)
     passes = task.validation * evaluation_passes(task.data.snapshots, task.rollout)
     forward, step = pass_flops(task)
-    return task.training.iterations * mean_batch(task) * step + passes * forward
+    pairs, batches = _epoch(task)
+    return task.training.iterations * (pairs / batches) * step + passes * forward
 
 
 def disk_bytes(task: Task) -> int:

@@ -103,17 +103,16 @@ def _override(text: str) -> Document:
 
 def _merge(base: Document, top: Document) -> Document:
     """Sections merge key by key; lists and single values are replaced."""
-    places = dict(base.places)
+    replaced: dict[Key, str] = {}
 
     def merged(old: Any, new: Any, key: Key) -> Any:
         if isinstance(old, dict) and new is None:
             return old
         if isinstance(old, dict) and isinstance(new, dict):
             return old | {name: merged(old.get(name), value, (*key, name)) for name, value in new.items()}
-        for replaced in [known for known in places if known[: len(key)] == key]:
-            del places[replaced]
-        places[key] = top.place(key) if () in top.places else next(iter(top.places.values()))
+        replaced[key] = top.place(key) if () in top.places else next(iter(top.places.values()))
         return new
 
     values = merged(base.values, top.values, ())
-    return Document(values, {key: place for key, place in places.items() if key not in top.places} | top.places)
+    kept = {k: place for k, place in base.places.items() if not any(k[:n] in replaced for n in range(len(k) + 1))}
+    return Document(values, {k: place for k, place in (kept | replaced).items() if k not in top.places} | top.places)

@@ -7,6 +7,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter
 from prelowd_hpc.study.configs import BUILT_IN, CONFIGS
 from prelowd_hpc.study.settings import Count, Positive, Real, SetOf, Settings, Whole, one_of
 
+READOUTS = ("residual", "branch")
+SCALES = ("none", "rms", "channels")
+
 
 def _auto_or_switch(value: Any) -> Any:
     if str(value).lower() == "auto":
@@ -50,8 +53,8 @@ class Model(Settings):
     modes: Count = 16
     layers: Count = 4
     share_axes: bool = True
-    readout: Annotated[str, one_of("residual", "branch")] = "residual"
-    scale: Annotated[str, one_of("none", "rms", "channels")] = "none"
+    readout: Annotated[str, one_of(*READOUTS)] = "residual"
+    scale: Annotated[str, one_of(*SCALES)] = "none"
 
 
 class Training(Settings):

@@ -49,7 +49,7 @@ class Settings(BaseModel):
     def _known_keys(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return {cls.short_form: values} if cls.short_form and not isinstance(values, cls) else values
-        for key in values.keys() - cls.model_fields.keys():
+        for key in (key for key in values if key not in cls.model_fields):
             hint = _DECIMAL_COMMA if key.isdigit() else nearest(key, cls.model_fields)
             raise Conflict(f"unknown key {key!r}.\n{hint}", (key,))
         return {key: value for key, value in values.items() if value is not None}

@@ -27,8 +27,10 @@ class Document:
 
     def place(self, *keys: Key) -> str:
         """Where the last-set of these keys was typed; failing that, the section that holds the first."""
-        typed = [place for key, place in self.places.items() if key in keys]
-        return typed[-1] if typed else self.place(keys[0][:-1])
+        typed = [key for key in keys if key in self.places]
+        if len(typed) > 1:
+            typed.sort(key=list(self.places).index)
+        return self.places[typed[-1]] if typed else self.place(keys[0][:-1])
 
 
 def read_file(path: Path) -> Document:
@@ -49,8 +51,9 @@ def read_file(path: Path) -> Document:
 
 def parse(text: str, source: str, *, numbered: bool = True) -> Document:
     reader = _Reader(source, numbered)
-    text = re.sub(r"[ \t\xa0]+(?=\r?$)", "", text, flags=re.MULTILINE)
-    text = re.sub(r"(?m)^( *[^\s#].*)$", lambda line: re.sub(r"(?<=:)[\t\xa0]+|\t+(?=#)", " ", line[1]), text)
+    # The look-behinds start a match only where a run of blanks does, which keeps the time linear.
+    text = re.sub(r"(?m)(?<![ \t\xa0])[ \t\xa0]+(?=\r?$)", "", text)
+    text = re.sub(r"(?m)^( *[^\s#].*)$", lambda line: re.sub(r"(?<=:)[\t\xa0]+|(?<!\t)\t+(?=#)", " ", line[1]), text)
     try:
         _check_nesting(text, reader)
         root = yaml.compose(text, Loader=yaml.SafeLoader)

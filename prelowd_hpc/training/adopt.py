@@ -8,8 +8,8 @@ from prelowd_hpc.errors import InputError
 from prelowd_hpc.models.authors import load_state_dict
 from prelowd_hpc.models.files import load_model, save_with_history
 from prelowd_hpc.study.tasks import Adoption
-from prelowd_hpc.workspace.files import write_record
 from prelowd_hpc.workspace.layout import MODEL, RESULT
+from prelowd_hpc.workspace.records import write_record
 
 
 def adopt(task: Adoption, folder: Path) -> None:

@@ -1,10 +1,6 @@
-"""How a run executes: device, precision, compilation, and the size of the pieces that a batch is cut into."""
+"""How a run executes: precision, compilation, and the size of the pieces that a batch is cut into."""
 
-import contextlib
-import ctypes
 import math
-import platform
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +10,7 @@ from prelowd_hpc.models import products
 from prelowd_hpc.models.operator import Form
 from prelowd_hpc.study.cost import work
 from prelowd_hpc.study.tasks import Generation, Run
+from prelowd_hpc.training.machine import device_name, has_units_for
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -27,10 +24,6 @@ class Execution:
     precision: str
     compile: bool
     may_fall_back: bool  # from compiled to eager
-
-
-def default_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def choose(run: Run, device: torch.device) -> Execution:
@@ -63,50 +56,7 @@ def _is_known_to_bear_half(run: Run) -> bool:
     return papers_data and run.training.schedule == "plateau" and run.split is None and run.model.kind == "ffno"
 
 
-def has_units_for(precision: str, device: torch.device) -> bool:
-    """Whether the hardware multiplies this half-precision type itself."""
-    if device.type == "cuda":
-        return precision == "fp16" or torch.cuda.is_bf16_supported(including_emulation=False)
-    return not {f"avx512_{precision}", f"amx_{precision}"}.isdisjoint(_cpu_fact("flags").split())
-
-
-def device_name(device: torch.device) -> str:
-    return (
-        torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu_fact("model name") or platform.machine()
-    )
-
-
-def _cpu_fact(name: str) -> str:
-    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
-        return next((line.partition(":")[2].strip() for line in lines if line.startswith(name)), "")
-    return ""
-
-
 def piece_size(footprint: int, device: torch.device) -> int:
     """Samples to take at once: on a CPU as many as keep a layer in cache, on a GPU as many as keep it busy."""
     values = 2**26 if device.type == "cuda" else 2**19 * max(4, torch.get_num_threads())
     return 2 ** max(0, int(math.log2(values / footprint)))
-
-
-@contextlib.contextmanager
-def exact_float32() -> Iterator[None]:
-    """Whatever the process had set before, float32 is the default type and its products are not rounded to TF32."""
-    precision, dtype = torch.get_float32_matmul_precision(), torch.get_default_dtype()
-    torch.set_float32_matmul_precision("highest")
-    torch.set_default_dtype(torch.float32)
-    try:
-        with torch.enable_grad():
-            yield
-    finally:
-        torch.set_float32_matmul_precision(precision)
-        torch.set_default_dtype(dtype)
-
-
-def prepare_process(threads: int) -> None:
-    """Set up a process that does nothing but train."""
-    torch.set_num_threads(threads)
-    # glibc hands freed blocks back to the system, and every step would fault their pages in again.
-    with contextlib.suppress(AttributeError, OSError):
-        libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
-        libc.mallopt(mmap_threshold, 32 * 2**20)
-        libc.mallopt(trim_threshold, 2**30)

@@ -17,13 +17,15 @@ from prelowd_hpc.models.split import Split
 from prelowd_hpc.models.transfer import relative_changes
 from prelowd_hpc.study.tasks import Run
 from prelowd_hpc.training.batches import training_indices
-from prelowd_hpc.training.execution import choose, device_name
+from prelowd_hpc.training.execution import choose
+from prelowd_hpc.training.machine import device_name
 from prelowd_hpc.training.pace import Pace
 from prelowd_hpc.training.start import initial_model
 from prelowd_hpc.training.trainer import Trainer
 from prelowd_hpc.version import numerical_code
-from prelowd_hpc.workspace.files import FORMAT_VERSION, atomic
+from prelowd_hpc.workspace.files import atomic
 from prelowd_hpc.workspace.layout import CHECKPOINT, HISTORY, MODEL, Workspace
+from prelowd_hpc.workspace.records import FORMAT_VERSION
 
 log = logging.getLogger(__name__)
 

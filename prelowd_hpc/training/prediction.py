@@ -5,17 +5,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import h5py
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from prelowd_hpc.data.outside.reader import Reader
+from prelowd_hpc.data.shards import new_hdf5
 from prelowd_hpc.errors import InputError
 from prelowd_hpc.models.operator import Operator
 from prelowd_hpc.training.evaluation import predictor
-from prelowd_hpc.training.execution import default_device, exact_float32
 from prelowd_hpc.training.gradients import relative_error
+from prelowd_hpc.training.machine import default_device, exact_float32
 from prelowd_hpc.workspace.files import atomic
 
 Values = NDArray[np.float32]
@@ -60,11 +60,10 @@ def predict(model: Operator, reader: Reader, start: int, steps: int, out: Path) 
 
 @contextlib.contextmanager
 def _writer(path: Path, shape: tuple[int, ...]) -> Iterator[Callable[[int, Values], object]]:
-    with atomic(path) as temporary:
-        if path.suffix.lower() == ".npy":
-            with temporary.open("wb") as file:
-                np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
-                yield lambda row, values: file.write(values.astype("<f4").tobytes())
-        else:
-            with temporary.open("w+b") as raw, h5py.File(raw, "w") as hdf5:  # as in shards.write
-                yield hdf5.create_dataset("u", shape, dtype="<f4").__setitem__
+    if path.suffix.lower() == ".npy":
+        with atomic(path) as temporary, temporary.open("wb") as file:
+            np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
+            yield lambda row, values: file.write(values.astype("<f4").tobytes())
+    else:
+        with new_hdf5(path) as hdf5:
+            yield hdf5.create_dataset("u", shape, dtype="<f4").__setitem__

@@ -10,14 +10,15 @@ import torch
 from prelowd_hpc.errors import DamagedError
 from prelowd_hpc.models.operator import Operator
 from prelowd_hpc.study.tasks import Run
-from prelowd_hpc.training.execution import default_device, exact_float32
 from prelowd_hpc.training.fit import fit
+from prelowd_hpc.training.machine import default_device, exact_float32
 from prelowd_hpc.training.pace import KeepGoing, Pace
 from prelowd_hpc.training.score import score
 from prelowd_hpc.training.start import trained_model
 from prelowd_hpc.version import __version__, numerical_code
-from prelowd_hpc.workspace.files import TEMPORARY, write_record
+from prelowd_hpc.workspace.files import TEMPORARY
 from prelowd_hpc.workspace.layout import CHECKPOINT, MODEL, RESULT, SCORING, Workspace
+from prelowd_hpc.workspace.records import write_record
 from prelowd_hpc.workspace.state import look
 
 log = logging.getLogger(__name__)

@@ -19,8 +19,9 @@ from prelowd_hpc.study.tasks import Run
 from prelowd_hpc.training.evaluation import Predictor, Scores, predictor
 from prelowd_hpc.training.fit import TRAINING_SHARE
 from prelowd_hpc.training.pace import Pace
-from prelowd_hpc.workspace.files import FORMAT_VERSION, atomic, read_record, write_record
+from prelowd_hpc.workspace.files import atomic
 from prelowd_hpc.workspace.layout import EXAMPLE, SCORING, Workspace
+from prelowd_hpc.workspace.records import FORMAT_VERSION, read_record, write_record
 
 
 def score(

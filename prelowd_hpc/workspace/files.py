@@ -1,17 +1,14 @@
-"""Writes that a reader sees whole or not at all, and JSON records that carry a version and a checksum."""
+"""The file system: writes that a reader sees whole or not at all, and reads that allow for a missing file."""
 
 import contextlib
-import hashlib
-import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from prelowd_hpc.errors import DamagedError, check_format
+from prelowd_hpc.errors import InputError
 
-FORMAT_VERSION = 1
 TEMPORARY = ".*.tmp"
 
 
@@ -44,31 +41,10 @@ def write_text(path: Path, text: str, *, exclusive: bool = False) -> None:
         temporary.write_text(text, encoding="utf-8")
 
 
-def seal(values: dict[str, Any]) -> str:
-    """Strict JSON with `format_version` and a checksum of the values."""
-    values = {"format_version": FORMAT_VERSION} | values
-    return json.dumps(values | {"checksum": _checksum(values)}, indent=1, allow_nan=False) + "\n"
-
-
-def unseal(text: str | bytes, source: Path) -> dict[str, Any]:
-    try:
-        values = json.loads(text)
-        stated = values.pop("checksum", None)
-    except (ValueError, AttributeError, TypeError) as error:
-        raise DamagedError(f"{source} is damaged: it does not hold a whole JSON record.") from error
-    check_format(values.get("format_version"), FORMAT_VERSION, source)
-    if stated != _checksum(values):
-        raise DamagedError(f"{source} is damaged: its content does not match its checksum.")
-    del values["format_version"]
-    return values
-
-
-def write_record(path: Path, values: dict[str, Any], *, exclusive: bool = False) -> None:
-    write_text(path, seal(values), exclusive=exclusive)
-
-
-def read_record(path: Path) -> dict[str, Any]:
-    return unseal(path.read_bytes(), path)
+def check_room(folder: Path, size: int, way_out: str) -> None:
+    """Refuse data of `size` bytes that would not fit in `folder`, which exists."""
+    if size > (free := shutil.disk_usage(folder).free):
+        raise InputError(f"The data needs {size / 1e9:,.1f} GB, but {folder} has {free / 1e9:,.1f} GB free.\n{way_out}")
 
 
 def set_aside(path: Path) -> None:
@@ -97,7 +73,3 @@ def tail(path: Path, size: int = 16384) -> str:
             return file.read().decode(errors="replace")
     except FileNotFoundError:
         return ""
-
-
-def _checksum(values: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,19 +1,23 @@
 """Where everything of a study lies, and what its workspace remembers."""
 
+import logging
 import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from prelowd_hpc.errors import InputError
+from prelowd_hpc.errors import DamagedError, InputError
 from prelowd_hpc.study.expansion import grid_runs, tasks_for
 from prelowd_hpc.study.loading import dump, load_site, read_study
 from prelowd_hpc.study.schema import Study
 from prelowd_hpc.study.selection import with_inputs
 from prelowd_hpc.study.site import Site
 from prelowd_hpc.study.tasks import Run, Task, short_hash
-from prelowd_hpc.workspace.files import read_record, write_record, write_text
+from prelowd_hpc.workspace.files import write_text
+from prelowd_hpc.workspace.records import read_record, write_record
+
+log = logging.getLogger(__name__)
 
 MANIFEST = "manifest.json"
 RESULT = "result.json"
@@ -87,12 +91,13 @@ class Workspace:
             write_text(path, text)
         # One file per request: two commands at once cannot lose each other's.
         ids = sorted(task.id for task in tasks)
-        if not (request := self.root / "requests" / f"{short_hash(ids)}.json").exists():
+        request = self.root / "requests" / f"{short_hash(ids)}.json"
+        if not (request.exists() and _requested(request) == ids):
             write_record(request, {"tasks": ids})
 
     def asked(self, among: list[Task] | None = None) -> list[Task]:
         """The tasks that were asked for, with their inputs; or those of the fine-tunings `among` these."""
-        ids = {name for path in self.root.glob("requests/*.json") for name in read_record(path)["tasks"]}
+        ids = {name for path in self.root.glob("requests/*.json") for name in _requested(path)}
         if among is not None:
             ids &= {task.id for task in among if task.stage == "finetune"}
         return with_inputs(self.tasks, ids)
@@ -102,6 +107,14 @@ class Workspace:
 
     def site(self) -> Site | None:
         return load_site(self.root / "site.yaml") if (self.root / "site.yaml").exists() else None
+
+
+def _requested(path: Path) -> list[str]:
+    try:
+        return read_record(path)["tasks"]
+    except DamagedError as error:
+        log.warning("%s It said what to run: repeat that `run` or `submit`, or use `resume --all`.", error)
+        return []
 
 
 def _differences(old: Study, new: Study) -> Iterator[str]:

@@ -8,8 +8,9 @@ from typing import Any
 from prelowd_hpc.errors import DamagedError
 from prelowd_hpc.study.tasks import Run, Task
 from prelowd_hpc.workspace.claims import Attempt, read_attempts
-from prelowd_hpc.workspace.files import names_in, read_record
+from prelowd_hpc.workspace.files import names_in
 from prelowd_hpc.workspace.layout import MANIFEST, MODEL, RESULT, Workspace
+from prelowd_hpc.workspace.records import read_record
 
 
 @dataclass

@@ -12,8 +12,9 @@ from prelowd_hpc.data.shards import Blocks
 from prelowd_hpc.errors import DamagedError
 from prelowd_hpc.study.datasets import Content, Files
 from prelowd_hpc.study.tasks import short_hash
-from prelowd_hpc.workspace.files import cache_folder, read_record, write_record
+from prelowd_hpc.workspace.files import cache_folder
 from prelowd_hpc.workspace.layout import MANIFEST
+from prelowd_hpc.workspace.records import read_record, write_record
 
 log = logging.getLogger(__name__)
 

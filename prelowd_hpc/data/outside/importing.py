@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import math
 import os
-import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -17,7 +16,7 @@ from prelowd_hpc.data.outside.content import Digest, imported_as_is
 from prelowd_hpc.data.outside.reader import Reader
 from prelowd_hpc.errors import InputError, StopRequested
 from prelowd_hpc.study.tasks import Import
-from prelowd_hpc.workspace.files import atomic
+from prelowd_hpc.workspace.files import atomic, check_room
 from prelowd_hpc.workspace.layout import MANIFEST
 
 
@@ -27,11 +26,7 @@ def import_to(reader: Reader, folder: Path) -> None:
         raise InputError(f"{folder} exists already. Give -o a new folder, or delete this one.")
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
-    if (size := 4 * math.prod(reader.shape)) > (free := shutil.disk_usage(folder.parent).free):
-        raise InputError(
-            f"The data needs {size / 1e9:,.1f} GB, but {folder.parent} has {free / 1e9:,.1f} GB free. "
-            "Use strides, fewer fields, or a larger disk."
-        )
+    check_room(folder.parent, 4 * math.prod(reader.shape), "Use strides, fewer fields, or a larger disk.")
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}.") as temporary:
         draft, digest = Path(temporary, "data"), Digest(reader.shape)
         entries = _write(draft, reader.shape, digest.passing(reader.trajectories()), lambda share: True)

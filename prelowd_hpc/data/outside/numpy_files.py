@@ -18,8 +18,8 @@ from prelowd_hpc.errors import InputError
 _MAPPED_BYTES = 32 * 2**20
 
 
-class Unreadable:
-    """An array that is refused only if it is asked for."""
+class DescribedArray:
+    """An array of which only the header is read. It is refused if its values are asked for."""
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self.shape, self.dtype = shape, dtype
@@ -28,7 +28,7 @@ class Unreadable:
         raise TypeError(f"{self.dtype} is not a numeric type")
 
 
-class MappedArray(Unreadable):
+class MappedArray(DescribedArray):
     """Mapped pages count as the process's memory until they are given back, which NumPy's memmap never does."""
 
     def __init__(self, file: IO[bytes], shape: tuple[int, ...], fortran: bool, dtype: np.dtype[Any]) -> None:
@@ -53,11 +53,11 @@ class MappedArray(Unreadable):
             self._map.madvise(mmap.MADV_DONTNEED)
 
 
-def open_npy(path: Path, files: contextlib.ExitStack) -> Unreadable:
+def open_npy(path: Path, files: contextlib.ExitStack) -> DescribedArray:
     return _array_at(files.enter_context(path.open("rb")), path.stat().st_size, path)
 
 
-def open_npz(path: Path, files: contextlib.ExitStack, verify: bool) -> dict[str, Unreadable]:
+def open_npz(path: Path, files: contextlib.ExitStack, verify: bool) -> dict[str, DescribedArray]:
     """A compressed member is first unpacked to a temporary file, since only that allows reading in any order."""
     arrays = {}
     archive, raw = files.enter_context(zipfile.ZipFile(path)), files.enter_context(path.open("rb"))
@@ -79,12 +79,12 @@ def open_npz(path: Path, files: contextlib.ExitStack, verify: bool) -> dict[str,
     return arrays
 
 
-def _array_at(file: IO[bytes], end: int, path: Path) -> Unreadable:
+def _array_at(file: IO[bytes], end: int, path: Path) -> DescribedArray:
     formats = np.lib.format
     header = formats.read_array_header_1_0 if formats.read_magic(file) == (1, 0) else formats.read_array_header_2_0
     shape, fortran, dtype = header(file)
     if dtype.hasobject or not shape or 0 in shape:
-        return Unreadable(shape, dtype)
+        return DescribedArray(shape, dtype)
     there, needed = end - file.tell(), math.prod(shape) * dtype.itemsize
     if there < needed:
         place = "" if fortran else f", in trajectory {there * shape[0] // needed}"

@@ -19,7 +19,8 @@ from prelowd_hpc.study.schema import Study
 from prelowd_hpc.study.site import Site, parse_minutes
 from prelowd_hpc.study.tasks import STAGES
 from prelowd_hpc.version import PACKAGE
-from prelowd_hpc.workspace.files import read_record, tail, write_record
+from prelowd_hpc.workspace.files import tail
+from prelowd_hpc.workspace.records import read_record, write_record
 
 _PROBE_MINUTES = 15
 

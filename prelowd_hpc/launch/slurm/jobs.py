@@ -12,7 +12,8 @@ from prelowd_hpc.errors import DamagedError
 from prelowd_hpc.study.tasks import short_hash
 from prelowd_hpc.version import PACKAGE, digest_of, source_files
 from prelowd_hpc.workspace.claims import Allocation
-from prelowd_hpc.workspace.files import names_in, read_record, write_record
+from prelowd_hpc.workspace.files import names_in
+from prelowd_hpc.workspace.records import read_record, write_record
 
 log = logging.getLogger(__name__)
 

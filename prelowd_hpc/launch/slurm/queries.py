@@ -33,6 +33,7 @@ def call(*command: str) -> str:
     """Run one of Slurm's commands, free of the variables with which users set its filters and formats."""
     prefixes = ("SQUEUE_", "SACCT_", "SCANCEL_", "SCONTROL_")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
+    environment["SLURM_BITSTR_LEN"] = "0"  # by default a list of array indices is cut at 64 characters
     try:
         done = subprocess.run(
             command, capture_output=True, text=True, errors="replace", env=environment, timeout=90, check=False

@@ -1,0 +1,55 @@
+"""What torch runs on, and the state that it needs of the process."""
+
+import contextlib
+import ctypes
+import platform
+from collections.abc import Iterator
+
+import torch
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def has_units_for(precision: str, device: torch.device) -> bool:
+    """Whether the hardware multiplies this half-precision type itself."""
+    if device.type == "cuda":
+        return precision == "fp16" or torch.cuda.is_bf16_supported(including_emulation=False)
+    return not {f"avx512_{precision}", f"amx_{precision}"}.isdisjoint(_cpu_fact("flags").split())
+
+
+def device_name(device: torch.device) -> str:
+    return (
+        torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu_fact("model name") or platform.machine()
+    )
+
+
+def _cpu_fact(name: str) -> str:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        return next((line.partition(":")[2].strip() for line in lines if line.startswith(name)), "")
+    return ""
+
+
+@contextlib.contextmanager
+def exact_float32() -> Iterator[None]:
+    """Whatever the process had set before, float32 is the default type and its products are not rounded to TF32."""
+    precision, dtype = torch.get_float32_matmul_precision(), torch.get_default_dtype()
+    torch.set_float32_matmul_precision("highest")
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.enable_grad():
+            yield
+    finally:
+        torch.set_float32_matmul_precision(precision)
+        torch.set_default_dtype(dtype)
+
+
+def prepare_process(threads: int) -> None:
+    """Set up a process that does nothing but train."""
+    torch.set_num_threads(threads)
+    # glibc hands freed blocks back to the system, and every step would fault their pages in again.
+    with contextlib.suppress(AttributeError, OSError):
+        libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
+        libc.mallopt(mmap_threshold, 32 * 2**20)
+        libc.mallopt(trim_threshold, 2**30)
