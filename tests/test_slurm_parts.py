@@ -54,7 +54,9 @@ def test_replies_of_squeue_and_sacct():
 
 
 STATES = st.sampled_from(["PENDING", "RUNNING", "COMPLETED", "NODE_FAIL", "A_LATER_STATE"])
-ENTRIES = st.lists(st.builds(Entry, st.just("a-1"), st.integers(1, 2**32).map(str), st.integers(0, 4 * 10**6), STATES))
+ENTRIES = st.lists(
+    st.builds(Entry, st.just("a-1"), st.integers(1, 2**32).map(str), st.integers(0, 4 * 10**6), STATES, st.just(""))
+)
 NOISE = st.sampled_from(["", "\n", "CLUSTER: big\n", "Maintenance on Friday | see the wiki\n"])
 
 
