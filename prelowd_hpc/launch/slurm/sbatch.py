@@ -23,8 +23,8 @@ from prelowd_hpc.study.site import Generate, Stage, Train, parse_minutes
 log = logging.getLogger(__name__)
 
 _BUSY = (
-    r"temporarily un|Socket timed out|Unable to contact slurm controller|Connection (refused|reset)|Zero Bytes"
-    r"|Rate limit exceeded|standby mode"
+    r"temporarily un|Socket timed out|Unable to contact slurm controller|Connection (refused|reset|timed out)"
+    r"|Zero Bytes|Rate limit exceeded|standby mode"
 )
 _FULL = r"(Max|Grp)SubmitJob|MaxJobCount"
 _PAUSES = (2, 8, 30)
@@ -35,7 +35,7 @@ class NoRoom(SchedulerError):
 
 
 def warning_seconds(minutes: int) -> int:
-    """How long before the time limit a job is told to save. Slurm may send the signal half a minute sooner."""
+    """How long before the time limit a job is told to save. Slurm may send the signal up to a minute sooner."""
     return min(120, 20 * minutes)
 
 
