@@ -6,6 +6,6 @@ datasets:
   - {pde: diffusion, coefficients: [0.001, 0.002], sample_sizes: [1024]}
   - {pde: diffusion, coefficients: [0.004], sample_sizes: [8, 1024]}
 
-training: {iterations: 5000, batch_size: 64}
+training: {iterations: 5000, batch_size: 64, patience: 100}
 
 grid: {configs: [C0, C1]}

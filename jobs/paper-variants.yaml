@@ -4,7 +4,7 @@ extends: quick
 keep_weights: false
 
 data: {samples: 320, validation: 64}
-training: {iterations: 5000}
+training: {iterations: 5000, precision: fp32}
 pretraining: {iterations: 5000}
 
 grid:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import prelowd_hpc as pl
 from prelowd_hpc.errors import DamagedError, InputError
-from prelowd_hpc.models import blocked, products
+from prelowd_hpc.models import blocked
 from prelowd_hpc.models.operator import fold, program
 from prelowd_hpc.models.reference import reference_forward
 from prelowd_hpc.models.transfer import freeze
@@ -52,9 +52,8 @@ def assert_gradients_near(model, arrays, tolerance):
 
 @pytest.mark.parametrize("name", REFERENCES)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 1e-4)])
-@pytest.mark.parametrize("path", ["blocks", "plain", "fft", "convolution"])
+@pytest.mark.parametrize("path", ["blocks", "plain", "fft"])
 def test_outputs_and_gradients_match_the_authors_model(name, dtype, tolerance, path, monkeypatch):
-    monkeypatch.setattr(products, "USE_CONVOLUTION", path == "convolution")
     monkeypatch.setattr(blocked, "_VALUES_PER_THREAD", 1000)  # several blocks, and a short last one
     model, u, target, arrays = load_reference(name, dtype)
     output = {"fft": reference_forward, "blocks": by_blocks}.get(path, pl.FFNO.forward)(model, u)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 
 from prelowd_hpc.errors import InputError
-from prelowd_hpc.models import products
 from prelowd_hpc.models.operator import Form
 from prelowd_hpc.study.cost import work
 from prelowd_hpc.study.tasks import Generation, Run
@@ -44,10 +43,10 @@ def choose(run: Run, device: torch.device) -> Execution:
 
 
 def form_for(device: torch.device, precision: str = "fp32", *, compiled: bool = False) -> Form:
-    """Blocks suit a CPU's cache. Compiled code fuses by itself, and convolutions cannot write into a block."""
+    """Blocks suit a CPU's cache. Compiled code fuses by itself."""
     if precision != "fp32":
         return "half"
-    return "blocks" if device.type == "cpu" and not compiled and not products.USE_CONVOLUTION else "plain"
+    return "blocks" if device.type == "cpu" and not compiled else "plain"
 
 
 def _is_known_to_bear_half(run: Run) -> bool:

@@ -50,7 +50,7 @@ def install():
 if "prelowd_hpc.launch.worker" in sys.orig_argv:
     install()
     if os.environ.get("ALWAYS_WORTH_COMPILING"):
-        from prelowd_hpc.models import products
         from prelowd_hpc.training import execution
 
-        execution._FLOPS_WORTH_COMPILING, products.USE_CONVOLUTION = 0, True
+        execution._FLOPS_WORTH_COMPILING = 0
+        execution.form_for = lambda *_: "plain"  # `auto` leaves the blocked form eager
