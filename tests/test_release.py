@@ -5,16 +5,39 @@ import shutil
 
 import pytest
 import torch
-from helpers import DATA, folder_of, invoke, log_of, numbers, prelowd, results
+from helpers import DATA, REPOSITORY, folder_of, invoke, log_of, numbers, prelowd, results
 
 import prelowd_hpc as pl
 from prelowd_hpc.study.expansion import expand
 from prelowd_hpc.study.tasks import short_hash
 
+DIGESTS = {
+    "paper": "514d0b9538e2",
+    "paper-cell": "d429f9cb0e68",
+    "paper-long": "fc07d16d680b",
+    "paper-released": "28cbb17a5fd3",
+    "paper-small": "75b33212f2a5",
+    "paper-variants": "a2996d93a399",
+    "quick": "c80e113b0f65",
+}
 
-@pytest.mark.parametrize(("name", "digest"), [("paper", "514d0b9538e2"), ("paper-released", "28cbb17a5fd3")])
-def test_the_shipped_studies_keep_their_task_ids(name, digest):
-    assert short_hash(sorted(task.id for task in expand(pl.load_study(name)))) == digest
+
+def task_ids(name):
+    return sorted(task.id for task in expand(pl.load_study(name)))
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in REPOSITORY.glob("jobs/*.yaml")))
+def test_the_shipped_studies_keep_their_task_ids(name):
+    assert short_hash(task_ids(name)) == DIGESTS[name]
+
+
+@pytest.mark.parametrize("name", sorted(path.parent.name for path in REPOSITORY.glob("results/*/records.jsonl")))
+def test_the_kept_results_are_those_of_the_shipped_study(name):
+    kept = {
+        json.loads(line)["id"] for line in (REPOSITORY / "results" / name / "records.jsonl").read_text().splitlines()
+    }
+    assert kept
+    assert kept <= set(task_ids(name))
 
 
 def test_the_public_names_are_these():

@@ -136,6 +136,19 @@ def test_free_options_for_other_resources_keep_the_gpus_and_grow_with_the_memory
     assert "--mem=" not in text
 
 
+def test_the_warning_signal_is_ours_whatever_submitit_is_set_to(monkeypatch):
+    monkeypatch.setenv("SUBMITIT_PREEMPT_SIGNAL", "USR1")
+    scripts = prelowd("submit", TINY, "--site", "cpu", "--dry-run").stdout
+    assert "--signal=USR2@" in scripts
+    assert "USR1" not in scripts
+
+
+@pytest.mark.parametrize("option", ["parsable", "quiet", "test-only"])
+def test_an_option_that_would_hide_the_job_id_is_refused(tmp_path, option):
+    (tmp_path / "site.yaml").write_text(f"sbatch: {{{option}: true}}")
+    assert f"cannot set --{option}" in prelowd("plan", TINY, "--site", "site.yaml", expect=2).stderr
+
+
 def test_a_path_that_slurm_would_expand_is_refused(tmp_path):
     assert "'%'" in prelowd("submit", TINY, "--site", "cpu", "--out", "100%j", expect=2).stderr
     assert not list(tmp_path.iterdir())

@@ -19,6 +19,7 @@ _RESERVED = {
     "cluster": "`export SLURM_CLUSTERS=name`, which Slurm's other commands obey too,",
     "clusters": "`export SLURM_CLUSTERS=name`, which Slurm's other commands obey too,",
 } | dict.fromkeys(("dependency", "job-name", "output", "error", "open-mode", "signal", "hold", "wrap", "wait"), "")
+_RESERVED |= dict.fromkeys(("parsable", "quiet", "test-only"), "")  # these change the reply that holds the job's id
 _SWITCHES = {"True": "true", "TRUE": "true", "yes": "true", "False": "false", "FALSE": "false", "no": "false"}
 
 

@@ -84,7 +84,7 @@ class Script(submitit.SlurmExecutor):
             self.options[key] = re.sub(r"^\d+", lambda size: str(math.ceil(int(size[0]) * growth)), str(value))
         if not shares:
             self.options["mem"] = f"{round(memory_gb * 1024)}M"
-        self.update_parameters(signal_delay_s=warning_seconds(minutes))
+        self.options["signal"] = f"USR2@{warning_seconds(minutes)}"  # submitit would obey SUBMITIT_PREEMPT_SIGNAL
         return self
 
     def as_array(self, size: int, throttle: int, after: Sequence[str]) -> "Script":
