@@ -53,4 +53,4 @@ if "prelowd_hpc.launch.worker" in sys.orig_argv:
         from prelowd_hpc.training import execution
 
         execution._FLOPS_WORTH_COMPILING = 0
-        execution.form_for = lambda *_: "plain"  # `auto` leaves the blocked form eager
+        execution.form_for = lambda *_, **__: "plain"  # `auto` leaves the blocked form eager
