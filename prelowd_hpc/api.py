@@ -10,6 +10,7 @@ from prelowd_hpc.launch.local import share_cores
 from prelowd_hpc.launch.start import Request, start_here
 from prelowd_hpc.study.schema import Study
 from prelowd_hpc.study.selection import select
+from prelowd_hpc.words import counted
 from prelowd_hpc.workspace.layout import Workspace
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def run(
     _, endings = start_here(Request(workspace, tasks, replace=replace), share_cores(tasks, workers, threads))
     frame = collate(workspace.root)
     if failed := [f"{name}: {ending}" for name, ending in endings.items() if ending.cause.is_failure]:
-        raise PrelowdError(f"{len(failed)} tasks failed, and the others are kept. The first was {failed[0]}")
+        raise PrelowdError(f"{counted(len(failed), 'task')} failed, and the others are kept. The first was {failed[0]}")
     return frame
 
 

@@ -5,7 +5,7 @@
 #   scripts/check_install.sh git      from git+file://, and run with no compiler on the PATH
 #   scripts/check_install.sh lowest   the lowest versions that setup.cfg allows, and the tests. Downloads a CUDA torch
 #
-# Further arguments go to `prelowd run quick`, or for `lowest` to pytest. PYTHON chooses the interpreter.
+# Further arguments go to the first `prelowd run quick`, or for `lowest` to pytest. PYTHON chooses the interpreter.
 set -euo pipefail
 how=${1:?give wheel, git or lowest}
 shift
@@ -47,5 +47,5 @@ install "${package/'%s'/mpi}"
 prelowd generate quick --out ranks --ranks 2
 grep --quiet '"ranks": 2' ranks/data/*/manifest.json
 for shard in ranks/data/*/*.h5; do cmp "$shard" "runs/quick/${shard#ranks/}"; done
-prelowd run quick --out ranks --only pde=diffusion --only config=C0 "$@"
+prelowd run quick --out ranks --only pde=diffusion --only config=C0
 echo "The installation from $how works."

@@ -11,6 +11,7 @@ import click
 from prelowd_hpc.cli import options, text
 from prelowd_hpc.cli.results import print_tables
 from prelowd_hpc.errors import InputError, SchedulerError
+from prelowd_hpc.words import counted
 
 if TYPE_CHECKING:
     from prelowd_hpc.launch.local import Share
@@ -116,7 +117,7 @@ def cancel(workspace: Workspace) -> None:
     from prelowd_hpc.launch.slurm.submit import cancel
 
     count = cancel(workspace.root)
-    click.echo(f"Cancelled {count} jobs. `prelowd resume` continues their work." if count else "No job to cancel.")
+    click.echo(f"Cancelled {counted(count, 'job')}. `prelowd resume` continues." if count else "No job to cancel.")
 
 
 def _run_here(request: Request, share: Share) -> tuple[Choice, int]:
@@ -136,7 +137,10 @@ def _finish(workspace: Workspace, failed: int) -> None:
     if failed:
         where = text.argument(workspace.root)
         text.log.error(
-            "%d tasks did not finish. See `prelowd logs %s --failed`, then `prelowd resume %s`.", failed, where, where
+            "%s did not finish. See `prelowd logs %s --failed`, then `prelowd resume %s`.",
+            counted(failed, "task"),
+            where,
+            where,
         )
         raise click.exceptions.Exit(1)
 
@@ -146,7 +150,7 @@ def _submit(request: Request, site: Site) -> Choice:
 
     choice = start_on_slurm(request, site)
     follow = f"Follow them with `prelowd status {text.argument(request.workspace.root)}`."
-    click.echo(f"Submitted {len(choice.chosen):,} tasks. {follow}" if choice.chosen else "Nothing to submit.")
+    click.echo(f"Submitted {counted(len(choice.chosen), 'task')}. {follow}" if choice.chosen else "Nothing to submit.")
     return choice
 
 

@@ -11,6 +11,7 @@ import click
 
 from prelowd_hpc.cli import options, text
 from prelowd_hpc.errors import InputError
+from prelowd_hpc.words import counted
 
 if TYPE_CHECKING:
     from prelowd_hpc.workspace.layout import Workspace
@@ -86,7 +87,7 @@ def clean(workspace: Workspace, yes: bool, **kinds: bool) -> None:
     shown = [kind for kind in KINDS if kinds[kind]] or list(KINDS)
     for kind in shown:
         size = text.size(sum(path.stat().st_size for path in found[kind]) / 1e9)
-        click.echo(f"--{kind:<8}{size:>11} in {len(found[kind]):,} files: {KINDS[kind]}")
+        click.echo(f"--{kind:<8}{size:>11} in {counted(len(found[kind]), 'file')}: {KINDS[kind]}")
     if workspace.study.store:
         click.echo(f"The store, {workspace.study.store}, may serve other studies and is left alone.")
     if not any(kinds.values()):
@@ -101,4 +102,4 @@ def clean(workspace: Workspace, yes: bool, **kinds: bool) -> None:
         paths &= {path for kind in shown for path in again[kind]}
     for path in sorted(paths):
         path.unlink(missing_ok=True)
-    click.echo(f"Deleted {len(paths):,} files.")
+    click.echo(f"Deleted {counted(len(paths), 'file')}.")

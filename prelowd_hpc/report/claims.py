@@ -9,6 +9,8 @@ import statistics
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
+from prelowd_hpc.words import counted
+
 HOLDS, FAILS, NOT_TESTED = "holds", "does not hold", "not tested"
 LEAST_EPOCHS = 2
 
@@ -24,7 +26,8 @@ class Place(NamedTuple):
     rollout: int
 
     def __str__(self) -> str:
-        return f"{self.config} with {self.samples:,} samples on {self.pde} {self.coefficient:g}, rollout {self.rollout}"
+        samples = counted(self.samples, "sample")
+        return f"{self.config} with {samples} on {self.pde} {self.coefficient:g}, rollout {self.rollout}"
 
 
 class Cell(NamedTuple):
