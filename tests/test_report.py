@@ -73,7 +73,8 @@ def test_the_page_holds_every_figure_needs_nothing_else_and_keeps_names_as_text(
     name = "=<script>$\\bad{$ 5%"
     tiny(finished, f"name={name}", f"datasets={{name: '{name}', pde: diffusion, coefficients: 0.004}}").remember([])
     assert invoke("report", finished).stdout == "finished/report/index.html\n"
-    page, stems = Page(finished), ["errors-diffusion", "rollout", "loss", "examples", "weights", "cost"]
+    page = Page(finished)
+    stems = ["errors-diffusion", "rollout", "loss", "loss-pretraining", "examples", "weights", "cost"]
     pictures = [base64.b64decode(link.partition(",")[2]) for link in page.links if not link.startswith("#")]
     assert pictures == [(finished / "report" / f"{stem}.png").read_bytes() for stem in stems]
     assert all((finished / "report" / f"{stem}.pdf").read_bytes().startswith(b"%PDF") for stem in stems)

@@ -25,7 +25,8 @@ FILE_TYPES = ("png", "pdf")
 
 _CASES_PER_FIGURE = 6
 _CAPTIONS = {  # by section, with which a figure's name starts
-    "errors": "Means over seeds; the spread is from the lowest to the highest seed. Errors above 100% are left out.",
+    "errors": "Means over seeds; the spread is from the lowest to the highest seed. Errors above 100% are left out, "
+    f"and so are sizes below {FEW} samples if there are two larger ones. The tables have them all.",
     "rollout": "Error at each step of a rollout, the mean over seeds.",
     "loss": "Training loss of the first seed, the mean of 20 steps.",
     "examples": "The first validation trajectory, as the best configuration's first seed predicts it.",
@@ -61,19 +62,19 @@ class Figures:
             pde = outcome.cells["pde"].iloc[0]
             by_equation.setdefault("own-data" if pd.isna(pde) else pde, []).append(outcome)
         for pde, group in by_equation.items():
-            yield from self._in_parts("errors", f"errors-{pde}", group, self._errors)
+            yield from self._in_parts(f"errors-{pde}", group, self._errors)
         for name, draw in (
             ("rollout", self._rollouts),
             ("loss", self._losses),
+            ("loss-pretraining", self._source_losses),
             ("examples", self._examples),
             ("weights", self._weights),
             ("cost", self._costs),
         ):
-            yield from self._in_parts(name, name, self.outcomes, draw)
+            yield from self._in_parts(name, self.outcomes, draw)
 
-    def _in_parts(
-        self, section: str, name: str, group: list[Outcome], draw: Callable[[list[Outcome]], Figure]
-    ) -> Iterator[Drawn]:
+    def _in_parts(self, name: str, group: list[Outcome], draw: Callable[[list[Outcome]], Figure]) -> Iterator[Drawn]:
+        section = name.partition("-")[0]
         for number, start in enumerate(range(0, len(group), _CASES_PER_FIGURE), start=1):
             figure = draw(group[start : start + _CASES_PER_FIGURE])
             if any(axes.has_data() for axes in figure.axes):
@@ -151,18 +152,20 @@ class Figures:
     def _losses(self, group: list[Outcome]) -> Figure:
         figure, panels = self._few(group)
         for axes, outcome in panels:
-            parent = None
             for number, (config, records) in enumerate(self._records(outcome)):
                 stored = self.results.stored[records[0]["id"]]
                 _plot_loss(axes, stored.folder, self.looks[config] | {"markevery": (0.03 * number, 0.3)})
-                parent = parent or (stored.task.parent if isinstance(stored.task, Run) else None)
-            if parent:
-                look = {"color": "#BBBBBB", "linewidth": 2.5, "zorder": 1, "label": "pretraining"}
-                _plot_loss(axes, self.results.workspace.folder(parent), look)
-            if axes.has_data():
-                axes.set(xlabel="step", ylabel="loss (%)")
-                drawing.logarithmic(axes)
+            _label_loss(axes)
         drawing.add_legend(figure)
+        return figure
+
+    def _source_losses(self, group: list[Outcome]) -> Figure:
+        figure, panels = drawing.panels([f"{outcome.title}\npretraining" for outcome in group])
+        for axes, outcome in zip(panels, group, strict=True):
+            tasks = (self.results.stored[name].task for name in outcome.runs["id"])
+            if parent := next((task.parent for task in tasks if isinstance(task, Run) and task.parent), None):
+                _plot_loss(axes, self.results.workspace.folder(parent), {"color": "#555555"})
+            _label_loss(axes)
         return figure
 
     def _examples(self, group: list[Outcome]) -> Figure:
@@ -232,6 +235,12 @@ def _plot_loss(axes: Axes, folder: Path, look: dict[str, Any]) -> None:
         smooth = 100 * pd.Series(history["loss"]).rolling(20, min_periods=1).mean().to_numpy()
         every = max(1, len(smooth) // 400)
         axes.plot(np.arange(1, len(smooth) + 1)[::every], smooth[::every], **look)
+
+
+def _label_loss(axes: Axes) -> None:
+    if axes.has_data():
+        axes.set(xlabel="step", ylabel="loss (%)")
+        drawing.logarithmic(axes)
 
 
 def _arrays(path: Path) -> dict[str, Any] | None:
