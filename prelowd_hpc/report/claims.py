@@ -109,7 +109,7 @@ def _fewer_weights(errors: _Errors) -> tuple[bool, str]:
         < errors("diffusion", c, "C1", n)
         for c, n in itertools.product(_COEFFICIENTS["diffusion"], (1, 2))
     ]
-    return all(wins), f"So in {sum(wins)} of {len(wins)} cells."
+    return all(wins), f"Fewer weights win in {sum(wins)} of {len(wins)} cells."
 
 
 _CLAIMS: list[tuple[str, str, Callable[[_Errors], tuple[bool, str]]]] = [

@@ -25,6 +25,7 @@ _ALWAYS = [
     "Advection is exact here. Theirs is a numerical solution in 1D, and in 2D a bilinear interpolation that is wrong "
     "at the seam.",
 ]
+_HALF = "Runs may train in half precision, as results.csv records; theirs were in fp32."
 _STALLS = "Runs stop once the schedule has stalled; theirs took all 5,000 steps."
 _SECTIONS = ("data", "source", "target", "model", "training", "pretraining")
 
@@ -95,7 +96,7 @@ def differences(study: Study) -> Table:
             texts = [setting_text(len(value) if key == "seeds" else value) for value in values]
             if name in study.sweep:
                 texts[0] = ", ".join(map(setting_text, study.sweep[name]))
-            if key != "compile" and len(set(texts)) > 1:
+            if key not in ("compile", "precision") and len(set(texts)) > 1:
                 rows.append([name, *texts])
     return Table(
         "Settings that differ", ["setting", "this study", "paper's text", "released code"], rows, [None] * len(rows), 1
@@ -103,4 +104,5 @@ def differences(study: Study) -> Table:
 
 
 def other_differences(study: Study) -> list[str]:
-    return [*_ALWAYS, *([_STALLS] if study.training.stop_when_stalled else [])]
+    may_be_half = {study.training.precision, study.pretraining.precision} != {"fp32"}
+    return [*_ALWAYS, *([_STALLS] if study.training.stop_when_stalled else []), *([_HALF] if may_be_half else [])]
