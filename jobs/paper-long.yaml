@@ -8,4 +8,4 @@ datasets:
 
 training: {iterations: 5000, batch_size: 64, patience: 100}
 
-grid: {configs: [C0, C1]}
+grid: {configs: [C0, C1], seeds: [0, 1]}

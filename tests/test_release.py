@@ -14,7 +14,7 @@ from prelowd_hpc.study.tasks import short_hash
 DIGESTS = {
     "paper": "514d0b9538e2",
     "paper-cell": "d429f9cb0e68",
-    "paper-long": "fc07d16d680b",
+    "paper-long": "c69560ce885b",
     "paper-released": "28cbb17a5fd3",
     "paper-small": "75b33212f2a5",
     "paper-variants": "a2996d93a399",

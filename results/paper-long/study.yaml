@@ -24,6 +24,6 @@ configurations: {}
 grid:
   configs: [C0, C1]
   sample_sizes: [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024]
-  seeds: [0, 1, 2]
+  seeds: [0, 1]
 sweep: {}
 evaluation: {rollout: 5}
