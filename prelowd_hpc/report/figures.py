@@ -35,10 +35,12 @@ _CAPTIONS = {  # by section, with which a figure's name starts
 }
 
 
+def _section(name: str) -> str:
+    return name.partition("-")[0]
+
+
 def earlier_figures(folder: Path) -> list[Path]:
-    return [
-        path for kind in FILE_TYPES for path in folder.glob(f"*.{kind}") if path.stem.partition("-")[0] in _CAPTIONS
-    ]
+    return [path for kind in FILE_TYPES for path in folder.glob(f"*.{kind}") if _section(path.stem) in _CAPTIONS]
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class Figures:
             yield from self._in_parts(name, self.outcomes, draw)
 
     def _in_parts(self, name: str, group: list[Outcome], draw: Callable[[list[Outcome]], Figure]) -> Iterator[Drawn]:
-        section = name.partition("-")[0]
+        section = _section(name)
         for number, start in enumerate(range(0, len(group), _CASES_PER_FIGURE), start=1):
             figure = draw(group[start : start + _CASES_PER_FIGURE])
             if any(axes.has_data() for axes in figure.axes):
