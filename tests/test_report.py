@@ -13,7 +13,7 @@ from prelowd_hpc import load_study
 from prelowd_hpc.report import answers, drawing
 from prelowd_hpc.report.claims import Cell, judge
 from prelowd_hpc.report.frames import Results
-from prelowd_hpc.report.paper import compare, published
+from prelowd_hpc.report.paper import compare, other_differences, published
 from prelowd_hpc.study.configs import BUILT_IN
 from prelowd_hpc.workspace.layout import Workspace
 from prelowd_hpc.workspace.records import read_record, write_record
@@ -149,3 +149,16 @@ def test_any_two_lines_differ_in_more_than_colour():
     for first, second in itertools.combinations(looks.values(), 2):
         assert (first["marker"], first["linestyle"]) != (second["marker"], second["linestyle"])
     assert len({looks[name]["color"] for name in BUILT_IN}) == len(BUILT_IN)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words", "listed"),
+    [
+        (["training.precision=fp32"], "half precision", False),
+        (["training.precision=fp32", "sweep={training.precision: [fp32, bf16]}"], "half precision", True),
+        ([], "stalled", True),
+        (["training.schedule=one-cycle"], "stalled", False),
+    ],
+)
+def test_a_difference_from_the_paper_is_listed_if_any_run_has_it(changes, words, listed):
+    assert (words in " ".join(other_differences(load_study("paper", changes)))) == listed

@@ -7,6 +7,7 @@ from collections import defaultdict
 import click
 
 from prelowd_hpc.launch.status import Status, Survey
+from prelowd_hpc.words import counted
 from prelowd_hpc.workspace.files import tail
 from prelowd_hpc.workspace.layout import LOG
 
@@ -28,7 +29,7 @@ def print_failures(survey: Survey, statuses: list[Status]) -> None:
     if not groups:
         click.echo("No task has failed.")
     for group in groups:
-        click.secho(f"{len(group)} {'task' if len(group) == 1 else 'tasks'}: {group[0].reason}", bold=True)
+        click.secho(f"{counted(len(group), 'task')}: {group[0].reason}", bold=True)
         for status in group[:5]:
             click.echo(f"  {status.task.id}")
         if len(group) > 5:

@@ -16,6 +16,7 @@ import pandas as pd
 from prelowd_hpc.report.claims import Cell, Place, Verdict, judge
 from prelowd_hpc.report.frames import Results
 from prelowd_hpc.report.tables import Table, percent, setting_text, swept_texts
+from prelowd_hpc.study.cases import cases
 from prelowd_hpc.study.loading import read_study, shipped
 from prelowd_hpc.study.schema import Study
 from prelowd_hpc.study.tasks import Import
@@ -104,5 +105,8 @@ def differences(study: Study) -> Table:
 
 
 def other_differences(study: Study) -> list[str]:
-    may_be_half = {study.training.precision, study.pretraining.precision} != {"fp32"}
-    return [*_ALWAYS, *([_STALLS] if study.training.stop_when_stalled else []), *([_HALF] if may_be_half else [])]
+    studies = [case.study for case in cases(study)]
+    recipes = [recipe for one in studies for recipe in (one.training, one.pretraining)]
+    stalls = any(recipe.stop_when_stalled and recipe.schedule == "plateau" for recipe in recipes)
+    may_be_half = any(recipe.precision != "fp32" for recipe in recipes)
+    return [*_ALWAYS, *([_STALLS] if stalls else []), *([_HALF] if may_be_half else [])]
