@@ -3,14 +3,17 @@
 import contextlib
 import itertools
 import json
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from helpers import TINY, folder_of, invoke, numbers, results, run_in_process, tiny, waves
+from scipy import ndimage, special
 
 import prelowd_hpc as pl
 from prelowd_hpc.errors import InputError, StopRequested
+from prelowd_hpc.models.correction import Correction, correct
 from prelowd_hpc.models.fno import FNO
 from prelowd_hpc.models.multipliers import fit_multipliers
 from prelowd_hpc.models.reference import reference_forward
@@ -42,6 +45,22 @@ def test_a_split_model_is_the_1d_model_on_every_line_and_its_correction_starts_a
 
     order = range(len(grid))
     torch.testing.assert_close(model(u), (sweep(order) + sweep(order[::-1])) / 2 if average else sweep(order))
+
+
+@pytest.mark.parametrize("grid", [(6, 7), (4, 5, 6)])
+def test_the_correction_follows_its_formula(grid):
+    torch.manual_seed(0)
+    model = Correction(len(grid), channels=1, width=3).double()
+    torch.nn.init.normal_(model.readout.weight)
+    u, change, gap = torch.randn(3, 1, 1, *grid).double()
+    size = np.sqrt(np.mean(change.numpy() ** 2))
+    z = np.concatenate([u[0], change[0] / size, gap[0] / size])
+    for layer in model.layers:
+        kernels = layer.weight.detach().numpy()
+        z = np.array([sum(map(partial(ndimage.correlate, mode="wrap"), z, row)) for row in kernels])
+        z = z * special.ndtr(z)
+    expected = size * np.tensordot(model.readout.weight.detach().flatten(), z, 1)
+    np.testing.assert_allclose(correct(dict(model.named_parameters()), u, change, gap).detach()[0, 0], expected)
 
 
 def test_rms_scaling_makes_a_model_homogeneous_and_copes_with_lines_of_zeros():

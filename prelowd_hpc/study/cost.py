@@ -36,8 +36,9 @@ def pass_flops(run: Run) -> tuple[float, float]:
     if run.split is None:
         return forward_flops(run.model, grid), step_flops(run.model, grid)
     lines = (1 + run.split.average_orders) * sum(points / size * forward_flops(run.model, [size]) for size in grid)
-    small = run.model.model_copy(update={"width": run.split.correction_width})
-    return lines + forward_flops(small, grid), lines * (3 if run.split.tune_source else 1) + step_flops(small, grid)
+    width = run.split.correction_width
+    correction = 2.0 * points * 3 ** len(grid) * width * (3 * run.data.channels + 2 * width)
+    return lines + correction, lines * (3 if run.split.tune_source else 1) + 3 * correction
 
 
 def _epoch(run: Run) -> tuple[int, int]:

@@ -38,7 +38,7 @@ def exact_float32() -> Iterator[None]:
     torch.set_float32_matmul_precision("highest")
     torch.set_default_dtype(torch.float32)
     try:
-        with torch.enable_grad():
+        with torch.enable_grad(), torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
             yield
     finally:
         torch.set_float32_matmul_precision(precision)
