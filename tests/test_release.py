@@ -12,6 +12,10 @@ from prelowd_hpc.study.expansion import expand
 from prelowd_hpc.study.tasks import short_hash
 
 DIGESTS = {
+    "beyond": "526f0a62148b",
+    "beyond-3d": "ddac199cd8fb",
+    "beyond-allen-cahn": "24ca497704f4",
+    "beyond-burgers": "a0ef9134dfa7",
     "paper": "514d0b9538e2",
     "paper-cell": "d429f9cb0e68",
     "paper-long": "c69560ce885b",
