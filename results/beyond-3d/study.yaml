@@ -1,0 +1,24 @@
+format_version: 1
+name: beyond-3d
+keep_weights: true
+checkpoint_seconds: 120.0
+datasets:
+- pde: diffusion
+  coefficients: [0.004]
+  linear: false
+data: {samples: 216, validation: 200, snapshots: 6, dt: 0.05, solver_dt: 0.001, refinement: 3, seed: 0}
+source: {dims: 1, resolution: 32, initial: lines, samples: 2200}
+target: {dims: 3, resolution: 32}
+model: {kind: ffno, width: 16, modes: 17, layers: 4, share_axes: true, readout: residual, scale: rms}
+training: {iterations: 400, batch_size: 1, learning_rate: 0.003, weight_decay: 0.01, schedule: one-cycle, patience: 100, stop_when_stalled: true,
+  precision: auto, compile: auto}
+pretraining: {iterations: 4000, batch_size: 64, learning_rate: 0.003, weight_decay: 0.01, schedule: one-cycle, patience: 100,
+  stop_when_stalled: true, precision: auto, compile: auto}
+split: {average_orders: false, correction_width: 16, tune_source: false}
+configurations: {}
+grid:
+  configs: [C0, C1, LS, S0]
+  sample_sizes: [4]
+  seeds: [0, 1, 2]
+sweep: {}
+evaluation: {rollout: 1}
