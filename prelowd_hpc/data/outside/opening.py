@@ -68,4 +68,5 @@ class _Unpacked:
     def __getitem__(self, index: tuple[int | slice, ...]) -> NDArray[Any]:
         raw, given = self._dataset[index], self._dataset.attrs
         missing = np.isin(raw, [value for key in _MISSING for value in np.ravel(given.get(key, []))])
-        return np.where(missing, np.nan, raw * np.float64(given.get("scale_factor", 1)) + given.get("add_offset", 0))
+        scale = np.asarray(given.get("scale_factor", 1), np.float64)
+        return np.where(missing, np.nan, raw * scale + given.get("add_offset", 0))
