@@ -16,8 +16,9 @@ from prelowd_hpc.errors import DamagedError
 from prelowd_hpc.pde import trajectory
 
 
-def shard_bytes(root):
-    return {path.relative_to(root): path.read_bytes() for path in root.glob("data/*/shard-*.h5")}
+def shard_digests(root):
+    paths = root.glob("data/*/shard-*.h5")
+    return {path.relative_to(root): hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}
 
 
 def test_shards_have_the_documented_layout_and_checksums(finished):
@@ -38,7 +39,7 @@ def test_shards_have_the_documented_layout_and_checksums(finished):
 def test_any_number_of_ranks_writes_the_same_bytes(finished, tmp_path, ranks):
     prelowd("generate", TINY, "--ranks", ranks, "--out", "ranks")
     assert json.loads((folder_of("ranks", "2d") / "manifest.json").read_text())["ranks"] == ranks
-    assert shard_bytes(tmp_path / "ranks") == shard_bytes(finished) != {}
+    assert shard_digests(tmp_path / "ranks") == shard_digests(finished) != {}
 
 
 def test_one_rank_needs_no_mpi_library_and_two_say_that_they_do(monkeypatch):
@@ -67,7 +68,7 @@ def test_a_killed_generation_keeps_its_finished_shards(tmp_path):
     prelowd(*command, "killed")
     prelowd(*command, "whole")
     assert kept.items() <= snapshot(tmp_path).items()
-    assert shard_bytes(tmp_path / "killed") == shard_bytes(tmp_path / "whole")
+    assert shard_digests(tmp_path / "killed") == shard_digests(tmp_path / "whole")
 
 
 def test_memory_does_not_grow_with_the_sample_count(tmp_path):
@@ -82,13 +83,13 @@ def test_memory_does_not_grow_with_the_sample_count(tmp_path):
 
 
 def test_a_flipped_bit_is_caught_when_read_and_only_that_shard_is_made_again(finished):
-    folder, before = folder_of(finished, "2d"), shard_bytes(finished)
+    folder, before = folder_of(finished, "2d"), shard_digests(finished)
     flip_last_value(folder / "shard-00002.h5")
     with pytest.raises(DamagedError, match=r"shard-00002.h5 is damaged: trajectory 8"):
         Dataset(folder).read(range(24))
     others = snapshot(folder, "shard-*.h5")
     prelowd("generate", TINY, "--out", finished)
-    assert shard_bytes(finished) == before
+    assert shard_digests(finished) == before
     assert others.items() < snapshot(folder).items()
 
 
