@@ -6,11 +6,14 @@ import time
 from dataclasses import replace
 
 import pytest
+from helpers import prelowd
 
+import prelowd_hpc as pl
 from prelowd_hpc.errors import DamagedError, InputError
 from prelowd_hpc.workspace.causes import Cause, Ending
 from prelowd_hpc.workspace.claims import SILENCE_SECONDS, Allocation, claim, read_attempts
 from prelowd_hpc.workspace.files import atomic
+from prelowd_hpc.workspace.layout import Workspace
 from prelowd_hpc.workspace.records import read_record, write_record
 
 
@@ -82,3 +85,15 @@ def test_no_flipped_bit_in_a_record_gives_another_value(tmp_path):
             except (DamagedError, InputError):
                 continue
             assert found == values
+
+
+@pytest.mark.parametrize("name", ["Bi\u00ebr", "Bie\u0308r"])
+def test_both_spellings_of_an_accent_have_one_workspace(name):
+    assert Workspace(pl.load_study("quick", [f"name={name}"])).root.name == "Bi\u00ebr"
+
+
+def test_a_name_that_the_locale_cannot_encode_says_what_to_set(tmp_path):
+    (tmp_path / "a.yaml").write_text("extends: quick\nname: Bi\u00ebr", encoding="utf-8")
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert "Set PYTHONUTF8=1" in prelowd("plan", "a.yaml", expect=1, env=ascii_only).stderr
+    prelowd("plan", "a.yaml", env=ascii_only | {"PYTHONUTF8": "1"})

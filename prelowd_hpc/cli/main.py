@@ -60,6 +60,8 @@ def _explain(error: Exception) -> str:
         return str(error)
     if isinstance(error, OSError):
         return f"{error}\nFinished work is kept. Check the path, its permissions and the free space, and try again."
+    if isinstance(error, UnicodeEncodeError) and error.encoding != "utf-8":
+        return f"This shell's locale cannot encode {error.object!a}.\nSet PYTHONUTF8=1, or use a UTF-8 locale."
     return f"{type(error).__name__}: {error}\nThis is a bug. Add --debug for the traceback."
 
 

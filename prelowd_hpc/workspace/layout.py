@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -36,7 +37,8 @@ class Workspace:
 
     def __init__(self, study: Study, root: str | Path | None = None) -> None:
         if root is None:
-            root = Path("runs", re.sub(r"[^\w.-]+", "-", study.name).strip(".-")[:100] or "study")
+            name = unicodedata.normalize("NFC", study.name)
+            root = Path("runs", re.sub(r"[^\w.-]+", "-", name).strip(".-")[:100] or "study")
         self.study = study
         self.root = Path(root).expanduser().resolve()
         self._folders: dict[str, Path] = {}
