@@ -2,15 +2,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Three processes, because the tests on Slurm often wait.
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist worksteal
 
-.PHONY: quick test lint gpu install
+.PHONY: quick test test-slow lint gpu install
 
 quick: install
 	$(BIN)/prelowd run quick
 
-# Three processes, because the tests on Slurm mostly wait.
 test: install
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-slow: install
+	$(PYTEST) -m slow
 
 lint: install
 	$(BIN)/ruff check .

@@ -6,6 +6,7 @@ from helpers import TINY, prelowd, tiny
 from prelowd_hpc.bench import race, suite
 
 
+@pytest.mark.slow
 def test_bench_reports_both_sides_and_their_ratio(tmp_path):
     command = ["bench", "evaluation", "overhead", "--study", TINY, "--seconds", 0, "--threads", 1, "--json"]
     evaluation, memory, fixed = json.loads(prelowd(*command).stdout)["rows"]

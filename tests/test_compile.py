@@ -1,5 +1,6 @@
 import shutil
 
+import pytest
 import torch
 from helpers import TINY, folder_of, log_of, prelowd, results, run_in_process, statuses, tiny
 from torch._dynamo.utils import counters
@@ -17,6 +18,7 @@ def product_types(step):
     return [event.dtypes()[0] for event in events if event.name() in ("aten::bmm", "aten::mm", "aten::addmm")]
 
 
+@pytest.mark.slow
 def test_all_nine_configurations_learn_compiled_and_in_bf16_in_one_process(tmp_path):
     settings = [
         "training={compile: true, precision: bf16, iterations: 60, patience: 100, learning_rate: 0.01}",
@@ -45,6 +47,7 @@ def test_all_nine_configurations_learn_compiled_and_in_bf16_in_one_process(tmp_p
     assert types.count("c10::BFloat16") >= 2 * (2 * 2 * 3 + 4)
 
 
+@pytest.mark.slow
 def test_without_a_compiler_true_fails_and_auto_falls_back_with_a_warning(pretrained, monkeypatch, faults):
     monkeypatch.setenv("CXX", "/nowhere/c++")
     only = ["--out", pretrained, "--only", "config=C0", "--only", "seed=0", "--threads", 1]

@@ -5,6 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
+import pytest
 from helpers import (
     PRELOWD,
     REPOSITORY,
@@ -105,6 +106,7 @@ def test_cancel_spares_other_jobs_and_the_study_can_be_finished_locally(slurm, p
     assert numbers(pretrained) == expected
 
 
+@pytest.mark.slow
 def test_runs_share_a_gpu_at_once(slurm, pretrained, faults, expected):
     slurm.start("--gpus", 2)
     faults.plant("C0", "step 2", "hold")
@@ -119,6 +121,7 @@ def test_runs_share_a_gpu_at_once(slurm, pretrained, faults, expected):
     assert "some runs used the CPU" in prelowd("status", pretrained).stderr
 
 
+@pytest.mark.slow
 def test_doctor_finds_what_a_profile_gets_wrong_and_the_probe_times_a_good_one(slurm, tmp_path):
     slurm.start(PartitionName="main Nodes=node1 Default=YES State=UP MaxTime=100")
     bad = site(
@@ -139,6 +142,7 @@ def test_doctor_finds_what_a_profile_gets_wrong_and_the_probe_times_a_good_one(s
     assert not list(tmp_path.glob("prelowd-probe-*"))
 
 
+@pytest.mark.slow
 def test_the_plain_sbatch_examples_run_a_study(slurm, monkeypatch, expected):
     slurm.start()
     monkeypatch.setenv("PATH", str(Path(PRELOWD[0]).parent), prepend=":")

@@ -56,6 +56,7 @@ def test_a_run_longer_than_the_time_limit_finishes_through_requeues_in_training_
     assert len(list(pretrained.glob("slurm/*/job.json"))) == 2
 
 
+@pytest.mark.slow
 def test_a_run_that_saves_nothing_within_the_limit_fails_and_gets_more_time(slurm, pretrained, faults, resume):
     slurm.start()
     faults.plant("C0-n2-s0", "step 5", "hang")
@@ -86,6 +87,7 @@ def test_kill_9_of_a_worker_or_an_exception_spares_the_pack_and_of_a_job_fails_o
     assert "from step 4" in log_of(pretrained, "C1-n2-s0")
 
 
+@pytest.mark.slow
 def test_scontrol_requeue_continues_by_itself_and_scancel_waits_for_resume(slurm, pretrained, faults, resume):
     slurm.start()
     faults.plant("C0-n2-s0", "step 5", "hold", "requeue")
@@ -103,6 +105,7 @@ def test_scontrol_requeue_continues_by_itself_and_scancel_waits_for_resume(slurm
     assert "from step 9" in log_of(pretrained, "C1-n2-s0")
 
 
+@pytest.mark.slow
 def test_a_job_that_is_preempted_with_a_grace_time_saves_and_continues_by_itself(slurm, pretrained, faults, expected):
     slurm.start(
         "--cpus",
@@ -123,6 +126,7 @@ def test_a_job_that_is_preempted_with_a_grace_time_saves_and_continues_by_itself
     assert numbers(pretrained) == expected
 
 
+@pytest.mark.slow
 def test_a_memory_limit_is_named_and_watch_doubles_it_for_that_run_alone(slurm, pretrained, faults, resume):
     slurm.start(
         JobAcctGatherType="jobacct_gather/linux", JobAcctGatherParams="OverMemoryKill", JobAcctGatherFrequency=1
@@ -136,6 +140,7 @@ def test_a_memory_limit_is_named_and_watch_doubles_it_for_that_run_alone(slurm, 
         assert f'"memory_gb": {memory}.0' in max(folder_of(pretrained, name).glob("attempt-*")).read_text()
 
 
+@pytest.mark.slow
 def test_a_node_failure_is_named_from_accounting(slurm, pretrained, faults, resume):
     slurm.start("--accounting", MinJobAge=2)
     faults.plant("C1-n2-s1", "step 5", "hang")
@@ -160,6 +165,7 @@ def test_a_failed_parent_stops_only_its_children_and_resume_frees_them(slurm, pr
     resume()
 
 
+@pytest.mark.slow
 def test_ranks_that_do_not_connect_or_fail_are_named_and_attempts_are_bounded(slurm, pretrained, resume):
     slurm.start()
     data = folder_of(pretrained, "2d")
@@ -191,6 +197,7 @@ def test_under_a_submit_limit_a_small_job_feeds_the_rest(slurm, pretrained, expe
     assert (pretrained / "tables" / "results.csv").read_text().count("\n") == 9
 
 
+@pytest.mark.slow
 def test_a_feeding_job_that_finds_no_room_at_all_tries_again(slurm, pretrained, expected):
     slurm.start()
     calls = slurm.folder / "calls"
@@ -219,6 +226,7 @@ def test_a_submitter_killed_before_it_noted_a_job_leaves_no_double_and_no_orphan
     assert [task["attempts"] for task in statuses(pretrained).values()][4:] == [1] * 4
 
 
+@pytest.mark.slow
 def test_with_the_controller_stopped_nothing_is_submitted_and_status_still_answers(slurm, pretrained, resume):
     slurm.start(MessageTimeout=3)
     submit(pretrained, "--only", "config=C0", sbatch={"begin": "now+1hour"})
@@ -234,6 +242,7 @@ def test_with_the_controller_stopped_nothing_is_submitted_and_status_still_answe
     resume("--all", *site(pack=4))
 
 
+@pytest.mark.slow
 def test_a_controller_that_stalls_during_sbatch_is_waited_for_and_gets_each_job_once(slurm, pretrained, resume):
     slurm.start(MessageTimeout=3)
     controller, once = slurm.pid("slurmctld"), slurm.folder / "once"
