@@ -95,7 +95,8 @@ def test_the_form_for_half_precision_is_the_same_function(name):
     assert_gradients_near(model, arrays, 1e-9)
 
 
-@pytest.mark.parametrize("name", [pytest.param("1d-residual", marks=pytest.mark.slow), "2d-per-axis-odd"])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["1d-residual", "2d-per-axis-odd"])
 def test_compiled_and_padded_gradients_match_too(name):
     model, u, target, arrays = load_reference(name, torch.float32)
     gradients = Gradients(model, u.shape[2:], 16, Execution(u.device, "fp32", True, False))  # 3 samples, padded to 4

@@ -38,6 +38,7 @@ def ids(workspace):
     return [task.id for task in workspace.tasks]
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs_from_two_npy_files_to_a_prediction(monkeypatch):
     monkeypatch.setenv("PATH", str(Path(PRELOWD[0]).parent), prepend=os.pathsep)
     exec(blocks_of("docs/own-data.md", "python")[0], {})

@@ -42,6 +42,7 @@ def submit(root, *options, **profile):
     return prelowd("submit", TINY, *site(**profile), "--out", root, *options)
 
 
+@pytest.mark.slow
 def test_a_run_longer_than_the_time_limit_finishes_through_requeues_in_training_and_evaluation(
     slurm, pretrained, faults, expected
 ):
@@ -185,6 +186,7 @@ def test_ranks_that_do_not_connect_or_fail_are_named_and_attempts_are_bounded(sl
     resume(*site(generate={"ranks": 2}))
 
 
+@pytest.mark.slow
 def test_under_a_submit_limit_a_small_job_feeds_the_rest(slurm, pretrained, expected):
     slurm.start("--accounting", AccountingStorageEnforce="associations,limits")
     slurm.call("sacctmgr", "--immediate", "modify", "user", "root", "set", "MaxSubmitJobs=3")
@@ -213,6 +215,7 @@ def test_a_feeding_job_that_finds_no_room_at_all_tries_again(slurm, pretrained, 
     assert numbers(pretrained) == expected
 
 
+@pytest.mark.slow
 def test_a_submitter_killed_before_it_noted_a_job_leaves_no_double_and_no_orphan(slurm, pretrained, faults, resume):
     slurm.start("--max-array-size", 2)
     faults.plant("C0", "step 2", "hold")
