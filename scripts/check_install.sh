@@ -26,7 +26,8 @@ case $how in
         package=$(echo dist/*.whl)[%s]
         ;;
     git)
-        package="prelowd-hpc[%s] @ git+file://$repository" path=$bin
+        # pip 23 refuses a named URL that has no host.
+        package="prelowd-hpc[%s] @ git+file://localhost$repository" path=$bin
         ;;
     lowest)
         sed -En 's/^ +([A-Za-z0-9_-]+)>=([0-9.]+).*/\1==\2/p' source/setup.cfg >source/constraints.txt
