@@ -54,7 +54,7 @@ class Search:
 
     def run(self) -> Summed:
         stages = [self.begin, self.find_steps, self.find_cutoff, self.find_own_steps, self.widen]
-        stages += [self.economise, self.finish, self.drop_filter, self.add_networks]
+        stages += [self.economise, self.finish, self.review, self.drop_filter, self.add_networks]
         self.progress.run([functools.partial(self._stage, stage) for stage in stages])
         return self.model.cpu().settled()
 
@@ -106,8 +106,18 @@ class Search:
                 self._fit(4, 10)
 
         is_open = others and before > CLOSE / 2 and not self.progress.has_used(0.5)
-        if is_open and self._best_of([{}], attempt, CLEARLY):
+        if is_open and self._best_of([{}], self._start_over if before > _ROUGH else attempt, CLEARLY):
             self._refine()
+
+    def _start_over(self) -> None:
+        """Weights that leave so much unexplained are a worse start than none, and long steps suit no filter."""
+
+        def afresh() -> None:
+            self.solver.clear()
+            self._fit(3, 8)
+
+        count = self.settings.substeps or max(4, self.rate.form.substeps)
+        self._best_of([one | {"order": 4, "substeps": count} for one in self._filters()], afresh, 1, keep=False)
 
     def _refine(self) -> None:
         """Halve the step for as long as that helps. While it is long and much is unexplained, a second halving may."""
@@ -159,6 +169,14 @@ class Search:
         form, error = self.rate.form, self.error()
         self.rate.form = form.but(substeps=2 * form.substeps)
         self.rate.form = form.but(mimics=self.error() > 2 * error)
+
+    def review(self) -> None:
+        """A few terms are fitted more closely than many, which may show that other steps are the solver's."""
+        form = self.rate.form
+        if self.error() > CLOSE / 2:
+            self.find_own_steps()
+        if self.rate.form != form:
+            self.finish()
 
     def drop_filter(self) -> None:
         """On a line the symbol can make up for a linear reaction that is cut off. Summed over axes it would not."""

@@ -139,6 +139,9 @@ class Solver:
         """The curvature is in no checkpoint, so a stage must not depend on that of the one before."""
         self._inverse = None
 
+    def clear(self) -> None:
+        self._put(0 * self._vector())
+
     def calm(self) -> None:
         """Coefficients that made up for coarse steps may be unstable under finer ones. Shrink them if that helps."""
         at = self._vector()
