@@ -39,6 +39,11 @@ datasets:
     target: apebench/kuramoto/train.npy
     validation: apebench/kuramoto/validation.npy
     test: apebench/kuramoto/test.npy
+  - name: kolmogorov
+    source: apebench/kolmogorov/lines.npy
+    target: apebench/kolmogorov/train.npy
+    validation: apebench/kolmogorov/validation.npy
+    test: apebench/kolmogorov/test.npy
 
-evaluation: {rollout: 100, starts: first, metrics: [nrmse]}
+evaluation: {rollout: 100, starts: first, stride: 20, metrics: [nrmse]}
 grid: {configs: [R0, R1], sample_sizes: 4}

@@ -106,7 +106,10 @@ class Search:
                 self._fit(4, 10)
 
         is_open = others and before > CLOSE / 2 and not self.progress.has_used(0.5)
-        if is_open and self._best_of([{}], self._start_over if before > _ROUGH else attempt, CLEARLY):
+        if is_open and self._best_of([{}], attempt, CLEARLY):
+            self._refine()
+        has_stalled = others and self.error() > _ROUGH and not self.progress.has_used(0.5)
+        if has_stalled and self._best_of([{}], self._start_over, CLEARLY):
             self._refine()
 
     def _start_over(self) -> None:
