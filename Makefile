@@ -37,7 +37,7 @@ gpu: install
 
 install: $(VENV)/.installed
 
-$(VENV)/.installed: setup.cfg constraints.txt
+$(VENV)/.installed: setup.cfg setup.py constraints.txt $(wildcard prelowd_hpc/kernels/*.[ch])
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,mpi]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,files,mpi,tensorboard]'
 	touch $@

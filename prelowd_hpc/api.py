@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from prelowd_hpc.errors import PrelowdError
-from prelowd_hpc.launch.local import share_cores
+from prelowd_hpc.launch.share import share_cores
 from prelowd_hpc.launch.start import Request, start_here
 from prelowd_hpc.study.schema import Study
 from prelowd_hpc.study.selection import select
@@ -27,11 +27,12 @@ def run(
     workers: int | None = None,
     threads: int | None = None,
     replace: bool = False,
+    stack: int | None = None,
 ) -> "pd.DataFrame":
     """Do what `prelowd run` does, and return `collate(out)`. Raises PrelowdError if a task failed."""
     workspace = Workspace.of(study, out)
     tasks = select(workspace.runs, [only] if isinstance(only, str) else only)
-    _, endings = start_here(Request(workspace, tasks, replace=replace), share_cores(tasks, workers, threads))
+    _, endings = start_here(Request(workspace, tasks, replace=replace), share_cores(tasks, workers, threads, stack))
     frame = collate(workspace.root)
     if failed := [f"{name}: {ending}" for name, ending in endings.items() if ending.cause.is_failure]:
         raise PrelowdError(f"{counted(len(failed), 'task')} failed, and the others are kept. The first was {failed[0]}")

@@ -8,7 +8,18 @@ __version__ = "0.1.0"
 
 PACKAGE = Path(__file__).resolve().parent
 NOT_CODE = ("__pycache__", "shipped")
-_NUMERICAL = ("architectures", "data", "equations", "methods", "metrics", "models", "pde", "scoring", "training")
+_NUMERICAL = (
+    "architectures",
+    "data",
+    "equations",
+    "kernels",
+    "methods",
+    "metrics",
+    "models",
+    "pde",
+    "scoring",
+    "training",
+)
 
 
 def source_files() -> list[Path]:
@@ -30,4 +41,5 @@ def digest_of(files: list[Path]) -> str:
 @functools.cache
 def numerical_code() -> str:
     """A digest of the source files that compute data and results."""
-    return digest_of([path for path in source_files() if path.relative_to(PACKAGE).parts[0] in _NUMERICAL])
+    numerical = (path for path in source_files() if path.relative_to(PACKAGE).parts[0] in _NUMERICAL)
+    return digest_of([path for path in numerical if path.suffix != ".so"])

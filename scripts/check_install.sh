@@ -31,7 +31,7 @@ case $how in
         ;;
     lowest)
         sed -En 's/^ +([A-Za-z0-9_-]+)>=([0-9.]+).*/\1==\2/p' source/setup.cfg >source/constraints.txt
-        install --editable './source[mpi]' hypothesis neuraloperator pytest pytest-xdist the-well
+        install --editable './source[files,mpi,tensorboard]' hypothesis netCDF4 py-pde neuraloperator pytest pytest-xdist the-well
         cd source && PATH=$path "$bin/pytest" "$@"
         exit
         ;;

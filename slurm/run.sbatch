@@ -13,4 +13,7 @@
 #SBATCH --time=4:00:00
 #SBATCH --signal=B:USR2@120
 
+# A variable that came along from the login shell must not hand the job GPUs that Slurm did not.
+[[ -n ${SLURM_JOB_GPUS-} ]] || export CUDA_VISIBLE_DEVICES=
+
 exec prelowd run "$@"

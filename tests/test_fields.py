@@ -101,7 +101,7 @@ DOMAINS = {
 
 
 @pytest.mark.parametrize("share_axes", [True, False])
-@pytest.mark.parametrize("form", ["plain", "half", "blocks"])
+@pytest.mark.parametrize("form", ["plain", "half", "native"])
 @pytest.mark.parametrize("name", DOMAINS)
 def test_with_any_boundary_the_fast_path_equals_the_modules(name, form, share_axes):
     model = walled(domain := DOMAINS[name], share_axes=share_axes)

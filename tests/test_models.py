@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import prelowd_hpc as pl
-from prelowd_hpc.architectures.ffno import blocked
 from prelowd_hpc.architectures.ffno.reference import reference_forward
 from prelowd_hpc.errors import DamagedError, InputError
 from prelowd_hpc.models.groups import freeze
@@ -35,7 +34,7 @@ def load_reference(name, dtype):
     return model, arrays["input"].to(dtype), arrays["target"].to(dtype), arrays
 
 
-def by_blocks(model, u, form="blocks"):
+def folded(model, u, form="native"):
     with holding(fold_all(model, form, None, u.shape[2:])):
         return model(u)
 
@@ -59,11 +58,10 @@ def assert_gradients_near(model, arrays, tolerance):
 
 @pytest.mark.parametrize("name", REFERENCES)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 1e-4)])
-@pytest.mark.parametrize("path", ["blocks", "plain", "modules", "fft"])
-def test_outputs_and_gradients_match_the_authors_model(name, dtype, tolerance, path, monkeypatch):
-    monkeypatch.setattr(blocked, "_VALUES_PER_THREAD", 1000)  # several blocks, and a short last one
+@pytest.mark.parametrize("path", ["native", "plain", "modules", "fft"])
+def test_outputs_and_gradients_match_the_authors_model(name, dtype, tolerance, path):
     model, u, target, arrays = load_reference(name, dtype)
-    output = {"fft": reference_forward, "blocks": by_blocks, "modules": by_modules}.get(path, pl.FFNO.forward)(model, u)
+    output = {"fft": reference_forward, "native": folded, "modules": by_modules}.get(path, pl.FFNO.forward)(model, u)
     loss = relative_error(output, target).mean()
     loss.backward()
     assert_near(output, arrays["output"], tolerance)
@@ -95,7 +93,7 @@ def test_freezing_weights_leaves_the_gradients_of_the_others(name, config):
 @pytest.mark.parametrize("name", REFERENCES)
 def test_the_form_for_half_precision_is_the_same_function(name):
     model, u, target, arrays = load_reference(name, torch.float64)
-    output = by_blocks(model, u, "half")
+    output = folded(model, u, "half")
     relative_error(output, target).mean().backward()
     assert_near(output, arrays["output"], 1e-9)
     assert_gradients_near(model, arrays, 1e-9)
@@ -114,7 +112,7 @@ def test_the_public_model_is_one_graph():
     assert_near(torch.compile(model, fullgraph=True, backend="aot_eager")(u), arrays["output"], 1e-9)
 
 
-@pytest.mark.parametrize("forward", [pl.FFNO.forward, by_blocks, by_modules])
+@pytest.mark.parametrize("forward", [pl.FFNO.forward, folded, by_modules])
 @given(
     grid=st.lists(st.integers(4, 9), min_size=1, max_size=3),
     modes=st.integers(1, 3),

@@ -29,8 +29,8 @@ from helpers import (
 
 import prelowd_hpc as pl
 from prelowd_hpc.launch import hardware
-from prelowd_hpc.launch.local import Share, share_cores
 from prelowd_hpc.launch.pool import Listener, Pool
+from prelowd_hpc.launch.share import Share, share_cores
 from prelowd_hpc.launch.status import Survey
 from prelowd_hpc.workspace import state
 from prelowd_hpc.workspace.causes import Cause, Ending
@@ -118,7 +118,7 @@ def test_a_stop_signal_does_not_kill_a_worker_that_is_still_starting(pretrained)
                     child.send_signal(signal.SIGUSR2)
 
     workspace, stops, others = tiny(pretrained), [], set(psutil.Process().children())
-    pool = Pool(workspace, 1, 1, Signaller(), {})
+    pool = Pool(workspace, Share(1, 1), Signaller(), {})
     pool.run(workspace.tasks[-1:], stops, 300)
     assert [ending.cause for ending in pool.endings.values()] == [Cause.INTERRUPTED]
     assert pool.progressed
@@ -191,7 +191,7 @@ def test_a_task_that_finishes_during_a_survey_is_done(finished, monkeypatch):
 
 def test_a_parent_that_another_process_finishes_during_a_look_blocks_nothing(pretrained, monkeypatch):
     workspace = tiny(pretrained)
-    child, pool = workspace.tasks[-1], Pool(workspace, 1, 1, Listener(), {})
+    child, pool = workspace.tasks[-1], Pool(workspace, Share(1, 1), Listener(), {})
     finish_during_a_look(monkeypatch, folder_of(pretrained, "pretrain-s1"))
     pool.run([child], [], 0)
     assert pool.endings == {child.id: Ending(Cause.DONE)}

@@ -59,7 +59,7 @@ def test_the_metrics_equal_exponaxs():
 
 def scored(step, u, rollout, at_once=99, **options):
     scores = Scores(Domain.plain(u.ndim - 3, u.shape[2]), rollout, [Metric.find("nrmse")], **options)
-    scores.add(step, lambda times: u[:, times], u.shape[1], at_once)
+    scores.add(step, lambda times: u[:, times], range(u.shape[1] - 1), at_once)
     return scores.errors()[rollout]
 
 

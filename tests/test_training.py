@@ -147,7 +147,7 @@ def test_reported_errors_equal_a_plain_loop_over_the_validation_windows(finished
 
 def test_a_rollout_that_overflows_is_null_and_diverged():
     scores = Scores(Domain.plain(1), 5, [])
-    scores.add(lambda u: u * 1e12, lambda times: torch.ones(1, 7, 1, 4)[:, times], 7, 7)
+    scores.add(lambda u: u * 1e12, lambda times: torch.ones(1, 7, 1, 4)[:, times], range(6), 7)
     errors = json.loads(json.dumps(scores.errors(), allow_nan=False))
     assert (errors["5"]["error_percent"], errors["5"]["diverged"]) == (None, True)
     assert (errors["1"]["error_percent"], errors["1"]["diverged"]) == (pytest.approx(1e14), True)
@@ -241,9 +241,7 @@ def test_the_cost_model_agrees_with_pytorchs_count(dims):
     grid, forward, step = count_flops(dims, "C1")
     cost = Architecture.find("ffno").cost(pl.FFNO(width=64).options, Domain.plain(dims, grid=grid))
     assert forward == pytest.approx(cost.forward, rel=0.05)
-    # On a CPU a 1D step makes its hidden layers twice, and a 2D one saves a quarter of three layers' mixing.
-    extra = 4 * 2 * 1024 * 32 * 128 if dims == 1 else -3 * 3 * 2 * 2 * 64 * 16 * 64**2
-    assert step - extra == pytest.approx(cost.step, rel=0.05)
+    assert step == pytest.approx(cost.step, rel=0.05)
 
 
 @pytest.mark.parametrize("config", ["C4", "C8"])

@@ -4,31 +4,49 @@ import dataclasses
 import os
 import socket
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from prelowd_hpc import cards
 from prelowd_hpc.errors import PrelowdError
+from prelowd_hpc.launch import hardware
 from prelowd_hpc.launch.slurm.doctor import Finding
 from prelowd_hpc.loading import load_study
 from prelowd_hpc.storage.records import write_record
 from prelowd_hpc.study.cost import work
-from prelowd_hpc.study.expansion import expand
-from prelowd_hpc.study.tasks import Run
+
+_BEFORE_TURING = ("5.0", "5.2", "6.0", "6.1", "7.0")
 
 
 def check_torch(wants_gpu: bool = False) -> Finding:
     import torch
 
+    from prelowd_hpc.models.gpus import obstacle
     from prelowd_hpc.models.machine import default_device, device_name
 
-    device = default_device()
-    found = f"torch {torch.__version__} on {device_name(device)}"
-    if wants_gpu and device.type != "cuda":
-        reason = (
-            "it sees no GPU: check the driver and `setup`" if torch.version.cuda else "install a CUDA build of torch"
+    if wants_gpu and (reason := obstacle()):
+        return Finding("error", f"Runs would not use the GPU: {reason}")
+    return Finding("ok", f"torch {torch.__version__} on {device_name(default_device())}")
+
+
+def check_cards(runs_at_once: int = 1) -> Iterator[Finding]:
+    if old := [capability for capability in cards.ask("compute_cap") if capability in _BEFORE_TURING]:
+        yield Finding(
+            "warning",
+            f"A GPU here has compute capability {old[0]} (a V100 has 7.0). Only torch's builds for CUDA 12.6 still "
+            "support that: install from its `cu126` index. It has no bf16.",
         )
-        return Finding("error", f"{found}. Runs would not use the GPU; {reason}.")
-    return Finding("ok", found)
+    if runs_at_once > 1 and hardware.takes_one_process():
+        yield Finding("warning", f"The GPUs take one process each, so {runs_at_once} runs at once will share it.")
+
+
+def check_kernels() -> Finding:
+    from prelowd_hpc.kernels import library
+
+    if built := library():
+        return Finding("ok", f"the CPU's kernels are built: {built.name}")
+    return Finding("warning", "The CPU's kernels are missing, so the FFNO is slower. Load gcc, and install again.")
 
 
 def check_compiler() -> Finding:
@@ -73,13 +91,13 @@ def _probe_training(folder: Path, wants_gpu: bool, threads: int, runs_at_once: i
     import torch
 
     from prelowd_hpc.bench.race import turn, warm_up
-    from prelowd_hpc.bench.workloads import fast_step
+    from prelowd_hpc.bench.workloads import fast_step, runs_to_time
     from prelowd_hpc.specs.method import baseline
 
     torch.set_num_threads(threads)
-    findings, rates = [check_torch(wants_gpu), check_compiler()], {}
-    tasks = expand(load_study(folder / "study.yaml"))
-    runs = {task.stage: task for task in tasks if isinstance(task, Run) and task.config.method.facts.architecture}
+    findings, rates = [check_torch(wants_gpu), check_compiler(), check_kernels()], {}
+    findings += check_cards(runs_at_once) if wants_gpu else ()
+    runs = runs_to_time(load_study(folder / "study.yaml"))
     if not runs:
         findings.append(Finding("ok", "no run trains the study's architecture, so no step was timed"))
     for stage, run in runs.items():
@@ -98,6 +116,8 @@ def _probe_training(folder: Path, wants_gpu: bool, threads: int, runs_at_once: i
 
 if __name__ == "__main__":
     place, role, *numbers = sys.argv[1:]
+    if role != "generate" and int(os.environ.get("SLURM_PROCID", "0")):
+        sys.exit()  # one rank is timed
     report = (
         _probe_ranks()
         if role == "generate"

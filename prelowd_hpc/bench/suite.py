@@ -15,7 +15,6 @@ from prelowd_hpc.bench.race import Timing, Workload, race
 from prelowd_hpc.errors import InputError, PrelowdError
 from prelowd_hpc.models.machine import default_device, device_name, has_units_for
 from prelowd_hpc.specs.method import baseline, built_in_configs
-from prelowd_hpc.study.expansion import expand
 from prelowd_hpc.study.schema import Study
 from prelowd_hpc.study.tasks import Run
 from prelowd_hpc.training.execution import DTYPES, execution_for
@@ -41,8 +40,7 @@ class Suite:
 
     def __init__(self, study: Study, threads: int, budget: float, steps_to_stall: int) -> None:
         self.study, self.threads, self.budget, self.steps_to_stall = study, threads, budget, steps_to_stall
-        tasks = [task for task in expand(study) if isinstance(task, Run) and task.config.method.facts.architecture]
-        if not (runs := {task.stage: task for task in tasks}):
+        if not (runs := workloads.runs_to_time(study)):
             raise InputError("No configuration of this study trains its architecture. Add C0 or C1 to grid.configs.")
         self.sides = [_variant(run, precision="fp32", compile=False) for run in runs.values()]
         self.target = self.sides[-1]

@@ -14,6 +14,7 @@ import psutil
 
 from prelowd_hpc.errors import PrelowdError
 from prelowd_hpc.launch.pool import Listener, Pool
+from prelowd_hpc.launch.share import Share
 from prelowd_hpc.study.cases import cases
 from prelowd_hpc.study.cost import disk_bytes
 from prelowd_hpc.study.loading import dump
@@ -59,7 +60,7 @@ def _observe(study: Study, threads: int, **changes: dict[str, Any]) -> tuple[_Ob
     changed = Study.model_validate(values | {key: values[key] | change for key, change in changes.items()})
     with _scratch() as folder:
         workspace, observer = Workspace(changed, folder), _Observer()
-        Pool(workspace, 1, threads, observer, {}).run(workspace.tasks, [], 0)
+        Pool(workspace, Share(1, threads), observer, {}).run(workspace.tasks, [], 0)
         return observer, workspace.tasks
 
 

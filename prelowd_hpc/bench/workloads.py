@@ -14,9 +14,17 @@ from prelowd_hpc.models.machine import default_device, prepare_process
 from prelowd_hpc.models.operator import Operator
 from prelowd_hpc.scoring.rollouts import Scores, predictor
 from prelowd_hpc.scoring.tally import relative_error
+from prelowd_hpc.study.expansion import expand
+from prelowd_hpc.study.schema import Study
 from prelowd_hpc.study.tasks import Run
 from prelowd_hpc.training.execution import DTYPES, execution_for
 from prelowd_hpc.training.trainer import Trainer
+
+
+def runs_to_time(study: Study) -> dict[str, Run]:
+    """By stage, the last that trains the study's architecture."""
+    runs = (task for task in expand(study) if isinstance(task, Run) and task.config.method.facts.architecture)
+    return {run.stage: run for run in runs}
 
 
 def _model(run: Run) -> Operator:
@@ -98,7 +106,9 @@ def evaluation(run: Run, baseline: bool) -> Workload:
     prepare_process(torch.get_num_threads())
     predict = predictor(model, run.data.grid)
     scores, snapshots = Scores(run.domain, run.rollout, run.exams[0].metrics), run.data.snapshots
-    return Workload(lambda: scores.add(predict, lambda times: trajectories[:, times], snapshots, snapshots), count)
+    return Workload(
+        lambda: scores.add(predict, lambda times: trajectories[:, times], range(snapshots - 1), snapshots), count
+    )
 
 
 def matrix_product(precision: str) -> Workload:

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from prelowd_hpc.study.files import Files
     from prelowd_hpc.workspace.layout import Workspace
 
+_MEANINGS = {"n": "trajectories", "t": "time", "c": "channels"}
+
 
 @click.command()
 @options.study
@@ -56,13 +58,14 @@ def data() -> None:
 def inspect(files: Files) -> None:
     """Say what files hold, and how they would be read. Only `import` and studies check all the values."""
     from prelowd_hpc.data.outside.opening import opened
-    from prelowd_hpc.data.outside.reader import Reader
+    from prelowd_hpc.data.outside.reader import Reader, is_imported
 
-    for path in filter(lambda path: not path.is_dir(), map(Path, files.path[:3])):
+    for path in filter(lambda path: not is_imported(path), map(Path, files.path[:3])):
         with opened(path) as file:
             click.echo(f"{path} holds:")
             for name, array in list(file.arrays.items())[:20]:
-                click.echo(f"  {name or 'one array'}: {array.shape}, {array.dtype}")
+                named = f" ({', '.join(file.dimensions[name])})" if name in file.dimensions else ""
+                click.echo(f"  {name or 'one array'}: {array.shape}, {array.dtype}{named}")
             if len(file.arrays) > 20:
                 click.echo(f"  and {len(file.arrays) - 20:,} more")
     _print_reading(Reader(files))
@@ -91,7 +94,12 @@ def import_(files: Files, out: Path, inputs: str) -> None:
 
 def _print_reading(reader: Reader) -> None:
     count, snapshots, channels, *grid = reader.shape
-    click.echo(f"Layout: {reader.layout}. Reading {', '.join(reader.fields)}.")
+    fields, main = reader.first.fields, reader.first.fields[0]
+    listed = ", ".join(f"{field.name or 'the array'} as {field.axes}" for field in fields)
+    click.echo(f"Layout: {reader.layout}. Reading {listed}, because {reader.reason}:")
+    for place, (letter, size) in enumerate(zip(main.axes, main.array.shape, strict=True)):
+        called = f" ({main.labels[place]})" if main.labels else ""
+        click.echo(f"  axis {place}{called}, of {size:,}: {_MEANINGS.get(letter, f'space, as {letter}')}")
     click.echo(
         f"{count:,} trajectories of {snapshots:,} snapshots on a grid of {' x '.join(map(str, grid))}, with "
         f"{channels} channel(s): {', '.join(reader.channels)}. "

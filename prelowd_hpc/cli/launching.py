@@ -15,9 +15,10 @@ from prelowd_hpc.words import counted
 
 if TYPE_CHECKING:
     from prelowd_hpc.config.site import Site
-    from prelowd_hpc.launch.local import Share
     from prelowd_hpc.launch.policy import Choice
+    from prelowd_hpc.launch.share import Share
     from prelowd_hpc.launch.start import Request
+    from prelowd_hpc.models.team import Team
     from prelowd_hpc.workspace.layout import Workspace
 
 
@@ -26,15 +27,40 @@ if TYPE_CHECKING:
 @options.only
 @options.workers
 @options.threads
+@options.stack
 @options.replace
-def run(workspace: Workspace, only: tuple[str, ...], workers: int | None, threads: int | None, replace: bool) -> None:
-    """Run a study on this machine, and print its tables. Skips what is done."""
-    from prelowd_hpc.launch.local import share_cores
+def run(
+    workspace: Workspace,
+    only: tuple[str, ...],
+    workers: int | None,
+    threads: int | None,
+    stack: int | None,
+    replace: bool,
+) -> None:
+    """Run a study on this machine, and print its tables. Skips what is done.
+
+    Started by torchrun, all its processes train each run together.
+    """
+    from prelowd_hpc.launch import crew, hardware
+    from prelowd_hpc.launch.share import Share, share_cores
+    from prelowd_hpc.launch.signals import noting_signals
     from prelowd_hpc.launch.start import Request
     from prelowd_hpc.study.selection import select
 
-    tasks = select(workspace.runs, only)
-    _finish(workspace, _run_here(Request(workspace, tasks, replace=replace), share_cores(tasks, workers, threads))[1])
+    request = Request(workspace, select(workspace.runs, only), replace=replace)
+    if not crew.is_launched():
+        _finish(workspace, _run_here(request, share_cores(request.tasks, workers, threads, stack))[1])
+        return
+    if workers or stack:
+        raise InputError("Under torchrun all processes train one run at a time. Drop --workers and --stack.")
+    share = Share(1, threads or crew.threads_of_each())
+    with crew.joined(share.threads, hardware.job_has_gpus()) as team:
+        if not team.leads:
+            with noting_signals() as stops:
+                crew.follow(team, stops)
+            return
+        failed = _run_here(request, share, team)[1]
+    _finish(workspace, failed)
 
 
 @click.command()
@@ -61,6 +87,7 @@ def submit(workspace: Workspace, site: str, only: tuple[str, ...], replace: bool
 @options.only
 @options.workers
 @options.threads
+@options.stack
 @click.option("--watch", is_flag=True, help="Stay, and retry failures that may pass, until nothing is left.")
 @options.interval
 def resume(
@@ -71,21 +98,25 @@ def resume(
     only: tuple[str, ...],
     workers: int | None,
     threads: int | None,
+    stack: int | None,
     watch: bool,
     interval: float,
 ) -> None:
     """Run again what was asked for and is neither done nor alive."""
     from prelowd_hpc.config.site import Limits, load_site
-    from prelowd_hpc.launch.local import remembered_share, share_cores
+    from prelowd_hpc.launch.local import remembered_share
     from prelowd_hpc.launch.policy import Retries
+    from prelowd_hpc.launch.share import share_cores
     from prelowd_hpc.launch.start import Request
     from prelowd_hpc.study.selection import select
 
     if site and local:
         raise InputError("--site and --local exclude each other. Drop one.")
     profile = load_site(site) if site else None if local else workspace.site()
-    if profile and (workers or threads):
-        raise InputError("--workers and --threads are for this machine. Add --local, or change the site profile.")
+    if profile and (workers or threads or stack):
+        raise InputError(
+            "--workers and --threads are for this machine, like --stack. Add --local, or change the profile."
+        )
     tasks = select(workspace.runs, only)
     if not everything:
         tasks = workspace.asked(among=tasks if only else None)
@@ -101,7 +132,8 @@ def resume(
     if profile:
         _finish(workspace, _watch_slurm(request, profile, interval))
         return
-    share = (None if workers or threads else remembered_share(workspace)) or share_cores(tasks, workers, threads)
+    remembered = None if workers or threads or stack else remembered_share(workspace)
+    share = remembered or share_cores(tasks, workers, threads, stack)
     choice, failed = _run_here(request, share)
     while watch and (choice.alive or (choice.chosen and failed)):
         time.sleep(0 if choice.chosen else interval)
@@ -119,13 +151,13 @@ def cancel(workspace: Workspace) -> None:
     click.echo(f"Cancelled {counted(count, 'job')}. `prelowd resume` continues." if count else "No job to cancel.")
 
 
-def _run_here(request: Request, share: Share) -> tuple[Choice, int]:
+def _run_here(request: Request, share: Share, team: Team | None = None) -> tuple[Choice, int]:
     """Returns what was chosen, and how many tasks are failed or blocked now."""
     from prelowd_hpc.cli.progress import show_progress
     from prelowd_hpc.launch.start import start_here
     from prelowd_hpc.workspace.causes import Cause
 
-    choice, endings = start_here(request, share, functools.partial(show_progress, share))
+    choice, endings = start_here(request, share, functools.partial(show_progress, share), team)
     if not (choice.chosen or choice.alive or choice.held_back):
         text.log.info("Everything that was asked for is done.")
     return choice, choice.held_back.total() + sum(ending.cause is not Cause.DONE for ending in endings.values())

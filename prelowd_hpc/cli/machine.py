@@ -95,8 +95,12 @@ def _check_machine() -> Iterator[Finding]:
     from prelowd_hpc.launch.slurm.doctor import Finding
 
     gpus, free = len(hardware.gpus()), text.size(shutil.disk_usage(".").free / 1e9)
-    yield Finding("ok", f"{hardware.cores()} cores, {gpus} GPUs, {free} of free disk here")
+    yield Finding(
+        "ok", f"{hardware.cores()} cores, {hardware.memory() / 2**30:.0f} GB, {gpus} GPUs, {free} of free disk here"
+    )
     yield readiness.check_torch(wants_gpu=gpus > 0)
+    yield from readiness.check_cards()
+    yield readiness.check_kernels()
     yield readiness.check_compiler()
     yield readiness.check_mpi_library()
     slurm = shutil.which("sbatch")

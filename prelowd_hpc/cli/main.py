@@ -26,6 +26,7 @@ _COMMANDS = [
     results.best,
     models.predict,
     models.score,
+    models.export,
     data.data,
     machine.bench,
     machine.doctor,

@@ -1,8 +1,9 @@
-"""`predict` and `score`: a saved model on the user's files."""
+"""`predict`, `score` and `export`: what is done with a saved model."""
 
 from __future__ import annotations
 
 import math
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,7 +37,9 @@ def _model_and_input(command: options.Command) -> options.Command:
 
 @click.command()
 @click.option("--steps", type=click.IntRange(min=1), required=True, help="How many snapshots to predict.")
-@click.option("--out", "-o", type=_FILE, required=True, help="A .npy or .h5 file: the start, then the predictions.")
+@click.option(
+    "--out", "-o", type=_FILE, required=True, help="A .nc, .npy or .h5 file: the start, then the predictions."
+)
 @click.option("--picture", type=_FILE, help="Draw the first trajectory: .png, .pdf, or .gif to animate.")
 @click.option("--channel", metavar="NAME", help="The one to draw. [default: the first]")
 @_model_and_input
@@ -44,7 +47,7 @@ def predict(
     files: Files, model: Path, steps: int, out: Path, picture: Path | None, channel: str | None, **given: Any
 ) -> None:
     """Roll a saved model forward from each trajectory of INPUT. Where INPUT has later snapshots, print the errors."""
-    _check_output(out, "-o", (".npy", ".h5", ".hdf5"), [model, *map(Path, files.path)])
+    _check_output(out, "-o", (".nc", ".npy", ".h5", ".hdf5"), [model, *map(Path, files.path)])
     if picture:
         _check_output(picture, "--picture", (".png", ".pdf", ".gif"), [])
     from prelowd_hpc.config.settings import nearest
@@ -90,6 +93,30 @@ def score(files: Files, model: Path, steps: int | None, metrics: str | None, out
     found = forecast(operator, training, reader, range(start, start + steps + 1), chosen)
     text.print_rows(*one_model(found.tally.entry(), operator.domain.predicted, out))
     _check_held(found, reader)
+
+
+@click.command()
+@click.argument("model", type=click.Path(path_type=Path))
+@click.option("--out", "-o", type=_FILE, required=True, help="A .pt2 file, for torch.export.load.")
+@click.option("--grid", metavar="SIZES", help="The points of each axis, as in 64,64. [default: those it trained on]")
+@click.option("--code", multiple=True, type=_FILE, help="The Python file of a model that is not built in.")
+def export(model: Path, out: Path, grid: str | None, code: tuple[Path, ...]) -> None:
+    """Write a saved model as a program that needs torch alone, for one grid and any batch."""
+    _check_output(out, "-o", (".pt2",), [model])
+    from prelowd_hpc.models.exporting import export
+    from prelowd_hpc.models.files import open_model
+
+    operator = open_model(model, code)[0]
+    dims, words = operator.domain.dims, re.split(r"[,x\s]+", grid.strip()) if grid else operator.domain.grid
+    if len(words) not in (1, dims) or not all(str(word).isdecimal() and int(word) > 1 for word in words):
+        raise InputError(f"The model is {dims}D. Give the points of each axis, as in --grid {','.join(['64'] * dims)}.")
+    sizes = [int(word) for word in words] * (dims // len(words))
+    difference = export(operator, sizes, out)
+    shape = ", ".join(map(str, ("batch", len(operator.domain.channels), *sizes)))
+    click.echo(
+        f"Wrote {text.argument(out)}. It maps ({shape}) to the next snapshot, with the channels "
+        f"{', '.join(operator.domain.channels)}. Run without this package, it differs from the model by {difference:.1g}."
+    )
 
 
 def _open(

@@ -17,6 +17,9 @@ replace = click.option("--replace", is_flag=True, help="Change the settings of t
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 workers = click.option("--workers", type=click.IntRange(min=1), help="Runs at once. [default: one per core or GPU]")
 threads = click.option("--threads", type=click.IntRange(min=1), help="Threads per run. [default: cores / workers]")
+stack = click.option(
+    "--stack", type=click.IntRange(min=1), help="Runs that a worker trains together. [default: 1, or on a GPU up to 16]"
+)
 interval = click.option(
     "--interval", type=click.FloatRange(min=1), default=60, show_default=True, help="Seconds between looks of --watch."
 )
@@ -49,16 +52,26 @@ def files(command: Command) -> Command:
     @click.option("--axes", metavar="LETTERS", help="As in ntxyc: n trajectories, t time, c channels, x y z space.")
     @click.option("--space-stride", type=click.IntRange(min=1), default=1, help="Keep every k-th point on each axis.")
     @click.option("--time-stride", type=click.IntRange(min=1), default=1, help="Keep every k-th snapshot.")
+    @click.option("--snapshots", metavar="START:STOP", help="Keep only these, as in :50.")
+    @click.option(
+        "--offset", default="", metavar="VALUES", help="Subtract it before rounding: one, or one per channel."
+    )
+    @click.option("--drop-end-point", is_flag=True, help="Leave out a last point that repeats the first.")
+    @click.option("--uneven-times", is_flag=True, help="Take unequal time steps for equal.")
+    @click.option("--file-per-snapshot", is_flag=True, help="Stack the files in time, by the numbers in their names.")
     @functools.wraps(command)
-    def with_files(paths: tuple[str, ...], fields: tuple[str, ...], axes: str | None, **options: Any) -> None:
+    def with_files(paths: tuple[str, ...], **options: Any) -> None:
         from prelowd_hpc.config.settings import validate
         from prelowd_hpc.config.yaml_file import Document
-        from prelowd_hpc.study.files import Files
+        from prelowd_hpc.data.outside.opening import matches
+        from prelowd_hpc.study.files import READING, Files
 
-        names = [name.strip() for listed in fields for name in listed.split(",") if name.strip()]
-        strides = {key: options.pop(key) for key in ("space_stride", "time_stride")}
-        document = Document({"path": paths, "fields": names, "axes": axes, **strides}, {(): "--axes"})
-        command(files=validate(Files, document), **options)
+        given = {key: options.pop(key) for key in READING}
+        for key, listed in (("fields", ",".join(given["fields"])), ("offset", given["offset"])):
+            given[key] = [word.strip() for word in listed.split(",") if word.strip()]
+        places: dict[Any, str] = {(): "FILE"} | {(key,): f"--{key.replace('_', '-')}" for key in READING}
+        found = [match for path in paths for match in matches(path)]
+        command(files=validate(Files, Document({"path": found, **given}, places)), **options)
 
     return with_files
 

@@ -9,9 +9,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from prelowd_hpc.cli import text
 from prelowd_hpc.launch.estimate import Estimator
-from prelowd_hpc.launch.local import Share
 from prelowd_hpc.launch.policy import Choice
 from prelowd_hpc.launch.pool import Listener
+from prelowd_hpc.launch.share import Share
 from prelowd_hpc.launch.status import Survey
 from prelowd_hpc.study.tasks import Task
 from prelowd_hpc.workspace.causes import Cause, Ending
@@ -47,6 +47,9 @@ class _View(Listener):
         took = f" in {text.duration(now - self.started[task.id])}" if task.id in self.started else ""
         outcome = f"done{took}{self.outlook if self.left else ''}" if ending.cause is Cause.DONE else str(ending)
         text.log.info("[%d/%d] %s: %s", self.total - len(self.left), self.total, task.id, outcome)
+
+    def stopping(self, seconds: float) -> None:
+        text.log.info("Stopping: the runs have %s to save. Press Ctrl-C again not to wait.", text.duration(seconds))
 
     def _refresh(self) -> None:
         if time.monotonic() - self.estimated < 1:

@@ -47,15 +47,6 @@ def print_overview(survey: Survey) -> None:
         click.echo(f"{len(group):>5}  {group[0].reason}")
     if len(groups) > 10:
         click.echo(f"       and {len(groups) - 10} more causes")
-    site = survey.workspace.site()
-    if (
-        site
-        and site.train.gpus
-        and any(s.task.stage == "finetune" and (s.stored.record or {}).get("device") == "cpu" for s in statuses)
-    ):
-        text.log.warning(
-            "The profile asks for GPUs, but some runs used the CPU. Try `prelowd doctor --site SITE --probe`."
-        )
 
     asked = survey.of(survey.workspace.asked())
     if any(status.alive for status in statuses):

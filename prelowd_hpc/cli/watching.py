@@ -29,6 +29,8 @@ def status(workspace: Workspace, as_json: bool, watch: bool, interval: float) ->
         if watch and not as_json:
             click.clear()
         (status_view.print_json if as_json else status_view.print_overview)(survey)
+        for words in survey.cluster.whereabouts():
+            text.log.warning("%s", words)
         if survey.cluster.problem:
             text.log.warning("Slurm cannot be asked, so submitted tasks show as queued. %s", survey.cluster.problem)
         if not (watch and any(status.alive for status in survey.statuses.values())):

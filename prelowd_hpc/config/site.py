@@ -3,27 +3,30 @@
 import math
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, model_validator
 
 from prelowd_hpc.config.documents import Kind
 from prelowd_hpc.config.settings import Conflict, Count, Positive, Settings, Whole, as_list, inherit, validate
+from prelowd_hpc.errors import InputError
 
 PROFILE = Kind("site profile", "slurm", format_version=1)
+OMIT = "omit"  # as a value: the script lacks the option, whatever would have set it
 
 # Options that the launcher sets itself, with the key that controls them where there is one.
 _RESERVED = {
     "mem": "memory_gb",
     "cpus-per-task": "cpus",
-    "nodes": "generate.nodes",
-    "ntasks": "generate.ranks",
-    "ntasks-per-node": "generate.ranks",
+    "nodes": "the stage's `nodes`",
+    "ntasks": "the stage's `ranks`",
+    "ntasks-per-node": "the stage's `ranks`",
     "array": "pack and max_parallel",
     "cluster": "`export SLURM_CLUSTERS=name`, which Slurm's other commands obey too,",
     "clusters": "`export SLURM_CLUSTERS=name`, which Slurm's other commands obey too,",
 } | dict.fromkeys(("dependency", "job-name", "output", "error", "open-mode", "signal", "hold", "wrap", "wait"), "")
 _RESERVED |= dict.fromkeys(("parsable", "quiet", "test-only"), "")  # these change the reply that holds the job's id
+_MAY_BE_OMITTED = ("mem", "cpus-per-task", "nodes", "ntasks", "ntasks-per-node", "open-mode", "signal")
 _SWITCHES = {"True": "true", "TRUE": "true", "yes": "true", "False": "false", "FALSE": "false", "no": "false"}
 
 
@@ -56,6 +59,9 @@ def _options(options: dict[str, str | None]) -> dict[str, str]:
         name = typed.lstrip("-").replace("_", "-")
         if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
             raise Conflict(f"{typed!r} is not an sbatch option.\nUse its long name, as in `mail-type: END`.", (typed,))
+        if str(value).lower() == OMIT and (name in _MAY_BE_OMITTED or name not in _RESERVED):
+            named[name] = OMIT
+            continue
         if name in _RESERVED:
             way_out = f"Use {_RESERVED[name]} instead." if _RESERVED[name] else "Remove it."
             raise Conflict(f"a profile cannot set --{name}.\n{way_out}", (typed,))
@@ -63,6 +69,14 @@ def _options(options: dict[str, str | None]) -> dict[str, str]:
     return named
 
 
+def _gigabytes(value: Any) -> Any:
+    try:
+        return OMIT if str(value).strip().lower() == OMIT else TypeAdapter(Positive).validate_python(value)
+    except ValueError:
+        raise ValueError("Give a positive number of GB, or omit to leave --mem out.") from None
+
+
+Memory = Annotated[Literal["omit"] | float, BeforeValidator(_gigabytes)]
 Line = Annotated[str, AfterValidator(_one_line)]
 Time = Annotated[str, BeforeValidator(_time)]  # as typed
 
@@ -80,48 +94,76 @@ class Placement(Settings):
 
 class Stage(Placement):
     minutes: Time = "10"
-    memory_gb: Positive = 2
+    memory_gb: Memory = 2
+
+    @property
+    def free(self) -> dict[str, str]:
+        """The free options that are to be in the script."""
+        return {key: value for key, value in self.sbatch.items() if value and value not in ("false", OMIT)}
+
+    @property
+    def gigabytes(self) -> float:
+        """What is asked for, or 0 if that is left to the site."""
+        is_shared_out = any(key.startswith("mem-per-") for key in self.free)
+        if isinstance(self.memory_gb, str):
+            return 0
+        return 0 if self.sbatch.get("mem") == OMIT and not is_shared_out else self.memory_gb
 
 
-class Generate(Stage):
-    minutes: Time = "30"
-    memory_gb: Positive = 4
+class Spread(Stage):
     ranks: Count = 1
     nodes: Count = 1
-    mpi: Line = "pmi2"
 
     @model_validator(mode="after")
-    def _ranks_fill_nodes(self) -> "Generate":
+    def _ranks_fill_nodes(self) -> "Spread":
         if self.ranks % self.nodes:
             raise Conflict(f"{self.ranks} ranks do not divide among {self.nodes} nodes.\nChange one.", "ranks", "nodes")
         return self
 
 
-class Train(Stage):
+class Generate(Spread):
+    minutes: Time = "30"
+    memory_gb: Memory = 4
+    mpi: Line = "pmi2"
+
+
+class Train(Spread):
+    """`gpus`, `cpus` and `memory_gb` are those of each node."""
+
     minutes: Time = "60"
-    memory_gb: Positive = 16
+    memory_gb: Memory = 16
     gpus: Whole = 0
     cpus: Count = 1
     runs_at_once: Count = 1
+    stack: Count | None = None
 
     @property
     def names_its_gpus(self) -> bool:
         """Whether the free options ask for GPUs themselves."""
-        lists = (self.sbatch.get(key) or "" for key in ("gres", "tres-per-task"))
-        return any(key.startswith("gpus") for key in self.sbatch) or any(re.search("gpu|shard|mps", v) for v in lists)
+        lists = (self.free.get(key, "") for key in ("gres", "tres-per-task"))
+        return any(key.startswith("gpus") for key in self.free) or any(re.search("gpu|shard|mps", v) for v in lists)
+
+    @property
+    def wants_gpus(self) -> bool:
+        return bool(self.gpus) or self.names_its_gpus
 
     @property
     def threads(self) -> int:
-        return self.cpus // self.runs_at_once
+        return self.cpus // self.runs_at_once // (self.ranks // self.nodes)
 
     @model_validator(mode="after")
-    def _every_run_has_a_core(self) -> "Train":
+    def _every_process_has_its_share(self) -> "Train":
         if self.runs_at_once > self.cpus:
             raise Conflict(
                 f"runs_at_once is {self.runs_at_once}, but cpus is {self.cpus}.\nEach run needs a core: raise cpus.",
                 "runs_at_once",
                 "cpus",
             )
+        if self.ranks > 1 and (self.runs_at_once > 1 or (self.stack or 1) > 1):
+            raise Conflict("several ranks train one run at a time.\nSet runs_at_once and stack to 1.", "ranks")
+        for key, count in (("cpus", self.cpus), ("gpus", self.gpus)):
+            if 0 < count < (each := self.ranks // self.nodes):
+                raise Conflict(f"a node has {each} ranks, but {key} is {count}.\nEach needs one: raise {key}.", key)
         return self
 
 
@@ -150,13 +192,18 @@ class Site(Placement):
         own: Stage = getattr(self, "train" if name == "finetune" else name)
         shared = {key: getattr(own, key) or getattr(self, key) for key in ("partition", "account", "qos", "constraint")}
         options = self.sbatch | own.sbatch
-        time = options.pop("time", own.minutes)
+        time = own.minutes if options.get("time") == OMIT else options.pop("time", own.minutes)
         return own.model_copy(update=shared | {"setup": self.setup + own.setup, "sbatch": options, "minutes": time})
 
 
 def load_site(site: str | Path) -> Site:
     """Read a site profile, or a shipped one by name."""
-    return validate(Site, PROFILE.read(PROFILE.locate(site)))
+    document = PROFILE.read(path := PROFILE.locate(site))
+    if not document.values and not re.search(r"(?m)^[^#\n]*(\{\s*\}|format_version)", path.read_text(errors="replace")):
+        raise InputError(
+            f"{path} is empty. Start from `prelowd init cpu` or `gpu`, or write {{}} for all the defaults."
+        )
+    return validate(Site, document)
 
 
 def dump_site(site: Site) -> str:

@@ -46,13 +46,13 @@ class Dataset:
         return out
 
     @contextlib.contextmanager
-    def opened(self, index: int) -> Iterator[Callable[[slice], shards.Trajectories]]:
+    def opened(self, index: int, *, check: bool = True) -> Iterator[Callable[[slice], shards.Trajectories]]:
         """One trajectory, to be read a few snapshots at a time."""
         entry = next(entry for entry in self.manifest["shards"] if 0 <= index - entry["first"] < entry["count"])
         with contextlib.ExitStack() as stack:
             try:
                 read = stack.enter_context(
-                    shards.opened(self.folder / entry["file"], entry["first"], index - entry["first"])
+                    shards.opened(self.folder / entry["file"], entry["first"], index - entry["first"], check)
                 )
             except DamagedError:
                 set_aside(self.folder / entry["file"])

@@ -68,14 +68,15 @@ def read(path: Path, first: int, rows: Iterable[int]) -> Iterator[Trajectories]:
 
 
 @contextlib.contextmanager
-def opened(path: Path, first: int, row: int) -> Iterator[Callable[[slice], Trajectories]]:
+def opened(path: Path, first: int, row: int, check: bool = True) -> Iterator[Callable[[slice], Trajectories]]:
     """One row that is checked piece by piece, and can then be read at any times. It is never in memory whole."""
-    with _open(path, first) as file:
-        u, checksum = file["u"], 0
-        size = max(1, 2**17 // math.prod(u.shape[2:]))
-        for start in range(0, u.shape[1], size):
-            checksum = zlib.crc32(u[row, start : start + size].data, checksum)
-        _check(checksum == file["crc32"][row], path, first + row)
+    if check:
+        with _open(path, first) as file:
+            u, checksum = file["u"], 0
+            size = max(1, 2**17 // math.prod(u.shape[2:]))
+            for start in range(0, u.shape[1], size):
+                checksum = zlib.crc32(u[row, start : start + size].data, checksum)
+            _check(checksum == file["crc32"][row], path, first + row)
     with h5py.File(path, "r", locking=False) as file:  # outside `_open`, which would blame the caller's errors on it
         yield lambda times: file["u"][row, times]
 

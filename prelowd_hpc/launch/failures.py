@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import signal
 import sys
 from pathlib import Path
@@ -10,6 +11,8 @@ from prelowd_hpc.errors import DamagedError, DivergedError, PrelowdError, StopRe
 from prelowd_hpc.workspace.causes import Cause, Ending
 
 log = logging.getLogger(__name__)
+
+ON_THE_GPU = r"(CUDA|HIP|Cuda|NCCL)\b[^\n]{0,40}out of memory|_STATUS_ALLOC_FAILED|CUFFT_ALLOC_FAILED"
 
 
 def ending_of(error: Exception) -> Ending:
@@ -24,8 +27,9 @@ def ending_of(error: Exception) -> Ending:
         ending = Ending(Cause.DAMAGED, message)
     elif isinstance(error, MemoryError) or "can't allocate memory" in message:
         ending = Ending(Cause.OUT_OF_MEMORY, message)
-    elif (torch and isinstance(error, torch.OutOfMemoryError)) or "CUDA error: out of memory" in message:
-        ending = Ending(Cause.GPU_OUT_OF_MEMORY, "lower the profile's runs_at_once, or use a larger GPU")
+    elif (torch and isinstance(error, torch.OutOfMemoryError)) or re.search(ON_THE_GPU, str(error)):
+        cure = "the next attempt takes smaller pieces of each batch. Else lower runs_at_once, or use a larger GPU"
+        ending = Ending(Cause.GPU_OUT_OF_MEMORY, cure)
     elif isinstance(error, OSError):
         ending = Ending(Cause.FILE_SYSTEM, message)
     else:

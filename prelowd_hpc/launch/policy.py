@@ -33,6 +33,8 @@ class Retries:
         if self.unattended and had:
             if cause is Cause.OUT_OF_MEMORY and had.memory_gb >= self.limits.memory_gb:
                 return "out of memory at the profile's cap. Raise limits.memory_gb"
+            if cause is Cause.OUT_OF_MEMORY and not had.memory_gb:
+                return "out of memory, which the profile leaves to the site. Ask for more cores or larger nodes"
             if cause is Cause.TIME_LIMIT and had.minutes >= parse_minutes(self.limits.minutes):
                 return "out of time at the profile's cap. Raise limits.minutes"
         return None
@@ -80,11 +82,11 @@ def _unwanted_inputs(statuses: list[Status]) -> set[str]:
 def resources(status: Status, site: Site) -> tuple[int, float]:
     """Minutes and GB: the profile's, or twice what the task has run out of, up to the profile's limits."""
     stage = site.stage(status.task.stage)
-    minutes, memory = parse_minutes(stage.minutes), stage.memory_gb
+    minutes, memory = parse_minutes(stage.minutes), stage.gigabytes
     past = [(attempt.ending, attempt.allocation) for attempt in status.stored.attempts]
     for ending, had in [*past, (status.ending, status.allocation)]:
         if ending and had and ending.cause is Cause.TIME_LIMIT:
             minutes = max(minutes, min(2 * had.minutes, parse_minutes(site.limits.minutes)))
-        if ending and had and ending.cause is Cause.OUT_OF_MEMORY:
+        if ending and had and ending.cause is Cause.OUT_OF_MEMORY and memory:
             memory = max(memory, min(2 * had.memory_gb, site.limits.memory_gb))
     return minutes, memory

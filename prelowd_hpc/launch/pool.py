@@ -2,15 +2,17 @@
 
 import functools
 import logging
+import math
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.connection import wait
 
 from prelowd_hpc.launch import hardware
 from prelowd_hpc.launch.failures import ending_of
+from prelowd_hpc.launch.share import Share, stack_of
 from prelowd_hpc.launch.slot import Slot
-from prelowd_hpc.study.tasks import Task
+from prelowd_hpc.study.tasks import Run, Task
 from prelowd_hpc.workspace.causes import Cause, Ending
 from prelowd_hpc.workspace.claims import Allocation, Claim, claim
 from prelowd_hpc.workspace.layout import Workspace
@@ -27,6 +29,9 @@ class Listener:
 
     def ended(self, task: Task, ending: Ending) -> None:
         """The pool is through with the task."""
+
+    def stopping(self, seconds: float) -> None:
+        """The workers have been asked to save, and have this long."""
 
 
 def take(workspace: Workspace, task: Task, seen: int, allocation: Allocation | None) -> Claim | Ending | None:
@@ -49,17 +54,16 @@ class Pool:
     def __init__(
         self,
         workspace: Workspace,
-        workers: int,
-        threads: int,
+        share: Share,
         listener: Listener,
         seen: Mapping[str, int],
         allocation: Allocation | None = None,
     ) -> None:
-        self.workspace, self.workers, self.threads = workspace, workers, threads
+        self.workspace, self._gpus = workspace, hardware.gpus()
+        self.share = share.on(self._gpus)
         self.listener, self.seen, self.allocation = listener, seen, allocation
         self.endings: dict[str, Ending] = {}
         self.progressed = False  # whether any work was finished or saved
-        self._gpus = hardware.gpus()
         self._slots: list[Slot] = []
         self._waiting: dict[str, Task] = {}
 
@@ -71,40 +75,59 @@ class Pool:
                 self._dispatch(stops)
                 self._collect()
             deadline = time.monotonic() + grace_seconds
+            if self._busy:
+                self.listener.stopping(grace_seconds)
             for slot in self._busy:
                 slot.ask_to_stop()
             while self._busy and time.monotonic() < deadline and stops.count(signal.SIGINT) < 2:
                 self._collect()
         finally:
             for slot in self._slots:
-                slot.close()
-                if slot.assignment:
-                    self._release(slot, Ending(Cause.INTERRUPTED, "stopped before it could save"))
+                self._close(slot, Ending(Cause.INTERRUPTED, "stopped before it could save"))
 
     @property
     def _busy(self) -> list[Slot]:
-        return [slot for slot in self._slots if slot.assignment]
+        return [slot for slot in self._slots if slot.held]
 
     def _dispatch(self, stops: list[int]) -> None:
         parents = functools.cache(lambda parent: look(self.workspace, parent))
         for task in list(self._waiting.values()):
-            running = {slot.assignment.task.id for slot in self._slots if slot.assignment}
-            if len(running) == self.workers or stops:
+            if len(self._busy) == self.share.workers or stops:
                 return
-            if any(parent.id in self._waiting or parent.id in running for parent in task.inputs):
-                continue
-            try:
-                self._try_to_start(task, parents)
-            except OSError as error:
-                self._end(task, ending_of(error))
+            if task.id in self._waiting and (first := self._claimed(task, parents)):
+                claimed = [(task, first), *self._companions(task, parents)]
+                self._idle_slot().start(claimed)
+                for one, _ in claimed:
+                    self.listener.advanced(one, 0)
 
-    def _try_to_start(self, task: Task, parents: Callable[[Task], Stored]) -> None:
+    def _companions(self, task: Task, parents: Callable[[Task], Stored]) -> Iterator[tuple[Task, Claim]]:
+        """Runs to train with it, but not so many that other workers would be left without."""
+        room = self.share.room_for(task, bool(self._gpus)) if isinstance(task, Run) else 1
+        if room == 1 or (kind := stack_of(task)) is None:
+            return
+        alike = [other for other in self._waiting.values() if other.stage == task.stage and stack_of(other) == kind]
+        room = min(room, math.ceil((len(alike) + 1) / (self.share.workers - len(self._busy))))
+        for other in alike:
+            if room > 1 and (held := self._claimed(other, parents)):
+                room -= 1
+                yield other, held
+
+    def _claimed(self, task: Task, parents: Callable[[Task], Stored]) -> Claim | None:
+        if any(one.id in self._waiting or any(one.id in slot.held for slot in self._slots) for one in task.inputs):
+            return None
+        try:
+            return self._try_to_claim(task, parents)
+        except OSError as error:
+            self._end(task, ending_of(error))
+            return None
+
+    def _try_to_claim(self, task: Task, parents: Callable[[Task], Stored]) -> Claim | None:
         missing = [parents(parent) for parent in task.inputs if not parents(parent).usable]
         if missing:
             needed = {parent.id for parent in look(self.workspace, task).inputs}
             missing = [parent for parent in missing if parent.task.id in needed]
         if any(parent.last and parent.last.is_alive() for parent in missing):
-            return
+            return None
         # A parent whose attempt is over may have finished since its folder was listed.
         missing = [parent for parent in missing if not look(self.workspace, parent.task).usable]
         taken = take(self.workspace, task, self.seen.get(task.id, 0), self.allocation)
@@ -114,45 +137,51 @@ class Pool:
             blocked = Ending(Cause.BLOCKED, missing[0].task.id)
             taken.end(blocked)
             self._end(task, blocked)
-        elif taken:
+        elif taken or self.allocation:  # an allocation is not spent on waiting for what another process is doing
             del self._waiting[task.id]
-            self._idle_slot().start(task, taken)
-            self.listener.advanced(task, 0)
-        elif self.allocation:  # an allocation is not spent on waiting for what another process is doing
-            del self._waiting[task.id]
+            return taken
+        return None
 
     def _idle_slot(self) -> Slot:
-        self._slots = [slot for slot in self._slots if slot.assignment or slot.is_alive()]
+        for slot in [slot for slot in self._slots if not (slot.held or slot.is_alive())]:
+            slot.close()
+            self._slots.remove(slot)
         for slot in self._slots:
-            if not slot.assignment:
+            if not slot.held:
                 return slot
         gpu = min(self._gpus, key=[slot.gpu for slot in self._slots].count, default=None)
-        self._slots.append(Slot(self.workspace, self.threads, gpu))
+        self._slots.append(Slot(self.workspace, self.share, gpu))
         return self._slots[-1]
 
     def _collect(self) -> None:
         ready = wait([slot.connection for slot in self._busy], 0.25 if self._waiting or self._busy else 0)
         for slot in self._busy:
-            assert slot.assignment
-            message = slot.receive() if slot.connection in ready else None
-            if isinstance(message, Ending):
-                self.progressed |= message.cause in (Cause.DONE, Cause.INTERRUPTED)
-                if message.cause not in (Cause.DONE, Cause.DIVERGED):  # the process may be in any state
-                    slot.close()
-                self._release(slot, message)
-            elif slot.assignment.claim.is_lost():
-                slot.close()
-                self._release(slot, Ending(Cause.INTERRUPTED, "another process took the task over"))
-            elif isinstance(message, str):
-                log.warning("%s: %s", slot.assignment.task.id, message)
-            elif message is not None:
-                self.listener.advanced(slot.assignment.task, message)
+            for name, message in slot.receive() if slot.connection in ready else ():
+                if isinstance(message, str):
+                    log.warning("%s: %s", name, message)
+                elif name in slot.held and isinstance(message, Ending):
+                    self._hear(slot, name, message)
+                elif name in slot.held and not isinstance(message, Ending):
+                    self.listener.advanced(slot.held[name][0], message)
+            if any(claim.is_lost() for _, claim in slot.held.values()):
+                self._close(slot, Ending(Cause.INTERRUPTED, "another process took the task over"))
 
-    def _release(self, slot: Slot, ending: Ending) -> None:
-        assert slot.assignment
-        assignment, slot.assignment = slot.assignment, None
-        assignment.claim.end(ending)
-        self._end(assignment.task, ending)
+    def _hear(self, slot: Slot, name: str, ending: Ending) -> None:
+        self.progressed |= ending.cause in (Cause.DONE, Cause.INTERRUPTED)
+        slot.is_spoilt |= ending.cause not in (Cause.DONE, Cause.DIVERGED)
+        if slot.is_spoilt and len(slot.held) == 1:
+            slot.close()
+        self._release(slot, name, ending)
+
+    def _close(self, slot: Slot, ending: Ending) -> None:
+        slot.close()
+        for name in list(slot.held):
+            self._release(slot, name, ending)
+
+    def _release(self, slot: Slot, name: str, ending: Ending) -> None:
+        task, claim = slot.held.pop(name)
+        claim.end(ending)
+        self._end(task, ending)
 
     def _end(self, task: Task, ending: Ending) -> None:
         self._waiting.pop(task.id, None)

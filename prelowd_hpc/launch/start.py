@@ -4,18 +4,23 @@ import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from prelowd_hpc.config.site import Site
 from prelowd_hpc.errors import SchedulerError
-from prelowd_hpc.launch.local import Share, run_here
+from prelowd_hpc.launch.local import run_here
 from prelowd_hpc.launch.policy import Choice, Retries, choose
 from prelowd_hpc.launch.pool import Listener
 from prelowd_hpc.launch.refusals import check_disk, check_no_retraining
+from prelowd_hpc.launch.share import Share
 from prelowd_hpc.launch.status import Survey
 from prelowd_hpc.study.omissions import omissions
 from prelowd_hpc.study.tasks import Task
 from prelowd_hpc.workspace.causes import Ending
 from prelowd_hpc.workspace.layout import Workspace
+
+if TYPE_CHECKING:
+    from prelowd_hpc.models.team import Team
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +46,10 @@ class Request:
 
 
 def start_here(
-    request: Request, share: Share, display: Display = lambda survey, choice: nullcontext(Listener())
+    request: Request,
+    share: Share,
+    display: Display = lambda survey, choice: nullcontext(Listener()),
+    team: "Team | None" = None,
 ) -> tuple[Choice, dict[str, Ending]]:
     """Run on this machine, and return when that is done."""
     survey, choice = request.consider(trust_silence=True)
@@ -52,7 +60,7 @@ def start_here(
     if not choice.chosen:
         return choice, {}
     with display(survey, choice) as listener:
-        return choice, run_here(survey, choice.chosen, share, listener)
+        return choice, run_here(survey, choice.chosen, share, listener, team)
 
 
 def start_on_slurm(request: Request, site: Site) -> Choice:
@@ -70,6 +78,8 @@ def start_on_slurm(request: Request, site: Site) -> Choice:
     with submit.alone(workspace.root):
         survey, choice = request.consider()
         survey.cluster.require_queue()
+        if survey.cluster.elsewhere:
+            log.warning("%s", [*survey.cluster.whereabouts()][-1])
         workspace.remember(request.tasks)
         workspace.remember_site(site)
         _mention(workspace, choice)

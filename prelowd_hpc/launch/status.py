@@ -65,6 +65,8 @@ class Survey:
             self._stored |= {name: look(workspace, s.task) for name, s in self._stored.items() if not s.usable}
         self._jobs = {job.name: job for job in self.cluster.jobs}
         self._places = {} if trust_silence and self.cluster.problem else self._last_places()
+        others = [*self.cluster.elsewhere, *(job for job in self.cluster.live_jobs() if job.is_stranded)]
+        self._sent_from_elsewhere = {name for job in others for pack in job.batch.elements for name in pack}
         self._needed = self._needed_inputs()
         self.statuses: dict[str, Status] = {}
         for name, stored in self._stored.items():
@@ -83,6 +85,8 @@ class Survey:
         """The element that each task was last given to, or the closing job that has yet to send it."""
         places: dict[str, tuple[Job, int]] = {}
         for job in self.cluster.jobs:
+            if not job.submitted_from_here:  # it does nothing for this folder
+                continue
             if job.job_id:
                 places |= {name: (job, i) for i, pack in enumerate(job.batch.elements) for name in pack}
             if job.job_id and not self.cluster.is_abandoned(job):
@@ -149,6 +153,8 @@ class Survey:
             return Status(stored, "failed", Ending(Cause.DAMAGED, stored.damage), allocation=allocation)
         if last and last.ending and last.ending.cause is Cause.INTERRUPTED:
             return Status(stored, "todo", note=str(last.ending), allocation=allocation)
+        if stored.task.id in self._sent_from_elsewhere:
+            return Status(stored, "todo", note="its job was submitted from another folder")
         if stored.record:
             note = "to be scored for this rollout" if stored.task.stage == "finetune" else "some of its files are gone"
             return Status(stored, "todo", note=note)

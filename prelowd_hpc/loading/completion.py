@@ -1,7 +1,5 @@
 """Writing into a study what its files hold, and from that the settings that it leaves open."""
 
-import glob
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +9,7 @@ from prelowd_hpc.config.yaml_file import Document, Key
 from prelowd_hpc.errors import InputError
 from prelowd_hpc.loading.own_parts import read_parts
 from prelowd_hpc.study.datasets import LEAVE_ONE_OUT, Family, Lines
-from prelowd_hpc.study.files import Files, SavedModel
+from prelowd_hpc.study.files import READING, Files, SavedModel
 from prelowd_hpc.study.sections import Data, Evaluation, Grid, Model
 
 _FEW = 10  # trajectories, below which each takes its turn as the validation set
@@ -67,6 +65,7 @@ def _described_rates(family: Family, document: Document, key: Key) -> Iterator[L
 def _described_files(files: Files, family: Family, role: str) -> Files | None:
     """A description that a stored study carries stands in for files that have gone."""
     from prelowd_hpc.data.outside.content import examine
+    from prelowd_hpc.data.outside.opening import matches
 
     if role != "source" and (files.channels or files.boundaries):
         raise InputError(f"channels and boundaries belong to the dataset, not to its {role}. Move them up a level.")
@@ -74,12 +73,11 @@ def _described_files(files: Files, family: Family, role: str) -> Files | None:
         raise InputError(f"the {role} files have the target's spacing and dt. State them there.")
     if role in ("validation", "test") and family.target:
         files = _read_like(files, family.target)
-    matches = tuple(match for path in files.path for match in _matches(path))
     inputs = (*(family.static or ()), *family.varying)
     in_order = dict.fromkeys([*(name for name in files.channels or family.channels or () if name in inputs), *inputs])
     files = files.model_copy(
         update={
-            "path": matches,
+            "path": tuple(match for path in files.path for match in matches(path)),
             "inputs": tuple(in_order),
             "names": files.channels or family.channels or (),
             "counts": _counts(files, family, role),
@@ -88,7 +86,7 @@ def _described_files(files: Files, family: Family, role: str) -> Files | None:
     if files.content and not files.are_there:
         return None
     content, supplied, *_ = examine(files, aloud=True)
-    of_format_1 = files.content == content and files.supplied is None  # which took nothing from files but values
+    of_format_1 = files.is_of_format_1 and files.content == content
     return files.model_copy(update={"content": content, "supplied": None if of_format_1 else supplied})
 
 
@@ -116,17 +114,10 @@ def _described_model(saved: SavedModel, study: dict[str, Any]) -> SavedModel | N
 
 def _read_like(files: Files, model: Files) -> Files:
     """With the reading options of `model` that it does not set itself. An imported folder has been read already."""
-    keys = {"fields", "axes", "space_stride", "time_stride"} - files.model_fields_set
-    return files if Path(files.path[0]).is_dir() else files.model_copy(update={k: getattr(model, k) for k in keys})
+    from prelowd_hpc.data.outside.reader import is_imported
 
-
-def _matches(path: str) -> list[str]:
-    """The files of a pattern such as run*.h5, with run2 before run10."""
-    folder = next(place for place in Path(path).parents if place.exists())
-    found = [] if Path(path).exists() else glob.glob(str(Path(path).relative_to(folder)), root_dir=folder)
-    return [
-        str(folder / name) for name in sorted(found, key=lambda n: re.sub(r"\d+", lambda d: d[0].zfill(20), n))
-    ] or [path]
+    keys = set(READING) - files.model_fields_set
+    return files if is_imported(Path(files.path[0])) else files.model_copy(update={k: getattr(model, k) for k in keys})
 
 
 def _sizes(family: Family, trajectories: int, document: Document) -> dict[str, Any]:

@@ -36,20 +36,28 @@ def check_modes(period: int, modes: int, points: int) -> None:
 def make_basis(points: int, modes: int, like: Tensor, mirrored: bool = False) -> Basis:
     """The first `modes` rows of `rfft` and columns of `irfft`, with the type and device of `like`.
 
-    If `mirrored`, the period is twice the axis and starts at its wall: the cosine and the sine transform.
+    The points lie at the cells' centres. That turns each mode's phase, which a product with it does not notice. If
+    `mirrored`, the period is twice the axis and starts at its wall: the cosine and the sine transform.
     """
     period = 2 * points if mirrored else points
     check_modes(period, modes, points)
     mode, point = torch.arange(modes, device=like.device)[:, None], torch.arange(points, device=like.device)
     paired = (mode > 0) & (2 * mode != period)  # modes 0 and Nyquist are their own conjugates
-    if mirrored:
-        angle = mode * (point.double() + 0.5) * math.pi / points
-        waves = torch.stack([angle.cos(), -angle.sin()], dim=1)
-    else:
-        angle = (mode * point % points).double() * 2 * math.pi / points
-        waves = torch.stack([angle.cos(), -angle.sin() * paired], dim=1)
+    angle = (mode * (2 * point + 1) % (2 * period)).double() * math.pi / period
+    waves = torch.stack([angle.cos(), -angle.sin()], dim=1)
     synthesis = (waves * (1 + paired[:, :, None])).flatten(0, 1).T.contiguous()
     return Basis((waves.flatten(0, 1) / points).to(like.dtype), synthesis.to(like.dtype))
+
+
+def real_values(spectrum: Tensor, sizes: Sequence[int], axes: Sequence[int]) -> Tensor:
+    """`irfftn` as a CPU computes it, of a spectrum that need not be Hermitian. cuFFT's result for that is undefined.
+
+    Once the other axes are transformed, the last one's modes 0 and Nyquist must be real.
+    """
+    *others, last = (axis % spectrum.ndim for axis in axes)
+    lines = torch.fft.ifftn(spectrum, dim=others) if others else spectrum
+    mode = torch.arange(lines.shape[last], device=lines.device).view(-1, *[1] * (lines.ndim - last - 1))
+    return torch.fft.irfft(torch.complex(lines.real, lines.imag * (2 * mode % sizes[-1] != 0)), sizes[-1], last)
 
 
 def by_line(z: Tensor, shape: Sequence[int], axis: int) -> Tensor:
@@ -59,6 +67,8 @@ def by_line(z: Tensor, shape: Sequence[int], axis: int) -> Tensor:
 
 class _MixingBlocks(torch.autograd.Function):
     """Autograd's own backward pass through these views would copy the blocks several times."""
+
+    generate_vmap_rule = True
 
     @staticmethod
     def forward(weight: Tensor) -> Tensor:

@@ -89,11 +89,16 @@ class Operator(nn.Module):
             return offset, rms(u)
         return offset, torch.where(per_channel(self.carried, u), unit, rms(u[:, self._predicted]))
 
+    def usual_values(self) -> tuple[Tensor, Tensor]:
+        """Each channel's mean and spread in the data that the model was fitted to, as far as it knows them."""
+        count = len(self.domain.channels)
+        return (self.channel_mean, self.channel_std) if self.has_scales else (torch.zeros(count), torch.ones(count))
+
     def loss_units(self) -> Tensor | None:
         """What the default loss divides each channel by, so that small ones count as much as large ones."""
         return self.channel_std if self.scale == "channels" else None
 
-    def footprint(self, grid: Sequence[int], in_blocks: bool) -> int:
+    def footprint(self, grid: Sequence[int], on_kernels: bool) -> int:
         """Values per sample that a layer passes on."""
         width = self.options.get("width")
         return (width if isinstance(width, int) else 32) * math.prod(self.period(grid))

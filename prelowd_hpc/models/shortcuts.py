@@ -8,8 +8,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-# Three ways to compute one function: in plain operations; for products in half precision; and tuned to a CPU's cache.
-Form = Literal["plain", "half", "blocks"]
+from prelowd_hpc import kernels
+
+# Three ways to compute one function: in plain operations; for products in half precision; and on the CPU's kernels.
+Form = Literal["plain", "half", "native"]
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
@@ -52,9 +54,12 @@ def has_global_hooks() -> bool:
     return any(getattr(nn.modules.module, f"_global{hooks}") for hooks in _HOOKS)
 
 
+def foldable(model: nn.Module) -> list[Foldable]:
+    return [module for module in model.modules() if isinstance(module, Foldable) and module.can_fold()]
+
+
 def fold_all(model: nn.Module, form: Form, dtype: torch.dtype | None, sizes: Sequence[int]) -> dict[Foldable, Any]:
-    foldable = (module for module in model.modules() if isinstance(module, Foldable) and module.can_fold())
-    return {module: module.fold(form, dtype, sizes) for module in foldable}
+    return {module: module.fold(form, dtype, sizes) for module in foldable(model)}
 
 
 @contextlib.contextmanager
@@ -76,10 +81,10 @@ def autocast(device: torch.device, dtype: torch.dtype | None) -> contextlib.Abst
 
 
 def form_for(device: torch.device, precision: str = "fp32", *, compiled: bool = False) -> Form:
-    """Blocks suit a CPU's cache. Compiled code fuses by itself."""
+    """Compiled code fuses by itself."""
     if precision != "fp32":
         return "half"
-    return "blocks" if device.type == "cpu" and not compiled else "plain"
+    return "native" if device.type == "cpu" and not compiled and kernels.library() else "plain"
 
 
 def piece_size(footprint: int, device: torch.device) -> int:

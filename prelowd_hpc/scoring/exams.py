@@ -15,6 +15,7 @@ from prelowd_hpc.data.dataset import Dataset
 from prelowd_hpc.errors import DamagedError
 from prelowd_hpc.models.operator import Operator
 from prelowd_hpc.models.spectra import by_wavenumber
+from prelowd_hpc.models.team import ALONE, Team
 from prelowd_hpc.scoring.rollouts import Predictor, Scores, Snapshots, predictor
 from prelowd_hpc.specs.domain import Domain
 from prelowd_hpc.storage.files import atomic
@@ -36,28 +37,51 @@ class Sitting:
         self._snapshot = exam.data.channels * math.prod(exam.data.grid)
         self._is_small = exam.data.snapshots * self._snapshot <= _WHOLE[device.type]
 
-    def score(self, checkpoint: Path, flops: float, between: Between) -> tuple[dict[str, Any], float]:
+    def score(
+        self, checkpoint: Path, flops: float, between: Between, team: Team = ALONE
+    ) -> tuple[dict[str, Any], float]:
         """The errors by their keys, and the seconds that they took. `flops` are those of one prediction."""
-        exam, started, earlier = self.exam, time.monotonic(), 0.0
-        scores = Scores(self.domain, exam.rollout, exam.metrics, exam.from_first)
-        name = [exam.key(exam.rollout), *(metric.key for metric in exam.metrics)]
+        exam, started, scores, saved = self.exam, time.monotonic(), self._blank(), {}
+        name = [exam.key(exam.rollout), *(metric.key for metric in exam.metrics), *[exam.stride] * (exam.stride > 1)]
         with contextlib.suppress(FileNotFoundError, DamagedError):
-            if (saved := read_record(checkpoint)).get("exam") == name:
-                scores.restore(saved)
-                earlier = saved["seconds"]
+            saved = read_record(checkpoint)
+        if saved := team.leaders(saved if saved.get("exam") == name else {}):
+            scores.take_in(saved)
+        earlier = saved.get("seconds", 0.0)
 
         def save() -> None:
-            write_record(checkpoint, {"exam": name, "seconds": earlier + time.monotonic() - started} | scores.state())
+            if team.leads:
+                seconds = earlier + time.monotonic() - started
+                write_record(checkpoint, {"exam": name, "seconds": seconds} | scores.state())
 
-        size, snapshots = self._block_size(flops), exam.data.snapshots
-        at_once = snapshots if self._is_small else max(1, _AT_ONCE[self.device.type] // self._snapshot)
-        while scores.count < len(exam.rows):
-            with self._reading(scores.count, scores.count + size) as read:
-                scores.add(self.predict, read, snapshots, at_once)
+        blocks = list(self._blocks(self._block_size(flops), scores.count))
+        for first in range(0, len(blocks), team.size):
+            own = scores if team.size == 1 else self._blank()
+            for places in blocks[first + team.rank : first + team.rank + 1]:
+                self._add(own, places)
+            for state in team.everyones(own.state()) if team.size > 1 else ():
+                scores.take_in(state)
             role = "test" if exam.is_test else "validation"
             between(scores.count / len(exam.rows), save, f"{role} trajectory {scores.count}")
-        errors = {exam.key(length): entry for length, entry in scores.errors().items()}
+        thinned = {"stride": exam.stride} if exam.stride > 1 else {}
+        errors = {exam.key(length): entry | thinned for length, entry in scores.errors().items()}
         return errors, earlier + time.monotonic() - started
+
+    def _blank(self) -> Scores:
+        return Scores(self.domain, self.exam.rollout, self.exam.metrics, self.exam.from_first)
+
+    def _blocks(self, size: int, done: int) -> Iterator[range]:
+        """Places among the trajectories, but for the first `done`. Those with the same starts go together."""
+        for turn in range(self.exam.stride):
+            places = range(turn, len(self.exam.rows), self.exam.stride)
+            yield from (places[first : first + size] for first in range(done, len(places), size))
+            done = max(0, done - len(places))
+
+    def _add(self, scores: Scores, places: range) -> None:
+        snapshots, stride = self.exam.data.snapshots, self.exam.stride
+        at_once = snapshots if self._is_small else max(1, _AT_ONCE[self.device.type] // self._snapshot)
+        with self._reading(places) as read:
+            scores.add(self.predict, read, range(places.start % stride, snapshots - 1, stride), at_once)
 
     def _block_size(self, flops: float) -> int:
         """Trajectories between two chances to stop: about a second's work, and little memory."""
@@ -66,20 +90,21 @@ class Sitting:
         return max(1, min(int(work / flops), by_memory, 64))
 
     @contextlib.contextmanager
-    def _reading(self, start: int, stop: int) -> Iterator[Snapshots]:
-        rows = self.exam.rows[start:stop]
+    def _reading(self, places: range) -> Iterator[Snapshots]:
+        picked = slice(places.start, places.stop, places.step)
+        rows = self.exam.rows[picked]
         if not self._is_small:
             with self.dataset.opened(rows[0]) as trajectory:
                 yield lambda times: torch.from_numpy(trajectory(times))[None].to(self.device)
             return
         held = _held_on_gpu(self.dataset.folder, self.exam.rows) if self.device.type == "cuda" else None
-        block = torch.from_numpy(self.dataset.read(rows)).to(self.device) if held is None else held[start:stop]
+        block = torch.from_numpy(self.dataset.read(rows)).to(self.device) if held is None else held[picked]
         yield lambda times: block[:, times]
 
     def save_example(self, path: Path) -> None:
         """The first trajectory's start, truth and prediction after a rollout, with their spectra. Of 3D, a plane."""
         steps = self.exam.rollout
-        with self._reading(0, 1) as read:
+        with self._reading(range(1)) as read:
             start, truth = (read(slice(time, time + 1))[0] for time in (0, steps))
         state = functools.reduce(lambda u, _: self.predict(u), range(steps), start)
         three = torch.cat([start, truth, state])

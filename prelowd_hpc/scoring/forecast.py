@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from prelowd_hpc.data.outside import netcdf
 from prelowd_hpc.data.outside.reader import Reader
 from prelowd_hpc.data.shards import new_hdf5
 from prelowd_hpc.errors import InputError
@@ -45,7 +46,7 @@ def forecast(
     drawn: int | None = None,
 ) -> Forecast:
     """From the input's snapshot `times[0]`. `out` gets (trajectories, len(times), channels, *grid), the start first."""
-    count, snapshots, channels, *grid = reader.shape
+    _, snapshots, channels, *grid = reader.shape
     domain, device = model.domain, default_device()
     if (len(grid), channels) != (domain.dims, len(domain.channels)):
         lacking = [name for name in (*domain.static, *domain.parameters) if name not in reader.supplied.channels]
@@ -56,7 +57,7 @@ def forecast(
         )
     found = Forecast(Tally(min(len(times), snapshots - times.start) - 1, domain, metrics))
     known = torch.tensor(training.get("largest") or [0.0], device=device)
-    with exact_float32(), _writer(out, (count, len(times), channels, *grid)) as write:
+    with exact_float32(), _writer(out, reader, times) as write:
         predict = predictor(model.float().to(device), grid)
         for row, blocks in enumerate(reader.trajectories(slice(times.start, times.stop))):
             truths = (torch.from_numpy(one)[None].to(device) for block in blocks for one in block)
@@ -81,13 +82,19 @@ def forecast(
 
 
 @contextlib.contextmanager
-def _writer(path: Path | None, shape: tuple[int, ...]) -> Iterator[Write]:
+def _writer(path: Path | None, reader: Reader, times: range) -> Iterator[Write]:
+    """Values that get an offset back need double precision."""
+    shape, kind = (reader.shape[0], len(times), *reader.shape[2:]), "<f8" if reader.files.offset else "<f4"
     if path is None:
         yield lambda place, values: None
+    elif path.suffix.lower() == ".nc":
+        with netcdf.writer(path, reader, times) as write:
+            yield lambda place, values: write(place, reader.as_in_the_files(values))
     elif path.suffix.lower() == ".npy":
         with atomic(path) as temporary, temporary.open("wb") as file:
-            np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
-            yield lambda place, values: file.write(values.astype("<f4").tobytes())
+            np.lib.format.write_array_header_1_0(file, {"descr": kind, "fortran_order": False, "shape": shape})
+            yield lambda place, values: file.write(reader.with_offsets(values).astype(kind).tobytes())
     else:
         with new_hdf5(path) as hdf5:
-            yield hdf5.create_dataset("u", shape, dtype="<f4").__setitem__
+            dataset = hdf5.create_dataset("u", shape, dtype=kind)
+            yield lambda place, values: dataset.__setitem__(place, reader.with_offsets(values))

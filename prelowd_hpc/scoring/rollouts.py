@@ -25,7 +25,7 @@ def predictor(model: Operator, grid: Sequence[int]) -> Predictor:
     form = form_for(device)
     with torch.no_grad():
         folded = fold_all(model, form, None, model.period(grid))
-    piece = piece_size(model.footprint(grid, form == "blocks" and bool(folded)), device)
+    piece = piece_size(model.footprint(grid, form == "native" and bool(folded)), device)
     model.eval()
 
     @torch.no_grad()
@@ -44,39 +44,43 @@ def predictor(model: Operator, grid: Sequence[int]) -> Predictor:
 
 
 class Scores:
-    """Of the trajectories so far: over all pairs of snapshots, and over rollouts from every start or from the first."""
+    """Of the trajectories so far: over pairs of snapshots, and over rollouts from every start or from the first."""
 
     def __init__(self, domain: Domain, rollout: int, metrics: Sequence[Metric], from_first: bool = False) -> None:
-        self.domain, self.rollout, self.from_first, self.count = domain, rollout, from_first, 0
+        self.domain, self.rollout, self.from_first, self.count = domain, rollout, from_first and rollout > 1, 0
         self.tallies = {length: Tally(length, domain, metrics) for length in sorted({1, rollout})}
         self.points: list[list[float | None]] = []  # a trajectory's parameters, its rollouts' error, and no change's
 
-    def add(self, predict: Predictor, read: Snapshots, snapshots: int, at_once: int) -> None:
-        """Holds `at_once` snapshots of each trajectory, a few times over, however long the rollout."""
-        windows = 1 if self.from_first and self.rollout > 1 else snapshots - self.rollout
+    def add(self, predict: Predictor, read: Snapshots, starts: range, at_once: int) -> None:
+        """`starts` ends at the last snapshot. Holds `at_once` of each trajectory a few times over, however long."""
+        windows = range(1) if self.from_first else range(starts.start, starts.stop + 1 - self.rollout, starts.step)
         total: Any = 0
-        for first in range(0, snapshots - 1, at_once):
-            starts = range(first, min(first + at_once, snapshots - 1))
-            total = total + self._from(predict, read, starts, len(range(first, min(starts.stop, windows))))
+        if windows[0] not in starts:
+            total = self._from(predict, read, windows, 1, counts_alone=False)
+        for first in range(0, len(starts), at_once):
+            these = starts[first : first + at_once]
+            total = total + self._from(predict, read, these, sum(start in windows for start in these))
         if self.domain.parameters:
             values = read(slice(0, 1))[:, 0, self.domain.places(self.domain.parameters)].flatten(2)[..., 0]
-            rows = torch.cat([values.double(), 100 * total.T / (windows * self.rollout)], 1).tolist()
+            rows = torch.cat([values.double(), 100 * total.T / (len(windows) * self.rollout)], 1).tolist()
             self.points += [[x if math.isfinite(x) else None for x in row] for row in rows]
             del self.points[_MOST_POINTS:]
         self.count += total.shape[1]
 
-    def _from(self, predict: Predictor, read: Snapshots, starts: range, rolled: int) -> Tensor | int:
+    def _from(
+        self, predict: Predictor, read: Snapshots, starts: range, rolled: int, counts_alone: bool = True
+    ) -> Tensor | int:
         """Predict from `starts`, and go on from the first `rolled`. Returns (2, trajectories) sums over those."""
 
         def at(step: int, count: int) -> Tensor:
-            return read(slice(starts.start + step, starts.start + step + count)).flatten(0, 1)
+            return read(slice(starts[0] + step, starts[count - 1] + step + 1, starts.step)).flatten(0, 1)
 
         def first(u: Tensor) -> Tensor:
             return u.unflatten(0, (-1, len(starts)))[:, :rolled].flatten(0, 1)
 
         start, truth = at(0, len(starts)), at(1, len(starts))
         state, largest = predict(start), torch.maximum(sizes(start, self.domain), sizes(truth, self.domain))
-        if self.rollout > 1:
+        if self.rollout > 1 and counts_alone:
             self.tallies[1].add(1, state, truth, start, has_exploded(state, largest, self.domain))
         if not rolled:
             return 0
@@ -100,7 +104,8 @@ class Scores:
     def state(self) -> dict[str, Any]:
         return {"count": self.count, "points": self.points, "tallies": [one.state() for one in self.tallies.values()]}
 
-    def restore(self, state: dict[str, Any]) -> None:
-        self.count, self.points = state["count"], state["points"]
+    def take_in(self, state: dict[str, Any]) -> None:
+        """Add the trajectories of a saved state."""
+        self.count, self.points = self.count + state["count"], [*self.points, *state["points"]][:_MOST_POINTS]
         for tally, saved in zip(self.tallies.values(), state["tallies"], strict=True):
-            tally.restore(saved)
+            tally.take_in(saved)

@@ -112,10 +112,10 @@ class Tally:
             for name, sums in self.sums.items()
         }
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def take_in(self, state: dict[str, Any]) -> None:
         for name, saved in state.items():
             values = [float.fromhex(value) for value in saved["values"]]
-            self.sums[name] = torch.tensor(values, dtype=torch.float64).view(saved["shape"])
+            self.sums[name] = torch.tensor(values, dtype=torch.float64).view(saved["shape"]) + self.sums.get(name, 0)
 
 
 def _listed(values: Tensor) -> list[float | None]:

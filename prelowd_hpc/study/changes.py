@@ -28,11 +28,18 @@ def _comparable(value: Any) -> Any:
 
 def continued(old: Study, new: Study) -> Study:
     """Format 1 took no vectors or boundaries from files. Work that it began goes on that way, and keeps its ids."""
-    plain = {files.known for family in old.datasets for files in family.files.values() if files.supplied is None}
+    paths = {one.path: one.known for family in old.datasets for one in family.files.values() if one.is_of_format_1}
+    plain = {files.known for family in old.datasets for files in family.files.values() if files.is_of_format_1}
     families = []
     for family in new.datasets:
         for role, files in family.files.items():
             facts = files.supplied or Supplied()
+            if (before := paths.get(files.path)) and before != files.known:
+                log.warning(
+                    "%s gives other values than when this workspace began, so its runs are made anew. If it is the same "
+                    "file, its dimensions are now read by name; `axes: ntxy` or the like would keep the old runs.",
+                    files.path[0],
+                )
             if (
                 files.known in plain
                 and (facts.vectors or facts.boundaries)

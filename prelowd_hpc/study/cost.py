@@ -30,10 +30,11 @@ def epochs(run: Run, steps: int) -> float | None:
     return steps / _epoch(run)[1] if steps else None
 
 
-def _passes(exam: Exam) -> int:
+def _passes(exam: Exam) -> float:
     """Each rollout's first step is one of the next-step predictions."""
     snapshots = exam.data.snapshots
-    return len(exam.rows) * (snapshots - 1 + (1 if exam.from_first else snapshots - exam.rollout) * (exam.rollout - 1))
+    rollouts = 1 if exam.from_first else (snapshots - exam.rollout) / exam.stride
+    return len(exam.rows) * ((snapshots - 1) / exam.stride + rollouts * (exam.rollout - 1))
 
 
 def work(task: Task) -> float:

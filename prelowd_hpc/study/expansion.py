@@ -74,7 +74,10 @@ def _exams(case: Case, fold: int | None) -> tuple[Exam, ...]:
     metrics = chosen.metrics(evaluation)
     required = frozenset(metric.key for metric in metrics if evaluation.metrics)
     rows = range(first, first + case.validation)
-    validation = Exam(case.target, rows, evaluation.rollout, metrics, required, evaluation.starts == "first")
+    from_first = evaluation.starts == "first"
+    starts = case.target.snapshots - (1 if from_first else evaluation.rollout)
+    stride = max(1, min(evaluation.stride, starts))
+    validation = Exam(case.target, rows, evaluation.rollout, metrics, required, from_first, stride=stride)
     if case.test is None:
         return (validation,)
     return validation, dataclasses.replace(validation, data=case.test[0], rows=case.test[1], is_test=True)

@@ -2,22 +2,36 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from prelowd_hpc.config.settings import AtPath, Count, Positive, Settings, as_list, filled_list
+from prelowd_hpc.config.settings import AtPath, Count, Positive, Real, Settings, as_list, filled_list
 from prelowd_hpc.specs.domain import Domain
 from prelowd_hpc.study.fields import Boundaries, Names
 
 
 def _axes(text: str) -> str:
     letters = re.sub(r"[\s,]", "", text.lower())
-    if not re.fullmatch("[ntcxyz]+", letters) or len(set(letters)) < len(letters) or not set(letters) & set("xyz"):
+    once = re.sub("[nc]", "", letters)
+    if not re.fullmatch("[txyz]+", once) or len(set(once)) < len(once) or once == "t":
         raise ValueError(
             "Give one letter per axis, as in ntxyc: n for trajectories, t for time, c for channels, x, y, z for space."
         )
     return letters
+
+
+def _span(text: Any) -> str:
+    if not (found := re.fullmatch(r"(?:(-?\d*):)?(-?\d*)", str(text).replace(" ", ""))):
+        raise ValueError("Give START:STOP as in Python, such as 10: or :50.")
+    return f"{found[1] or ''}:{found[2]}"
+
+
+# The keys that say how values are read, each with an option of the same name.
+READING = (
+    *("fields", "axes", "space_stride", "time_stride", "snapshots", "offset"),
+    *("drop_end_point", "uneven_times", "file_per_snapshot"),
+)
 
 
 class Content(Settings):
@@ -43,6 +57,11 @@ class Files(AtPath):
     axes: Annotated[str, AfterValidator(_axes)] | None = None
     space_stride: Count = 1
     time_stride: Count = 1
+    snapshots: Annotated[str, BeforeValidator(_span)] | None = None  # before the stride
+    offset: Annotated[tuple[Real, ...], BeforeValidator(as_list)] = ()
+    drop_end_point: bool = False
+    uneven_times: bool = False
+    file_per_snapshot: bool = False
     channels: Names | None = None  # these two for a source that differs from its target
     boundaries: Boundaries | None = None
     spacing: Annotated[tuple[Positive, ...], BeforeValidator(filled_list)] | None = None  # these two before strides
@@ -58,9 +77,19 @@ class Files(AtPath):
         return all(Path(path).exists() for path in self.path)
 
     @property
+    def kept_snapshots(self) -> slice:
+        return slice(*(int(end) if end.strip("-") else None for end in (self.snapshots or ":").split(":")))
+
+    @property
+    def is_of_format_1(self) -> bool:
+        """That took nothing from files but their values, by position. Work that it began is read that way still."""
+        return self.content is not None and self.supplied is None
+
+    @property
     def reading(self) -> "Files":
         """Just what decides the values that are read."""
-        return self.model_copy(update=dict.fromkeys(("channels", "boundaries", "spacing", "dt", "content", "supplied")))
+        dropped = ("channels", "boundaries", "spacing", "dt", "supplied", *["content"] * (not self.is_of_format_1))
+        return self.model_copy(update=dict.fromkeys(dropped))
 
     @property
     def known(self) -> Content:

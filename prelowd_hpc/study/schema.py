@@ -27,6 +27,7 @@ class Study(Settings):
     name: Annotated[str, Field(min_length=1)] = "study"
     store: str | None = None
     keep_weights: bool = True
+    tensorboard: bool = False
     checkpoint_seconds: Positive = 120
     datasets: Annotated[tuple[Family, ...], BeforeValidator(as_list), Field(min_length=1), AfterValidator(merged)]
     data: sections.Data = Field(default_factory=sections.Data)

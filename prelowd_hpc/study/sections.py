@@ -154,5 +154,6 @@ class Grid(Settings):
 class Evaluation(Settings):
     rollout: Count = 5
     starts: Annotated[str, one_of("all", "first")] = "all"
+    stride: Count = 1
     metrics: Annotated[tuple[Annotated[str | Code, BeforeValidator(_metric)], ...], BeforeValidator(as_list)] = ()
     useful_below: Positive = 0.3

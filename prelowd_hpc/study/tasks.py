@@ -155,6 +155,7 @@ class Exam:
     required: frozenset[str] = frozenset()  # keys of metrics without which a stored result does not count
     from_first: bool = False  # rollouts start from the first snapshot alone
     is_test: bool = False
+    stride: int = 1  # each trajectory is predicted from every so-manieth snapshot, and they take turns in which
 
     def key(self, length: int) -> str:
         """Of its errors over this many steps, in a result's `errors`."""
@@ -162,8 +163,10 @@ class Exam:
         return f"{length}{' from first' if self.from_first and length > 1 else ''}{test}"
 
     def is_in(self, errors: Mapping[str, Any]) -> bool:
-        entry = errors.get(self.key(self.rollout))
-        return entry is not None and self.required <= set(entry.get("scored_with", ()))
+        """Errors from all starts serve for any stride."""
+        if (entry := errors.get(self.key(self.rollout))) is None:
+            return False
+        return entry.get("stride", 1) in (1, self.stride) and self.required <= set(entry.get("scored_with", ()))
 
 
 @dataclass(frozen=True, eq=False)

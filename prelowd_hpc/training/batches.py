@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from prelowd_hpc.training.samples import Streamed
+
 _SUBSET, _ORDER = 1, 2  # separate random streams of one seed
 
 
@@ -20,6 +22,10 @@ def batches(
     trajectories: Tensor, batch_size: int, seed: int, unroll: int = 1, skip: int = 0
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Endless inputs, each with the `unroll` snapshots after it, from (samples, snapshots, channels, *grid)."""
+    if isinstance(trajectories, Streamed):
+        for rows in itertools.islice(_rows(trajectories, batch_size, seed, unroll), skip, None):
+            windows = trajectories.windows(rows, unroll + 1)
+            yield windows[:, 0], windows[:, 1:]
     snapshots, ahead = trajectories.flatten(0, 1), torch.arange(1, unroll + 1, device=trajectories.device)
     for rows in itertools.islice(_rows(trajectories, batch_size, seed, unroll), skip, None):
         yield snapshots[rows], snapshots[rows[:, None] + ahead]

@@ -29,7 +29,7 @@ class Curve:
         if step % self.every == 0:
             state, truth = predictor(model, self._pairs.shape[3:])(self._pairs[:, 0]), self._pairs[:, 1]
             error = relative_error(predicted(state, model.domain), predicted(truth, model.domain))
-            self.errors[step // self.every - 1] = error.mean()
+            self.errors[step // self.every - 1] = error.nan_to_num(torch.nan, torch.nan).nanmean()
             model.train()
 
     def until(self, steps: int) -> tuple[Tensor, Tensor]:

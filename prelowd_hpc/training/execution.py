@@ -23,6 +23,7 @@ class Execution:
     precision: str
     compile: bool
     may_fall_back: bool  # from compiled to eager
+    shrink: int = 1  # what the pieces of a batch are divided by
 
 
 def execution_for(run: Run, device: torch.device) -> Execution:
@@ -36,7 +37,7 @@ def execution_for(run: Run, device: torch.device) -> Execution:
     elif precision == "bf16" and on_gpu and not has_units_for("bf16", device):
         raise InputError(f"{device_name(device)} has no bf16. Set training.precision to fp16 or auto.")
     if training.compile == "auto":
-        gains = run.data.dims > 1 and form_for(device, precision) != "blocks"
+        gains = run.data.dims > 1 and form_for(device, precision) != "native"
         pays = on_gpu or (gains and work(run) > _FLOPS_WORTH_COMPILING)
         return Execution(device, precision, pays, may_fall_back=True)
     return Execution(device, precision, training.compile, may_fall_back=False)

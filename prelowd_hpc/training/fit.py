@@ -1,7 +1,11 @@
 """The training half of a run: from its initial weights or its checkpoint to its model file."""
 
+import contextlib
+import dataclasses
 import logging
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +19,23 @@ from prelowd_hpc.models.groups import relative_changes, weights_now
 from prelowd_hpc.models.machine import device_name
 from prelowd_hpc.models.operator import Operator
 from prelowd_hpc.models.start import Checkpoint
+from prelowd_hpc.models.team import ALONE, Team
 from prelowd_hpc.scoring.tally import sizes
 from prelowd_hpc.storage.files import atomic
 from prelowd_hpc.storage.records import FORMAT_VERSION
 from prelowd_hpc.study.tasks import Run
+from prelowd_hpc.training import samples
 from prelowd_hpc.training.batches import training_indices
+from prelowd_hpc.training.board import Board
+from prelowd_hpc.training.caches import compile_cache
+from prelowd_hpc.training.conditions import Conditions
 from prelowd_hpc.training.curve import Curve
 from prelowd_hpc.training.execution import execution_for
 from prelowd_hpc.training.start import code_of, initial_model, trained_model
 from prelowd_hpc.training.trainer import Trainer
-from prelowd_hpc.version import numerical_code
-from prelowd_hpc.workspace.layout import CHECKPOINT, HISTORY, MODEL, Workspace
+from prelowd_hpc.workspace.causes import Cause
+from prelowd_hpc.workspace.claims import read_attempts
+from prelowd_hpc.workspace.layout import BOARD, CHECKPOINT, HISTORY, MODEL, Workspace
 from prelowd_hpc.workspace.pace import Pace
 
 log = logging.getLogger(__name__)
@@ -34,95 +44,160 @@ TRAINING_SHARE = 0.9  # of a run's progress bar
 _STEPS_PER_READ = {"cpu": 1, "cuda": 25}  # each read makes the host wait for the device
 
 
-class _Conditions:
-    """The time and conditions of a run's training. Conditions that changed between sittings are joined by +."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.started = device, time.monotonic()
-        self.earlier: dict[str, Any] = {}
-
-    def spent(self, trainer: Trainer | None) -> dict[str, Any]:
-        now = {
-            "device": self.device.type,
-            "device_name": device_name(self.device),
-            "threads": str(torch.get_num_threads()),
-            "precision": trainer.gradients.execution.precision if trainer else "fp32",
-            "compile": "compiled" if trainer and trainer.gradients.compiled else "eager",
-            "code": numerical_code(),
-        }
-        merged = {
-            key: "+".join(sorted({*self.earlier.get(key, value).split("+"), value})) for key, value in now.items()
-        }
-        return merged | {"train_seconds": self.earlier.get("train_seconds", 0) + time.monotonic() - self.started}
-
-
-def fit(workspace: Workspace, run: Run, device: torch.device, pace: Pace) -> tuple[Operator, dict[str, Any]]:
+def fit(
+    workspace: Workspace, run: Run, device: torch.device, pace: Pace, team: Team = ALONE
+) -> tuple[Operator, dict[str, Any]]:
     """Train and save the model. Returns it with the record of its training, which the file holds too."""
-    conditions, folder = _Conditions(device), workspace.folder(run)
-    dataset = Dataset(workspace.folder(run.data))
-    rows = training_indices(dataset.shape[0] - run.reserved, run.held_out, run.samples, run.seed)
-    trajectories, trainer = torch.from_numpy(dataset.read(rows)), None
-    sources = [trained_model(workspace.folder(one) / MODEL, one.id, code_of(run))[0] for one in run.parents]
-    record: dict[str, Any] = {
-        "id": run.id,
-        "steps": 0,
-        "stopped_when_stalled": False,
-        "final_loss": None,
-        "weight_change": {},
-        "largest": torch.cat([sizes(one, run.domain) for one in trajectories]).amax(0).tolist() if rows else None,
-    }
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        torch.default_generator.manual_seed(run.seed)
-        model = initial_model(run, sources, trajectories, _preparation(run, folder / CHECKPOINT, conditions, pace))
+    with own_randomness(device):
+        fitting = Fitting(workspace, run, device, pace, team)
         if run.config.variant.steps:
-            moved = model.source or model
-            before, execution = weights_now(moved), execution_for(run, device)
-            trainer = Trainer(model.to(device), trajectories.to(device), run.training, run.seed, execution)
-            curve = Curve(dataset, run.held_out, run.training.iterations, device)
-            _train(trainer, curve, run.id, folder / CHECKPOINT, conditions, pace)
-            record |= _summary(trainer, curve, folder) | {"weight_change": relative_changes(before, moved)}
-    if not all(weight.isfinite().all() for weight in model.parameters()):
-        raise DivergedError("the last step left NaN or infinite weights. Lower training.learning_rate.")
-    record["trainable_parameters"] = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-    record |= conditions.spent(trainer)
-    save_with_history(model, folder / MODEL, record)
-    return model, record
+            with contextlib.closing(Steps(fitting)) as steps:
+                with compile_cache(workspace.root) if steps.trainer.gradients.compiled else contextlib.nullcontext():
+                    while not steps.are_over():
+                        steps.trainer.step()
+                        steps.after_one()
+                return fitting.finish(steps)
+        return fitting.finish(None)
 
 
-def _preparation(run: Run, path: Path, conditions: _Conditions, pace: Pace) -> Checkpoint:
-    """Only a method that does all of its training by itself has the checkpoint's file."""
-    if run.config.variant.steps:
-        return Checkpoint()
-    tensors, conditions.earlier = _checkpoint(path, run.id) or ({}, {})
-
-    def offer(share: float, tensors: dict[str, torch.Tensor], about: dict[str, Any]) -> None:
-        def save() -> None:
-            save_tensors(path, tensors, {"id": run.id, "method": about} | conditions.spent(None))
-
-        pace.between_steps(TRAINING_SHARE * share, save, "the last stage of its fit")
-
-    return Checkpoint((tensors, conditions.earlier.get("method", {})), offer)
+def own_randomness(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
 
 
-def _train(trainer: Trainer, curve: Curve, task_id: str, checkpoint: Path, conditions: _Conditions, pace: Pace) -> None:
-    if saved := _checkpoint(checkpoint, task_id):
-        state, conditions.earlier = saved
-        trainer.restore(state)
-        curve.errors.copy_(state.get("curve", curve.errors))
+class Fitting:
+    """A run with its samples, and the model that its method has prepared."""
 
-    def save() -> None:
-        trainer.is_finished()  # never keep a diverged state
-        save_tensors(checkpoint, trainer.state() | {"curve": curve.errors}, {"id": task_id} | conditions.spent(trainer))
+    def __init__(
+        self,
+        workspace: Workspace,
+        run: Run,
+        device: torch.device,
+        pace: Pace,
+        team: Team = ALONE,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.workspace, self.run, self.device, self.pace, self.team = workspace, run, device, pace, team
+        self.conditions, self.folder = Conditions(device, clock), workspace.folder(run)
+        self.conditions.engine = f"{team.size} ranks" if team.size > 1 else "alone"
+        self.dataset = Dataset(workspace.folder(run.data))
+        rows = training_indices(self.dataset.shape[0] - run.reserved, run.held_out, run.samples, run.seed)
+        self.trajectories = samples.load(self.dataset, rows)
+        sources = [trained_model(workspace.folder(one) / MODEL, one.id, code_of(run))[0] for one in run.parents]
+        largest = [sizes(one, run.domain) for one in self.trajectories]
+        self._largest = torch.cat(largest).amax(0).tolist() if largest else None
+        torch.default_generator.manual_seed(run.seed)
+        self.model = initial_model(run, sources, self.trajectories, self._preparation())
 
-    precision = trainer.gradients.execution.precision
-    log.info("Training on %s in %s from step %d.", device_name(conditions.device), precision, trainer.steps)
-    total, per_read = trainer.training.iterations, _STEPS_PER_READ[conditions.device.type]
-    while not ((trainer.steps % per_read == 0 or trainer.steps == total) and trainer.is_finished()):
-        trainer.step()
-        curve.after(trainer.steps, trainer.operator)
-        if trainer.steps % 100 == 0:
-            log.info("Step %d: loss %.4g.", trainer.steps, trainer.losses[trainer.steps - 1])
-        pace.between_steps(TRAINING_SHARE * trainer.steps / total, save, f"step {trainer.steps}")
+    def _preparation(self) -> Checkpoint:
+        """Only a method that does all of its training by itself has the checkpoint's file."""
+        if self.run.config.variant.steps:
+            return Checkpoint()
+        tensors = self.resume()
+
+        def offer(share: float, tensors: dict[str, torch.Tensor], about: dict[str, Any]) -> None:
+            def save() -> None:
+                self.save(tensors, {"method": about} | self.conditions.spent(None))
+
+            self.pace.between_steps(TRAINING_SHARE * share, save, "the last stage of its fit")
+
+        return Checkpoint((tensors, self.conditions.earlier.get("method", {})), offer)
+
+    def resume(self) -> dict[str, torch.Tensor]:
+        """What the checkpoint holds, if there is one."""
+        saved = _checkpoint(self.folder / CHECKPOINT, self.run.id) if self.team.leads else None
+        tensors, self.conditions.earlier = self.team.leaders(saved) or ({}, {})
+        return tensors
+
+    def save(self, tensors: dict[str, torch.Tensor], about: dict[str, Any]) -> None:
+        if self.team.leads:
+            save_tensors(self.folder / CHECKPOINT, tensors, {"id": self.run.id} | about)
+
+    def finish(self, steps: "Steps | None") -> tuple[Operator, dict[str, Any]]:
+        weights = list(self.model.parameters())
+        if not all(weight.isfinite().all() for weight in weights):
+            raise DivergedError("the last step left NaN or infinite weights. Lower training.learning_rate.")
+        record: dict[str, Any] = {
+            "id": self.run.id,
+            "steps": 0,
+            "stopped_when_stalled": False,
+            "final_loss": None,
+            "weight_change": {},
+            "largest": self._largest,
+            **(steps.summary() if steps else {}),
+            "trainable_parameters": sum(weight.numel() for weight in weights if weight.requires_grad),
+            **self.conditions.spent(steps.trainer if steps else None),
+        }
+        if self.team.leads:
+            save_with_history(self.model, self.folder / MODEL, record)
+        return self.model, record
+
+
+class Steps:
+    """All that surrounds the optimiser's steps of a fitting. `sharers` runs have the device together."""
+
+    def __init__(self, fitting: Fitting, sharers: int = 1) -> None:
+        self.fitting, run, device, model = fitting, fitting.run, fitting.device, fitting.model
+        self._before = weights_now(model.source or model)
+        endings = [attempt.ending for attempt in read_attempts(fitting.folder)]
+        shortages = sum(ending is not None and ending.cause is Cause.GPU_OUT_OF_MEMORY for ending in endings)
+        execution = dataclasses.replace(execution_for(run, device), shrink=fitting.team.leaders(4**shortages))
+        execution = dataclasses.replace(execution, compile=False) if sharers > 1 else execution
+        near = samples.nearest_to(device, fitting.trajectories, sharers)
+        self.trainer = Trainer(model.to(device), near, run.training, run.seed, execution, fitting.team)
+        self._curve = Curve(fitting.dataset, run.held_out, run.training.iterations, device)
+        if state := fitting.resume():
+            self.trainer.restore(state)
+            self._curve.errors.copy_(state.get("curve", self._curve.errors))
+        is_watched = fitting.workspace.study.tensorboard and fitting.team.leads
+        self._board = Board(fitting.folder / BOARD, self.trainer, self._curve) if is_watched else None
+        log.info("Training on %s in %s from step %d.", device_name(device), execution.precision, self.trainer.steps)
+        if shortages:
+            log.info("GPU memory ran out before, so batches go in pieces of %d.", self.trainer.gradients.piece)
+
+    def are_over(self) -> bool:
+        done, total = self.trainer.steps, self.trainer.training.iterations
+        return (done % _STEPS_PER_READ[self.fitting.device.type] == 0 or done == total) and self.trainer.is_finished()
+
+    def after_one(self) -> None:
+        done = self.trainer.steps
+        self._curve.after(done, self.trainer.operator)
+        if done % 100 == 0:
+            log.info("Step %d: loss %.4g.", done, self.trainer.losses[done - 1])
+        if self._board and done % _STEPS_PER_READ["cuda"] == 0:
+            self._board.catch_up()
+        share = TRAINING_SHARE * done / self.trainer.training.iterations
+        self.fitting.pace.between_steps(share, self._save, f"step {done}")
+
+    def _save(self) -> None:
+        self.trainer.is_finished()  # never keep a diverged state
+        state = self.trainer.state() | {"curve": self._curve.errors}
+        self.fitting.save(state, self.fitting.conditions.spent(self.trainer))
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
+
+    def summary(self) -> dict[str, Any]:
+        """Write the loss curve, and return its key figures. Steps at rate 0 changed nothing and do not count."""
+        trainer, model = self.trainer, self.fitting.model
+        steps = int((trainer.rates > 0).sum())
+        losses, rates = trainer.losses[:steps].cpu().numpy(), trainer.rates[:steps].cpu().numpy()
+        at, errors = (values.numpy() for values in self._curve.until(steps))
+        if self.fitting.team.leads:
+            with atomic(self.fitting.folder / HISTORY) as temporary, temporary.open("wb") as file:
+                curves: dict[str, Any] = {
+                    "loss": losses,
+                    "learning_rate": rates,
+                    "validation_step": at,
+                    "validation": errors,
+                }
+                np.savez(file, format_version=FORMAT_VERSION, **curves)
+        return {
+            "steps": steps,
+            "stopped_when_stalled": steps < trainer.training.iterations,
+            "final_loss": float(losses[-10:].mean()),
+            "weight_change": relative_changes(self._before, model.source or model),
+        }
 
 
 def _checkpoint(path: Path, task_id: str) -> tuple[dict[str, torch.Tensor], dict[str, Any]] | None:
@@ -136,19 +211,3 @@ def _checkpoint(path: Path, task_id: str) -> tuple[dict[str, torch.Tensor], dict
         log.warning("%s Training starts again from step 0.", error)
         return None
     return state, about
-
-
-def _summary(trainer: Trainer, curve: Curve, folder: Path) -> dict[str, Any]:
-    """Write the loss curve, and return its key figures. Steps at rate 0 changed nothing and do not count."""
-    steps = int((trainer.rates > 0).sum())
-    losses, rates = trainer.losses[:steps].cpu().numpy(), trainer.rates[:steps].cpu().numpy()
-    at, errors = (values.numpy() for values in curve.until(steps))
-    with atomic(folder / HISTORY) as temporary, temporary.open("wb") as file:
-        np.savez(
-            file, format_version=FORMAT_VERSION, loss=losses, learning_rate=rates, validation_step=at, validation=errors
-        )
-    return {
-        "steps": steps,
-        "stopped_when_stalled": steps < trainer.training.iterations,
-        "final_loss": float(losses[-10:].mean()),
-    }

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from prelowd_hpc.errors import InputError, PrelowdError
 from prelowd_hpc.models.operator import Operator
-from prelowd_hpc.models.shortcuts import autocast, fold_all, form_for, holding, piece_size
+from prelowd_hpc.models.shortcuts import autocast, foldable, form_for, holding, piece_size
 from prelowd_hpc.training.execution import DTYPES, Execution
 from prelowd_hpc.training.losses import Objective, rollout_loss
 
@@ -54,20 +54,22 @@ class Gradients:
         self._form = form_for(execution.device, execution.precision, compiled=execution.compile)
         self._dtype = None if execution.precision == "fp32" else DTYPES[execution.precision]
         operator = operator_in(model)
-        self._sizes = operator.period(grid)
-        self.piece = min(batch_size, piece_size(operator.footprint(grid, self._form == "blocks"), execution.device))
+        self.sizes = operator.period(grid)
+        self._foldable, self._weights = foldable(model), list(model.parameters())
+        piece = piece_size(operator.footprint(grid, self._form == "native"), execution.device)
+        self.piece = max(1, min(batch_size, piece) // execution.shrink)
         # Batch statistics would see the pieces, and the padding of compiled ones.
-        self._is_coupled = any(isinstance(one, nn.modules.batchnorm._BatchNorm) for one in model.modules())
-        self.piece = batch_size if self._is_coupled else self.piece
+        self.is_coupled = any(isinstance(one, nn.modules.batchnorm._BatchNorm) for one in model.modules())
+        self.piece = batch_size if self.is_coupled else self.piece
 
     def __call__(self, inputs: Tensor, targets: Tensor, scale: Callable[[Tensor], Tensor]) -> Tensor:
         """`targets` is (batch, steps, channels, *grid)."""
         while True:
-            self.model.zero_grad()
+            self.clear()
             try:
                 return self._accumulate(inputs, targets, scale)
             except torch.OutOfMemoryError:
-                if self.piece == 1 or self._is_coupled:
+                if self.piece == 1 or self.is_coupled:
                     raise
                 self.piece = math.ceil(self.piece / 2)
                 log.warning("GPU memory is short: batches are now split into pieces of %d.", self.piece)
@@ -75,6 +77,10 @@ class Gradients:
                 if not self.compiled or isinstance(error, MemoryError | InputError):
                     raise
                 self._fall_back(error)
+
+    def clear(self) -> None:
+        for weight in self._weights:
+            weight.grad = None
 
     def _fall_back(self, error: Exception) -> None:
         summary = (str(error).strip() or type(error).__name__).splitlines()[0]
@@ -88,8 +94,8 @@ class Gradients:
     def _accumulate(self, inputs: Tensor, targets: Tensor, scale: Callable[[Tensor], Tensor]) -> Tensor:
         # All pieces but the last differentiate only as far as the folded weights. The last takes their sum along
         # through the fold, so every weight gets its gradient in one pass, as DistributedDataParallel needs.
-        folded = fold_all(self.model, self._form, self._dtype, self._sizes)
-        piece = self.piece if self._is_coupled else max(1, self.piece // targets.shape[1])
+        folded = {module: module.fold(self._form, self._dtype, self.sizes) for module in self._foldable}
+        piece = self.piece if self.is_coupled else max(1, self.piece // targets.shape[1])
         *earlier, last = range(0, len(inputs), piece)
         cut = {module: tree_map_only(Tensor, _as_leaf, weights) for module, weights in folded.items() if earlier}
         pairs = [
@@ -116,14 +122,17 @@ class Gradients:
     def _loss(self, inputs: Tensor, targets: Tensor, start: int, piece: int) -> Tensor:
         """A piece's share of the mean. Compiled pieces are padded with idle samples to one of four sizes."""
         count, graphs = min(piece, len(inputs) - start), self.compiled and inputs.is_cuda
-        unit = math.ceil(piece / 4) if self.compiled and not self._is_coupled else 1
+        if not self.compiled:
+            with autocast(inputs.device, self._dtype) if self._dtype else contextlib.nullcontext():
+                these = inputs[start : start + count], targets[start : start + count]
+                return rollout_loss(self.objective, self.model, *these).sum() / len(inputs)
+        unit = 1 if self.is_coupled else math.ceil(piece / 4)
         slots = torch.arange(min(piece, unit * math.ceil(count / unit)), device=inputs.device)
         rows, shares = start + slots % count, (slots < count).to(inputs.dtype) / len(inputs)
         if graphs:
             torch.compiler.cudagraph_mark_step_begin()
-        piece_loss = _compiled_loss(graphs) if self.compiled else _piece_loss
         with autocast(inputs.device, self._dtype) if self._dtype else contextlib.nullcontext():
-            return piece_loss(self.objective, self.model, inputs[rows], targets[rows], shares)
+            return _compiled_loss(graphs)(self.objective, self.model, inputs[rows], targets[rows], shares)
 
 
 def _as_leaf(weight: Tensor) -> Tensor:

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from prelowd_hpc.models.edges import per_channel
 from prelowd_hpc.models.operator import Operator
-from prelowd_hpc.scoring.tally import relative_error
 
 _FLAT = 1e-3  # of a field's usual spread: a snapshot with less variation counts as having this much
 
@@ -16,7 +15,9 @@ Fields = tuple[tuple[int, ...], ...]  # the places of each scalar, and of each v
 
 
 def _relative(prediction: Tensor, target: Tensor, fields: Fields) -> Tensor:
-    return relative_error(prediction, target)
+    """A target that is still at rest has no size to divide by, and does not count."""
+    error, size = (torch.linalg.vector_norm(u.flatten(1), dim=1) for u in (prediction - target, target))
+    return error / size.masked_fill(size == 0, torch.inf)
 
 
 def _channels(prediction: Tensor, target: Tensor, fields: Fields) -> Tensor:

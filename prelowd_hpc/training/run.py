@@ -12,6 +12,7 @@ from prelowd_hpc.data.dataset import Dataset
 from prelowd_hpc.errors import DamagedError
 from prelowd_hpc.models.machine import default_device, exact_float32
 from prelowd_hpc.models.operator import Operator
+from prelowd_hpc.models.team import ALONE, Team
 from prelowd_hpc.pde import true_rate
 from prelowd_hpc.scoring.exams import Sitting
 from prelowd_hpc.storage.files import TEMPORARY
@@ -29,27 +30,32 @@ from prelowd_hpc.workspace.state import look
 log = logging.getLogger(__name__)
 
 
-def execute(workspace: Workspace, run: Run, keep_going: KeepGoing = lambda share: True) -> None:
-    """Train unless the model is there, score it, and write the result. The caller holds the task's claim."""
+def execute(workspace: Workspace, run: Run, keep_going: KeepGoing = lambda share: True, team: Team = ALONE) -> None:
+    """Train unless the model is there, score it, and write the result. The team's leader holds the task's claim."""
     folder, device = workspace.folder(run), default_device()
-    pace = Pace(keep_going, workspace.study.checkpoint_seconds)
+    pace = Pace(keep_going, workspace.study.checkpoint_seconds, team.anyones)
     with exact_float32():
-        saved = _saved_model(workspace, run)
-        for path in () if saved else folder.glob(f"*{SCORING}"):
-            path.unlink()
-        model, training = saved or fit(workspace, run, device, pace)
-        (folder / CHECKPOINT).unlink(missing_ok=True)
-        if run.stage == "pretrain" and run.config.method.defines("readings"):
+        saved = saved_model(workspace, run) if team.leads else None
+        if team.leaders(saved is not None):
+            model, training = saved or trained_model(folder / MODEL, run.id, code_of(run))
+        else:
+            model, training = fit(workspace, run, device, pace, team)
+        if team.leads:
+            (folder / CHECKPOINT).unlink(missing_ok=True)
+        if team.leads and run.stage == "pretrain" and run.config.method.defines("readings"):
             truth = true_rate(run.data) if isinstance(run.data, Generation) else None
             write_record(folder / LEARNED, run.config.method.load().readings(model, truth))
 
         # Earlier scores stay, if they are of this very model.
         before = look(workspace, run).record
         is_ours = before is not None and before["train_seconds"] == training["train_seconds"]
-        errors, seconds = (before["errors"], before["evaluation_seconds"]) if before and is_ours else ({}, 0.0)
+        earlier = (before["errors"], before["evaluation_seconds"]) if before and is_ours else ({}, 0.0)
+        errors, seconds = team.leaders(earlier)
         for exam in [exam for exam in run.exams if not exam.is_in(errors)]:
-            scored, taken = _sit(workspace, run, exam, model, pace)
+            scored, taken = _sit(workspace, run, exam, model, pace, team)
             errors, seconds = errors | scored, seconds + taken
+    if not team.leads:
+        return
 
     versions = {"prelowd": __version__, "python": platform.python_version(), "numpy": np.__version__}
     result = {
@@ -73,7 +79,9 @@ def execute(workspace: Workspace, run: Run, keep_going: KeepGoing = lambda share
         path.unlink(missing_ok=True)
 
 
-def _sit(workspace: Workspace, run: Run, exam: Exam, model: Operator, pace: Pace) -> tuple[dict[str, Any], float]:
+def _sit(
+    workspace: Workspace, run: Run, exam: Exam, model: Operator, pace: Pace, team: Team
+) -> tuple[dict[str, Any], float]:
     def between(share: float, save: Callable[[], None], position: str) -> None:
         share = (run.exams.index(exam) + share) / len(run.exams)
         pace.between_steps(TRAINING_SHARE + (1 - TRAINING_SHARE) * share, save, position)
@@ -81,20 +89,22 @@ def _sit(workspace: Workspace, run: Run, exam: Exam, model: Operator, pace: Pace
     folder = workspace.folder(run)
     sitting = Sitting(model, run.domain, exam, Dataset(workspace.folder(exam.data)), default_device())
     checkpoint = folder / ("test-" * exam.is_test + SCORING)
-    scored = sitting.score(checkpoint, sample_cost(run).forward, between)
-    if not exam.is_test:
+    scored = sitting.score(checkpoint, sample_cost(run).forward, between, team)
+    if team.leads and not exam.is_test:
         sitting.save_example(folder / EXAMPLE)
     return scored
 
 
-def _saved_model(workspace: Workspace, run: Run) -> tuple[Operator, dict[str, Any]] | None:
-    path = workspace.folder(run) / MODEL
-    if not path.exists():
-        take_over_twin(run, path.parent)
-    if not path.exists():
-        return None
+def saved_model(workspace: Workspace, run: Run) -> tuple[Operator, dict[str, Any]] | None:
+    """If there is none, what was scored of an earlier one is dropped."""
+    folder = workspace.folder(run)
+    if not (folder / MODEL).exists():
+        take_over_twin(run, folder)
     try:
-        return trained_model(path, run.id, code_of(run))
+        if (folder / MODEL).exists():
+            return trained_model(folder / MODEL, run.id, code_of(run))
     except DamagedError as error:
         log.warning("%s The run is trained again.", error)
-        return None
+    for path in folder.glob(f"*{SCORING}"):
+        path.unlink()
+    return None

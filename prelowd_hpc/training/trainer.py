@@ -4,11 +4,13 @@ from functools import cached_property
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from prelowd_hpc.errors import DivergedError, InputError
 from prelowd_hpc.models.building import weights_of
 from prelowd_hpc.models.edges import per_channel
 from prelowd_hpc.models.scales import by_vector, moments
+from prelowd_hpc.models.team import ALONE, Team
 from prelowd_hpc.study.sections import Training
 from prelowd_hpc.training.batches import batches
 from prelowd_hpc.training.execution import Execution
@@ -16,18 +18,29 @@ from prelowd_hpc.training.gradients import Gradients, operator_in
 from prelowd_hpc.training.losses import Objective
 from prelowd_hpc.training.schedule import SCHEDULES
 
+_AT_THE_START = "No weight had changed yet, so the learning rate is not the cause. Set model.scale to channels"
+
 
 class Trainer:
-    """Trains `model` on `trajectories`, both on the device. All its randomness follows from the seed and the step."""
+    """Trains `model` on its device. All its randomness follows from the seed and the step."""
 
     def __init__(
-        self, model: nn.Module, trajectories: Tensor, training: Training, seed: int, execution: Execution
+        self,
+        model: nn.Module,
+        trajectories: Tensor,
+        training: Training,
+        seed: int,
+        execution: Execution,
+        team: Team = ALONE,
     ) -> None:
-        device = execution.device
+        device = self._device = execution.device
         self.model, self.training, self._trajectories, self._seed = model.train(), training, trajectories, seed
-        self.operator = operator_in(model)
+        self.operator, self._team = operator_in(model), team
         objective = Objective.of(training.loss, self.operator, lambda: self._spread)
-        self.gradients = Gradients(model, trajectories.shape[3:], training.batch_size, execution, objective)
+        shared = model
+        if team.size > 1:
+            shared = DistributedDataParallel(model, find_unused_parameters=self.operator.part is not None)
+        self.gradients = Gradients(shared, trajectories.shape[3:], training.batch_size, execution, objective)
         self.schedule = SCHEDULES[training.schedule](training, device)
         self.steps = 0
         self.losses = torch.zeros(training.iterations, device=device)
@@ -40,7 +53,7 @@ class Trainer:
         changing = (
             set() if self.operator.part is None else dict(model.named_buffers()).keys() & weights_of(model).keys()
         )
-        self._buffers = {name: model.get_buffer(name) for name in sorted(changing)}
+        self.changing = {name: model.get_buffer(name) for name in sorted(changing)}
         fused = not any(weight.is_complex() for weight in self._trained.values())
         self._optimizer = torch.optim.AdamW(
             self._trained.values(), weight_decay=training.weight_decay, fused=fused, foreach=False
@@ -54,7 +67,7 @@ class Trainer:
     def _spread(self) -> Tensor:
         """Each channel's standard deviation in the samples, and 1 for a constant one."""
         std = by_vector(moments(self._trajectories)[1].sqrt(), self.operator.domain)
-        return std.masked_fill(std == 0, 1).to(self._trajectories.dtype)
+        return std.masked_fill(std == 0, 1).to(self._device, self._trajectories.dtype)
 
     @cached_property
     def _noise(self) -> Tensor:
@@ -63,13 +76,37 @@ class Trainer:
 
     def step(self) -> None:
         """One step, in which the host reads nothing from the device."""
-        self._rate.copy_(self.schedule.rate)
-        inputs, targets = next(self._batches)
-        generator = torch.cuda.default_generators[inputs.device.index] if inputs.is_cuda else torch.default_generator
-        generator.manual_seed(self._seed * 1_000_003 + self.steps + 1)  # for the noise, and a model's dropout
+        self.update(self.loss_of(*self.next_batch()))
+
+    def reseed(self) -> None:
+        """For the step's noise, and a model's dropout."""
+        index = self.losses.device.index
+        generator = torch.cuda.default_generators[index] if self.losses.is_cuda else torch.default_generator
+        generator.manual_seed(self._seed * 1_000_003 + self.steps + 1)
+
+    def next_batch(self) -> tuple[Tensor, Tensor]:
+        inputs, targets = (values.to(self._device) for values in next(self._batches))
+        self.reseed()
         if self.training.noise:
             inputs = inputs + torch.randn_like(inputs) * per_channel(self._noise, inputs)
-        self.losses[self.steps] = self.gradients(inputs, targets, self._scaler.scale)
+        return inputs, targets
+
+    def scale(self, loss: Tensor) -> Tensor:
+        return self._scaler.scale(loss)
+
+    def loss_of(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        """Sets the gradients too. In a team each rank takes its part of the batch, or else a sample of no weight."""
+        if self._team.size == 1:
+            return self.gradients(inputs, targets, self.scale)
+        own = slice(self._team.rank, None, self._team.size)
+        share = len(inputs[own]) / len(inputs)
+        own = own if share else slice(1)
+        loss = self.gradients(inputs[own], targets[own], lambda loss: self.scale(loss * share * self._team.size))
+        return self._team.total(share * loss)
+
+    def update(self, loss: Tensor) -> None:
+        self._rate.copy_(self.schedule.rate)
+        self.losses[self.steps] = loss
         if self.training.clip:
             self._scaler.unscale_(self._optimizer)
             nn.utils.clip_grad_norm_(self._trained.values(), self.training.clip)
@@ -84,9 +121,14 @@ class Trainer:
         finite = self.losses[: self.steps].isfinite()
         if not finite.all():
             step = int(finite.logical_not().nonzero()[0])
+            in_half = ", or set training.precision to fp32" * (self.gradients.execution.precision != "fp32")
             raise DivergedError(
                 f"the loss is {self.losses[step].item()} at step {step + 1}. "
-                "Lower training.learning_rate, or set training.precision to fp32."
+                + (
+                    f"Lower training.learning_rate, or set training.clip{in_half}."
+                    if step
+                    else _AT_THE_START + in_half + "."
+                )
             )
         return self.steps == self.training.iterations or self.stalled
 
@@ -103,7 +145,7 @@ class Trainer:
         for name, weight in self._trained.items():
             state[f"weights/{name}"] = weight
             state |= {f"adam/{name}/{key}": value for key, value in self._optimizer.state[weight].items()}
-        return state | {f"buffers/{name}": value for name, value in self._buffers.items()}
+        return state | {f"buffers/{name}": value for name, value in self.changing.items()}
 
     @torch.no_grad()
     def restore(self, state: dict[str, Tensor]) -> None:
@@ -124,5 +166,5 @@ class Trainer:
                 key: value.to(weight.device if fused or key != "step" else "cpu")
                 for key, value in section(f"adam/{name}/").items()
             }
-        for name, value in self._buffers.items():
+        for name, value in self.changing.items():
             value.copy_(state[f"buffers/{name}"])

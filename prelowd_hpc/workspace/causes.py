@@ -32,7 +32,7 @@ class Cause(str, Enum):
     @property
     def needs_a_person(self) -> bool:
         """Whether an unattended retry would fail the same way, or undo what the user did."""
-        return self in (Cause.DIVERGED, Cause.EXCEPTION, Cause.GPU_OUT_OF_MEMORY, Cause.CANCELLED)
+        return self in (Cause.DIVERGED, Cause.EXCEPTION, Cause.CANCELLED)
 
 
 class Ending(NamedTuple):

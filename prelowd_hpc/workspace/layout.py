@@ -32,6 +32,7 @@ HISTORY = "history.npz"
 EXAMPLE = "example.npz"
 LEARNED = "learned.json"
 LOG = "log.txt"
+BOARD = "tensorboard"
 
 
 class Workspace:

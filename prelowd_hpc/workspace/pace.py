@@ -1,7 +1,7 @@
 """When long work saves its progress, and when it stops."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from prelowd_hpc.errors import StopRequested
 
@@ -9,14 +9,18 @@ KeepGoing = Callable[[float], bool]  # hears the share of the task that is done;
 
 
 class Pace:
-    def __init__(self, keep_going: KeepGoing, checkpoint_seconds: float) -> None:
-        self._keep_going, self._period = keep_going, checkpoint_seconds
+    """`agree` turns one rank's wishes to stop and to save into those of all."""
+
+    def __init__(
+        self, keep_going: KeepGoing, checkpoint_seconds: float, agree: Callable[..., Sequence[bool]] = lambda *so: so
+    ) -> None:
+        self._keep_going, self._period, self._agree = keep_going, checkpoint_seconds, agree
         self._saved = time.monotonic()
 
     def between_steps(self, share: float, save: Callable[[], None], position: str) -> None:
         """Call where `save` would write a consistent state."""
-        stop = not self._keep_going(share)
-        if stop or time.monotonic() - self._saved >= self._period:
+        stop, is_due = self._agree(not self._keep_going(share), time.monotonic() - self._saved >= self._period)
+        if stop or is_due:
             save()
             self._saved = time.monotonic()
         if stop:

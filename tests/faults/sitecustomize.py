@@ -16,6 +16,8 @@ def act(path, action, keep_going):
     path.with_suffix(f".{os.getpid()}.reached").touch()
     if action == "raise":
         raise ValueError("a planted bug")
+    if action == "gpu memory":
+        raise RuntimeError("CUDA error: out of memory")
     if action == "allocate":
         ballast = b"x" * 900_000_000
         time.sleep(6)
@@ -47,10 +49,14 @@ def install():
     Pace.between_steps = between_steps
 
 
-if "prelowd_hpc.launch.worker" in sys.orig_argv:
+if {"prelowd_hpc.launch.worker", "prelowd_hpc.launch.slurm.element"} & {*sys.orig_argv} or "RANK" in os.environ:
     install()
+    if os.environ.get("PRETEND_THE_GPU_WORKS") and "prelowd_hpc.launch.worker" in sys.orig_argv:
+        from prelowd_hpc.models import gpus
+
+        gpus.obstacle = lambda: None
     if os.environ.get("ALWAYS_WORTH_COMPILING"):
         from prelowd_hpc.training import execution
 
         execution._FLOPS_WORTH_COMPILING = 0
-        execution.form_for = lambda *_, **__: "plain"  # `auto` leaves the blocked form eager
+        execution.form_for = lambda *_, **__: "plain"  # `auto` leaves the kernels' form eager

@@ -6,14 +6,14 @@ batch. docs/performance.md derives the rewrites. Below, H is the width, M the mo
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from prelowd_hpc.architectures.ffno import blocked, products, three_products
+from prelowd_hpc.architectures.ffno import products
 from prelowd_hpc.models.fourier import Basis, by_line, make_basis, mixing_blocks
 from prelowd_hpc.models.shortcuts import Form
 
@@ -31,7 +31,6 @@ class FoldedLayer(NamedTuple):
 
 
 class Folded(NamedTuple):
-    form: Form
     dtype: torch.dtype | None  # of the inner products, if not the input's
     reads: Literal["input", "stream", "nothing"]  # what `read` applies to, to complete the layers' shares
     modes: int
@@ -43,6 +42,13 @@ class Folded(NamedTuple):
     read: Affine
 
 
+def _mixing(layer: Any) -> tuple[Tensor, ...]:
+    blocks = [mixing_blocks(weight) for weight in layer.fourier]
+    if layer.kept is None:
+        return tuple(blocks)
+    return tuple([blocks[axis % len(blocks)] * (kept[:, None] & kept) for axis, kept in enumerate(layer.kept)])
+
+
 def fold(
     lift: Any,
     layers: Sequence[Any],
@@ -52,18 +58,14 @@ def fold(
     form: Form,
     dtype: torch.dtype | None,
     sizes: Sequence[int],
+    folds_first: bool = True,
+    mixing: Callable[[Any], tuple[Tensor, ...]] = _mixing,
 ) -> Folded:
     """Differentiable products of an FFNO's weights. What comes from frozen weights alone needs no gradient."""
     fourier, last, mirrored = list(layers[0].fourier), len(layers) - 1, layers[0].mirrored
     modes, general = fourier[0].shape[2], any(mirrored)
+    folds_first = folds_first and not general
     lifting = Affine(*lift.masked()) if general else Affine(lift.weight, lift.bias)
-
-    def mixing(layer: Any) -> tuple[Tensor, ...]:
-        if general:
-            blocks = [mixing_blocks(weight) for weight in layer.fourier]
-            return tuple([blocks[axis % len(blocks)] * (kept[:, None] & kept) for axis, kept in enumerate(layer.kept)])
-        as_real = three_products.factors if form == "blocks" and dims > 1 else mixing_blocks
-        return tuple([as_real(weight) for weight in layer.fourier])
 
     # Each layer can add its own share of a residual readout. In 1D it must, since the stream never visits the grid.
     # In half precision that keeps the rounding of ff2 out of the output. Otherwise reading the stream once is cheaper.
@@ -74,14 +76,15 @@ def fold(
         offset = offset + read @ layer.ff2.bias if has_share else offset
         folded.append(
             FoldedLayer(
-                mixing(layer) if i or general else (),
-                Affine(layer.ff1.weight, layer.ff1.bias) if i or general else _first(lifting, fourier, layer.ff1, dims),
+                mixing(layer) if i or not folds_first else (),
+                Affine(layer.ff1.weight, layer.ff1.bias)
+                if i or not folds_first
+                else _first(lifting, fourier, layer.ff1, dims),
                 Affine(layer.ff2.weight, layer.ff2.bias) if i < last else None,
                 read @ layer.ff2.weight if has_share else None,
             )
         )
     return Folded(
-        form,
         dtype,
         "input" if by_layer else "stream" if residual else "nothing",
         modes,
@@ -107,6 +110,7 @@ def _first(lift: Affine, fourier: Sequence[Tensor], ff1: Any, dims: int) -> Affi
 
 
 @functools.lru_cache(maxsize=16)
+@torch.inference_mode(False)
 def _kept_basis(points: int, modes: int, dtype: torch.dtype, device: torch.device, mirrored: bool) -> Basis:
     return make_basis(points, modes, torch.empty(0, dtype=dtype, device=device), mirrored)
 
@@ -116,10 +120,13 @@ def forward(w: Folded, u: Tensor) -> Tensor:
     axes = [(u.shape[axis + 2], mirror) for axis, mirror in enumerate(w.mirrored)]
     bases = [w.bases[n, m] if (n, m) in w.bases else make_basis(n, w.modes, w.lift.weight, m) for n, m in axes]
     u = u.movedim(1, -1).contiguous()
-    shares = [F.linear(u.flatten(0, -2), w.read.weight)] if w.reads == "input" else []
-    shares += (_on_a_line if w.mirrored == (False,) else _on_a_grid)(
-        w, bases, u, u.dtype if w.dtype is None else w.dtype
-    )
+    layers = _on_a_line if w.mirrored == (False,) else _on_a_grid
+    return read_out(w, u, layers(w, bases, u, u.dtype if w.dtype is None else w.dtype))
+
+
+def read_out(w: Folded, u: Tensor, shares: list[Tensor]) -> Tensor:
+    """The output, from the layers' shares of it. `u` has its channels last."""
+    shares = [F.linear(u.flatten(0, -2), w.read.weight), *shares] if w.reads == "input" else shares
     return (sum(shares[1:], shares[0]) + w.read.bias).view(*u.shape[:-1], -1).movedim(-1, 1)
 
 
@@ -139,55 +146,25 @@ def _on_a_line(w: Folded, bases: Sequence[Basis], u: Tensor, dtype: torch.dtype)
         if i:
             mixed = _mix(z.to(dtype), layer.mix[0], z.shape[-1])
             inner = products.pointwise(mixed.flatten(0, 1), layer.ff1.weight).view(batch, rows, -1)
-        inner = (inner + mean * layer.ff1.bias).to(dtype)
-        hidden, read = _visit_grid(inner, layer.share, basis, layer.ff2 is not None, w.form == "blocks")
-        if read is not None:
-            shares.append(read.flatten(0, 1))
-        if hidden is not None and layer.ff2 is not None:
-            branch = products.pointwise(hidden.flatten(0, 1), layer.ff2.weight)
+        hidden = products.along_axis(basis.synthesis, (inner + mean * layer.ff1.bias).to(dtype)).relu_()
+        if layer.share is not None:
+            shares.append(F.linear(hidden.to(u.dtype), layer.share).flatten(0, 1))
+        if layer.ff2 is not None:
+            branch = products.pointwise(products.along_axis(basis.analysis, hidden).flatten(0, 1), layer.ff2.weight)
             z = z + branch.view(z.shape) + mean * layer.ff2.bias
     return shares
 
 
-def _visit_grid(
-    inner: Tensor, share: Tensor | None, basis: Basis, goes_on: bool, by_blocks: bool
-) -> tuple[Tensor | None, Tensor | None]:
-    """The coefficients of the ReLU's output if the stream goes on, and the layer's share of the readout, if any."""
-    if by_blocks:
-        reader = inner.new_empty(0, inner.shape[2]) if share is None else share
-        spectrum, read = blocked.visit_grid(inner, reader, basis.analysis[: None if goes_on else 0], basis.synthesis)
-        return spectrum if goes_on else None, None if share is None else read
-    hidden = products.along_axis(basis.synthesis, inner).relu_()
-    return (
-        products.along_axis(basis.analysis, hidden) if goes_on else None,
-        None if share is None else F.linear(hidden.to(share.dtype), share),
-    )
-
-
 def _on_a_grid(w: Folded, bases: Sequence[Basis], u: Tensor, dtype: torch.dtype) -> list[Tensor]:
     """The stream is (points of the whole batch, H)."""
-    general = any(w.mirrored)
-    if not general:
-        bands = [_bands(u, basis, axis) for axis, basis in enumerate(bases)]
-        inner = sum(bands[1:], bands[0]) if w.shared else torch.cat(bands, dim=1)
-    z = F.linear(u.flatten(0, -2), *w.lift)
-    convolve = three_products.convolve if w.form == "blocks" and not general else _convolve
-    shares = []
-    for i, layer in enumerate(w.layers):
-        if i or general:
-            inner = convolve(z.to(dtype), layer.mix, bases, u.shape[:-1])
-        if w.form != "blocks":
-            hidden = products.pointwise(inner, *layer.ff1).relu_()
-            if layer.share is not None:
-                shares.append(F.linear(hidden.to(u.dtype), layer.share))
-            if layer.ff2 is not None:
-                z = z + products.pointwise(hidden.to(dtype), *layer.ff2)
-        elif layer.ff2 is not None:
-            z = blocked.add_feed_forward(z + layer.ff2.bias, inner, *layer.ff1, layer.ff2.weight)
-        elif layer.share is not None:  # in this form only the last layer has one
-            shares.append(
-                blocked.add_feed_forward(u.new_zeros(len(z), len(layer.share)), inner, *layer.ff1, layer.share)
-            )
+    z, shares = F.linear(u.flatten(0, -2), *w.lift), []
+    for layer in w.layers:
+        inner = _convolve(z.to(dtype), layer.mix, bases, u.shape[:-1]) if layer.mix else bands(w, bases, u)
+        hidden = products.pointwise(inner, *layer.ff1).relu_()
+        if layer.share is not None:
+            shares.append(F.linear(hidden.to(u.dtype), layer.share))
+        if layer.ff2 is not None:
+            z = z + products.pointwise(hidden.to(dtype), *layer.ff2)
     return [*shares, F.linear(z, w.read.weight)] if w.reads == "stream" else shares
 
 
@@ -207,6 +184,12 @@ def _mix(spectrum: Tensor, blocks: Tensor, width: int) -> Tensor:
     rows = spectrum.view(before, modes, 2, -1, width).permute(1, 0, 3, 2, 4).reshape(modes, -1, 2 * width)
     mixed = products.per_mode(rows, blocks).view(modes, before, -1, 2, blocks.shape[2] // 2)
     return mixed.permute(1, 0, 3, 2, 4).reshape(before, 2 * modes, -1).contiguous()
+
+
+def bands(w: Folded, bases: Sequence[Basis], u: Tensor) -> Tensor:
+    """What layer 0 is a linear map of, up to its ReLU."""
+    each = [_bands(u, basis, axis) for axis, basis in enumerate(bases)]
+    return sum(each[1:], each[0]) if w.shared else torch.cat(each, dim=1)
 
 
 def _bands(u: Tensor, basis: Basis, axis: int) -> Tensor:

@@ -7,8 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.stateless import _reparametrize_module
 
-from prelowd_hpc.architectures.ffno import folded
+from prelowd_hpc import kernels
+from prelowd_hpc.architectures.ffno import folded, native
+from prelowd_hpc.architectures.ffno.again import differentiable
 from prelowd_hpc.architectures.ffno.parity import ParityLift, kept_halves
 from prelowd_hpc.architectures.ffno.reference import reference_forward
 from prelowd_hpc.errors import InputError
@@ -93,14 +96,29 @@ class FFNO(Operator, Foldable):
     def advance(self, x: Tensor) -> Tensor:
         if self.held is not None:
             with autocast(x.device, None):
-                return folded.forward(self.held, x)
+                return (native if isinstance(self.held, native.Native) else folded).forward(self.held, x)
         if not is_watched(x) and self.can_fold():
-            return folded.forward(self.fold("plain", None, ()), x)
+            if kernels.can_take(x) and all(map(kernels.can_take, self.parameters())):
+                return self._on_kernels(x)
+            return self._plainly(x)
         z = branch = self.lift(x.movedim(1, -1))
         for layer in self.layers:
             branch = layer(z)
             z = z + branch
         return self.readout(z if self.options["readout"] == "residual" else branch).movedim(-1, 1)
+
+    def _plainly(self, x: Tensor) -> Tensor:
+        return folded.forward(folded.fold(*self._parts(), "plain", None, ()), x)
+
+    def _on_kernels(self, x: Tensor) -> Tensor:
+        output = native.forward(native.fold(*self._parts()), x)
+        names, parameters = zip(*self.named_parameters(), strict=True)
+
+        def plain(x: Tensor, *values: Tensor) -> Tensor:
+            with _reparametrize_module(self, dict(zip(names, values, strict=True)), tie_weights=True):
+                return self._plainly(x)
+
+        return differentiable(output, plain, x, *parameters)
 
     def can_fold(self) -> bool:
         def is_plain(layer: Any) -> bool:
@@ -119,12 +137,16 @@ class FFNO(Operator, Foldable):
         )
         return ends and len(self.layers) > 0 and all(is_plain(one) for one in self.layers) and not has_global_hooks()
 
-    def fold(self, form: Form, dtype: torch.dtype | None, sizes: Sequence[int]) -> folded.Folded:
-        residual = self.options["readout"] == "residual"
-        return folded.fold(self.lift, list(self.layers), self.readout, self.domain.dims, residual, form, dtype, sizes)
+    def fold(self, form: Form, dtype: torch.dtype | None, sizes: Sequence[int]) -> folded.Folded | native.Native:
+        if form == "native" and kernels.can_take(self.readout.weight):
+            return native.fold(*self._parts())
+        return folded.fold(*self._parts(), form, dtype, sizes)
 
-    def footprint(self, grid: Sequence[int], in_blocks: bool) -> int:
-        only_coefficients = in_blocks and len(grid) == 1 and not self._has_mirrors
+    def _parts(self) -> tuple[nn.Module, list[nn.Module], nn.Module, int, bool]:
+        return self.lift, list(self.layers), self.readout, self.domain.dims, self.options["readout"] == "residual"
+
+    def footprint(self, grid: Sequence[int], on_kernels: bool) -> int:
+        only_coefficients = on_kernels and len(grid) == 1 and not self._has_mirrors
         return self.options["width"] * (
             2 * self.options["modes"] if only_coefficients else math.prod(self.period(grid))
         )

@@ -32,4 +32,6 @@ def _spectral(z: Tensor, weight: Tensor, dim: int) -> Tensor:
     spectrum = torch.fft.rfft(z, dim=dim)
     mixed = torch.zeros_like(spectrum)
     mixed[kept] = torch.einsum(f"bi{grid},io{grid[dim - 2]}->bo{grid}", spectrum[kept], torch.view_as_complex(weight))
+    for own_conjugate in (0, *[modes - 1] * (2 * modes - 2 == z.shape[dim])):  # cuFFT needs these to be real
+        mixed.imag.select(dim, own_conjugate).zero_()
     return torch.fft.irfft(mixed, n=z.shape[dim], dim=dim)

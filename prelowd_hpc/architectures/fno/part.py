@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prelowd_hpc.models.fourier import check_modes, mode_weights
+from prelowd_hpc.models.fourier import check_modes, mode_weights, real_values
 from prelowd_hpc.models.operator import Operator, check_sizes
 from prelowd_hpc.models.shortcuts import autocast
 from prelowd_hpc.specs.domain import Domain
@@ -34,7 +34,7 @@ class Layer(nn.Module):
             rows = spectrum.flatten(1, -2).transpose(0, 1)
             weight = torch.view_as_complex(self.fourier.permute(2, 0, 1, 3).contiguous())
             mixed = torch.zeros_like(rows).index_add(0, places, rows[places] @ weight)
-            spread = torch.fft.irfftn(mixed.transpose(0, 1).reshape(spectrum.shape), s=grid, dim=axes)
+            spread = real_values(mixed.transpose(0, 1).reshape(spectrum.shape), grid, axes)
         return (spread + self.pointwise(z)).relu()
 
 

@@ -15,7 +15,7 @@ from prelowd_hpc.data.shards import Blocks
 from prelowd_hpc.errors import DamagedError
 from prelowd_hpc.storage.files import cache_folder
 from prelowd_hpc.storage.records import read_record, write_record
-from prelowd_hpc.study.files import Content, Files, Supplied
+from prelowd_hpc.study.files import READING, Content, Files, Supplied
 from prelowd_hpc.study.tasks import short_hash
 from prelowd_hpc.workspace.layout import MANIFEST
 
@@ -56,8 +56,9 @@ _examined: dict[str, Examined] = {}  # by the study that is being loaded
 
 def imported_as_is(files: Files) -> Dataset | None:
     """The folder of `data import`, if that is all that `files` names."""
-    folder, options = Path(files.path[0]), (files.fields, files.axes, files.space_stride, files.time_stride)
-    if len(files.path) == 1 and options == ((), None, 1, 1) and (folder / MANIFEST).is_file():
+    folder, plain = Path(files.path[0]), Files(path=files.path)
+    is_plain = all(getattr(files, key) == getattr(plain, key) for key in READING)
+    if len(files.path) == 1 and is_plain and (folder / MANIFEST).is_file():
         dataset = Dataset(folder)
         return dataset if "sha256" in dataset.manifest else None
     return None
@@ -81,7 +82,7 @@ def examine(files: Files, *, aloud: bool = False) -> Examined:
 
 
 def _examine(files: Files) -> Examined:
-    paths = [file for path in map(Path, files.path) for file in (sorted(path.iterdir()) if path.is_dir() else [path])]
+    paths = [file for path in map(Path, files.path) for file in (sorted(path.rglob("*")) if path.is_dir() else [path])]
     stats = [path.stat() for path in paths if path.exists()]
     size = sum(stat.st_size for stat in stats)
     if dataset := imported_as_is(files):

@@ -2,32 +2,20 @@
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
-import h5py
-import numpy as np
-
-from prelowd_hpc.config.settings import nearest
-from prelowd_hpc.data.outside import axes, inputs
-from prelowd_hpc.data.outside.opening import Opened
-from prelowd_hpc.data.outside.stack import Array, Stack, Variable, check_numeric
+from prelowd_hpc.data.outside import dimensions, inputs, solvers
+from prelowd_hpc.data.outside.axes import SMALLEST_GRID, SPACE
+from prelowd_hpc.data.outside.layout import Coordinate, Layout, coordinate, pick, words_on
+from prelowd_hpc.data.outside.opened import Array, Opened, picked
+from prelowd_hpc.data.outside.ordering import Order, count_of_times, order_of, times_in
+from prelowd_hpc.data.outside.stack import Stack, Variable, check_numeric
 from prelowd_hpc.errors import InputError
 from prelowd_hpc.study.files import Files
 
 _FLOW_FIELDS = ("density", "pressure", "Vx", "Vy", "Vz")
+_INCOMPRESSIBLE = ("velocity", "particles")
 _FIELDS_OPTION = "--fields (in a study: `fields`)"
-
-
-@dataclass(frozen=True)
-class Layout:
-    name: str
-    stacks: list[Stack]
-    periodic: bool = True  # False if the file itself says that it is not
-    boundaries: tuple[str, ...] = ()  # if it says what they are
 
 
 def recognise(file: Opened, reading: Files, wanted: tuple[int, int] | None, given: Mapping[str, float]) -> Layout:
@@ -36,65 +24,48 @@ def recognise(file: Opened, reading: Files, wanted: tuple[int, int] | None, give
     rest = dataclasses.replace(file, arrays={name: array for name, array in file.arrays.items() if name not in found})
     fields = tuple(name for name in reading.fields if name not in found)
     reading = reading.model_copy(update={"fields": fields, "counts": [count - len(found) for count in reading.counts]})
-    layout = _of_fields(rest, reading, wanted and (wanted[0], wanted[1] - len(found)))
-    return with_inputs(layout, found)
+    layout = solvers.recognised(rest, reading) or _of_arrays(
+        rest, reading, wanted and (wanted[0], wanted[1] - len(found))
+    )
+    return with_inputs(layout, found, file.dimensions)
 
 
-def with_inputs(layout: Layout, found: Mapping[str, Array]) -> Layout:
+def with_inputs(layout: Layout, found: Mapping[str, Array], named: Mapping[str, tuple[str, ...]]) -> Layout:
     starts = [0, *itertools.accumulate(stack.sizes["n"] for stack in layout.stacks)]
     stacks = [
-        inputs.with_inputs(stack, found, starts[-1], at) for stack, at in zip(layout.stacks, starts, strict=False)
+        inputs.with_inputs(stack, found, named, starts[-1], at)
+        for stack, at in zip(layout.stacks, starts, strict=False)
     ]
     return dataclasses.replace(layout, stacks=stacks)
 
 
-def _of_fields(file: Opened, reading: Files, wanted: tuple[int, int] | None) -> Layout:
-    if file.hdf5 and {"dimensions", "t0_fields", "t1_fields"} <= file.hdf5.keys() and not reading.axes:
-        return _well(file.path, file.hdf5, reading.fields, reading.inputs)
-    samples = [name for name in file.arrays if name.endswith("/data") and name.partition("/")[0].isdecimal()]
-    if samples:
-        return _per_sample(file, sorted(samples, key=lambda name: int(name.partition("/")[0])), reading)
-    names = _pick(file.path, file.arrays, reading.fields) or _obvious(file, reading.names)
-    space = "".join(axis for axis in axes.SPACE if f"{axis}-coordinate" in file.arrays)
-    first, where = file.arrays[names[0]], str(file.path)
-    check_numeric(where, first)
-    lengths = tuple(math.prod(file.arrays[f"{axis}-coordinate"].shape) for axis in space)
-    extra = len(first.shape) - 2 - len(space)
-    leads: list[tuple[int, ...]] = [()]
-    if reading.axes:
-        name, order = "plain arrays", reading.axes
-    elif "MATLAB_class" in getattr(first, "attrs", ()):
-        raise InputError(
-            f"{where} has shape {first.shape}: MATLAB stores axes in reverse. Name them with {axes.OPTION}."
-        )
-    elif space and first.shape[-len(space) :] != lengths:
-        raise InputError(
-            f"{where} has shape {first.shape}, which does not end in the lengths of its coordinates, {lengths}. "
-            f"Name its axes with {axes.OPTION}."
-        )
-    elif space and names == ["tensor"] and extra == 1:
-        name, order, leads = "PDEBench, with a device axis", "nt" + space, [(i,) for i in range(first.shape[0])]
-    elif space and extra == 0:
-        name, order = "PreLowD" if names == ["u"] else "PDEBench", "nt" + space
-    else:
-        counts = [count // len(names) for count in reading.counts]
-        order = axes.infer(first.shape, where, wanted and (wanted[0], wanted[1] // len(names)), counts)
-        name = "plain arrays"
-    return Layout(name, [Stack(where, [Variable(n, file.arrays[n], order, lead) for n in names]) for lead in leads])
-
-
-def _pick(path: Path, available: Mapping[str, Any], fields: Sequence[str]) -> list[str]:
-    names = [field.strip("/") for field in fields]
+def _of_arrays(file: Opened, reading: Files, wanted: tuple[int, int] | None) -> Layout:
+    names = pick(file, file.arrays, reading.fields) or _obvious(file, reading.names)
     for name in names:
-        if name not in available:
-            hint = "It is one array without a name." if "" in available else nearest(name, available)
-            raise InputError(f"{path} has no field {name!r}. {hint}")
-    return names
+        check_numeric(str(file.path), file.arrays[name])
+    if _is_incompressible(file) and not reading.axes:
+        main, order = "velocity", Order("ntxyc", "PDEBench stores them so", "PDEBench, incompressible")
+    else:
+        main = _main(file, names, reading.axes)
+        alike = all(file.arrays[name].shape == file.arrays[main].shape for name in names)
+        each = (wanted[0], wanted[1] // len(names) if alike else 1) if wanted else None
+        order = order_of(file, main, reading, each, [count // len(names) for count in reading.counts])
+    fields = [_like(file, name, main, order.letters) for name in names]
+    stacks = [_stack(file, own) for own in zip(*map(_by_trajectories, fields), strict=False)]
+    if len({len(_by_trajectories(field)) for field in fields}) > 1:
+        raise InputError(f"{file.path} has fields with unlike axes. Pick some of one shape with {_FIELDS_OPTION}.")
+    return Layout(order.layout, order.reason, stacks, _coordinates(file, main, order.letters))
+
+
+def _is_incompressible(file: Opened) -> bool:
+    return all(name in file.arrays and len(file.arrays[name].shape) == 5 for name in _INCOMPRESSIBLE)
 
 
 def _obvious(file: Opened, names: Sequence[str]) -> list[str]:
-    """The only array that can hold trajectories, those that are called like channels, or a known layout's fields."""
-    large = [name for name, array in file.arrays.items() if len(array.shape) > 2] or list(file.arrays)
+    """The arrays that can hold trajectories, those that are called like channels, or a known layout's fields."""
+    timed = [name for name, own in file.dimensions.items() if len(own) > 1 and "t" in map(dimensions.letter_of, own)]
+    timed = [name for name in timed if name in file.arrays and not name.endswith(("_bnds", "_bounds"))]
+    large = [name for name, array in file.arrays.items() if len(array.shape) > 2] or timed or list(file.arrays)
     if len(large) == 1:
         return large
     named = [name for name in names if name in large]
@@ -102,53 +73,103 @@ def _obvious(file: Opened, names: Sequence[str]) -> list[str]:
         return named
     if large and set(large) <= set(_FLOW_FIELDS):
         return [name for name in _FLOW_FIELDS if name in large]
+    if _is_incompressible(file):
+        return list(_INCOMPRESSIBLE)
+    if timed:
+        return [name for name in large if name in timed]
+    longest = max((file.arrays[name].shape for name in large), key=len, default=())
+    whole = [name for name in large if file.arrays[name].shape == longest]
+    lacking = [_lacking(file.arrays[name].shape, longest) for name in large if name not in whole]
+    if lacking and None not in lacking and len(set(lacking)) == 1:
+        size = longest[lacking[0] or 0]
+        if _is_time(size, lacking[0], file) and len(whole) == 1:  # the others are its starts
+            return whole
+        if not _is_time(size, lacking[0], file) and size < SMALLEST_GRID:  # scalars, then vectors
+            return [*(name for name in large if name not in whole), *whole]
     listed = ", ".join(f"{name} {file.arrays[name].shape}" for name in large[:20]) or "no arrays"
     raise InputError(f"{file.path} holds {listed}. Name those to read as channels with {_FIELDS_OPTION}.")
 
 
-def _per_sample(file: Opened, samples: list[str], reading: Files) -> Layout:
-    _pick(file.path, {"data": None}, reading.fields)
-    shape, gridded = file.arrays[samples[0]].shape, any("/grid/" in name for name in file.arrays)
-    if not (reading.axes or gridded):
-        raise InputError(
-            f"{file.path} has a group per sample, of shape {shape}. Name those axes with {axes.OPTION}, as in txy."
-        )
-    order = reading.axes or "t" + axes.SPACE[: len(shape) - 2] + "c"
-    stacks = [Stack(f"{file.path}, {name}", [Variable("data", file.arrays[name], order)]) for name in samples]
-    return Layout("one group per sample", stacks, periodic=not gridded)  # PDEBench's have a grid, and walls
+def _lacking(shorter: tuple[int, ...], longer: tuple[int, ...]) -> int | None:
+    """The place of the one axis that tells the shapes apart."""
+    places = [axis for axis in range(1, len(longer)) if longer[:axis] + longer[axis + 1 :] == shorter]
+    return places[-1] if places else None
 
 
-def _well(path: Path, file: h5py.File, fields: Sequence[str], static: Sequence[str]) -> Layout:
-    """By default the fields that vary in time, scalars first, as The Well's own reader stacks them."""
-    dimensions = [_text(name) for name in file["dimensions"].attrs["spatial_dims"]]
-    space = axes.SPACE[: len(dimensions)]
-    available = {}
-    for order in range(3):
-        group = file.get(f"t{order}_fields")
-        for name in map(_text, group.attrs["field_names"] if group is not None else ()):
-            varies = group[name].attrs
-            letters = "n" * bool(varies["sample_varying"]) + "t" * bool(varies["time_varying"]) + space + "c" * order
-            available[name] = Variable(
-                name, group[name], letters, is_vector=order == 1 and group[name].shape[-1] >= len(space)
-            )
-    names = _pick(path, available, fields) or [name for name, field in available.items() if "t" in field.axes]
-    if not names:
-        raise InputError(f"{path} has no field that varies in time.")
-    components = {f"{name}_{space[0]}": name for name, field in available.items() if field.is_vector}
-    names += [one for name in static if (one := components.get(name, name)) in available and one not in names]
-    sizes = {"n": int(file.attrs["n_trajectories"]), "t": file["dimensions/time"].shape[-1]}
-    sizes |= {axis: file["dimensions"][name].shape[-1] for axis, name in zip(space, dimensions, strict=True)}
-    kinds: dict[str, set[str]] = {name: set() for name in dimensions}
-    for item in file.get("boundary_conditions", {}).values():
-        for name in map(_text, np.ravel(item.attrs.get("associated_dims", dimensions))):
-            kinds.get(name, set()).add(_text(item.attrs["bc_type"]).lower())
-    boundaries = tuple(
-        "periodic" if found <= {"periodic"} else "wall" if found == {"wall"} else "open" for found in kinds.values()
+def _is_time(size: int, place: int | None, file: Opened) -> bool:
+    return size == count if (count := count_of_times(file)) else size > len(SPACE) or place == 1
+
+
+def _main(file: Opened, names: list[str], letters: str | None) -> str:
+    """The field whose axes the others' follow from: a scalar, if there is one that varies in time."""
+    longest = max((file.arrays[name].shape for name in names), key=len)
+    if letters:
+        return next((name for name in names if len(file.arrays[name].shape) == len(letters)), names[0])
+    for name in names:
+        place = _lacking(file.arrays[name].shape, longest)
+        if place and not _is_time(longest[place], place, file):
+            return name
+    return next(name for name in names if file.arrays[name].shape == longest)
+
+
+def _like(file: Opened, name: str, main: str, letters: str) -> Variable:
+    """With the main field's axes, in its own order if it names them; perhaps with components, or without time."""
+    array, shape = file.arrays[name], file.arrays[main].shape
+    own, theirs = file.dimensions.get(name, ()), file.dimensions.get(main, ())
+    if len(letters) != len(shape):
+        return Variable(name, array, letters)
+    if own and all(own) and all(theirs) and len(set(own) - set(theirs)) <= (len(own) > len(theirs)) and theirs:
+        letters = "".join(letters[theirs.index(one)] if one in theirs else "c" for one in own)
+    elif (place := _lacking(shape, array.shape)) and "c" not in letters:
+        letters = letters[:place] + "c" + letters[place:]
+    elif len(array.shape) == len(shape) - 1:
+        without = [letters.replace(one, "") for one in "ct" if one in letters]
+        sizes = dict(zip(letters, shape, strict=True))
+        fits = [
+            one for one in without if all(n == sizes[a] or a == "c" for a, n in zip(one, array.shape, strict=False))
+        ]
+        letters = next(iter(fits), letters)
+    dims = sum(axis in SPACE for axis in letters)
+    field = Variable(name, array, letters, labels=own if all(own) else (), attributes=words_on(file, name))
+    stands_out = array.shape != shape or _is_incompressible(file)  # else its channels may be anything
+    return dataclasses.replace(
+        field, is_vector=stands_out and len(letters) == len(array.shape) and field.size("c") == dims > 1
     )
-    periodic = set(boundaries) == {"periodic"}
-    stack = Stack(str(path), [available[name] for name in names], sizes)
-    return Layout("The Well", [stack], periodic, () if periodic else boundaries)
 
 
-def _text(value: str | bytes) -> str:
-    return value.decode() if isinstance(value, bytes) else str(value)
+def _by_trajectories(field: Variable) -> list[Variable]:
+    """Without the axes that are dropped, and one for each index of those that count trajectories before the last."""
+    if len(field.axes) != len(field.array.shape):
+        return [field]
+    fixed = [
+        place
+        for place, axis in enumerate(field.axes)
+        if axis == "-" or (axis == "n" and "n" in field.axes[place + 1 :])
+    ]
+    axes = "".join(axis for place, axis in enumerate(field.axes) if place not in fixed)
+    labels = tuple(label for place, label in enumerate(field.labels) if place not in fixed)
+    return [
+        dataclasses.replace(
+            field, array=picked(field.array, dict(zip(fixed, at, strict=True))), axes=axes, labels=labels
+        )
+        for at in itertools.product(*(range(field.array.shape[place]) for place in fixed))
+    ]
+
+
+def _stack(file: Opened, fields: Sequence[Variable]) -> Stack:
+    timed = [field for field in fields if "t" in field.axes]
+    if len(timed) in (0, len(fields)):
+        return Stack(str(file.path), list(fields))
+    return Stack(str(file.path), list(fields), Stack(str(file.path), timed).sizes)
+
+
+def _coordinates(file: Opened, main: str, letters: str) -> dict[str, Coordinate]:
+    found = {
+        axis: coordinate(file, f"{axis}-coordinate", axis) for axis in SPACE if f"{axis}-coordinate" in file.arrays
+    }
+    if times := times_in(file):
+        found["t"] = coordinate(file, times, "time" if "-" in times else None)
+    named = zip(letters, file.dimensions.get(main, ()), strict=False)
+    return found | {
+        axis: coordinate(file, name) for axis, name in named if name and (name in file.arrays or axis not in found)
+    }

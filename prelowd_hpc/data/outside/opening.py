@@ -1,29 +1,20 @@
-"""Opening a file by its content, whatever it is called, as a set of named arrays."""
+"""Opening a file by its content, whatever it is called."""
 
 import contextlib
+import glob
+import re
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import h5py
-import numpy as np
-from numpy.typing import NDArray
 
-from prelowd_hpc.data.outside import numpy_files
-from prelowd_hpc.data.outside.stack import Array
+from prelowd_hpc.data.outside import hdf5_files, numpy_files, other_files
+from prelowd_hpc.data.outside.opened import Opened
 from prelowd_hpc.errors import InputError
 
-_MISSING, _PACKING = ("_FillValue", "missing_value"), ("scale_factor", "add_offset")
-
-
-@dataclass(frozen=True)
-class Opened:
-    path: Path
-    arrays: Mapping[str, Array]
-    hdf5: h5py.File | None = None
+_TORCH_BEFORE_ARCHIVES = b"\x80\x02\x8a\x0a"
 
 
 @contextlib.contextmanager
@@ -31,17 +22,7 @@ def opened(path: Path, *, verify: bool = False) -> Iterator[Opened]:
     """Inside the block, a failed read is blamed on the file too. `verify` reads an archive whole, for its checksums."""
     try:
         with contextlib.ExitStack() as files:
-            with path.open("rb") as file:
-                start = file.read(6)
-            if start == b"\x93NUMPY":
-                yield Opened(path, {"": numpy_files.open_npy(path, files)})
-            elif start.startswith(b"PK"):
-                yield Opened(path, numpy_files.open_npz(path, files, verify))
-            elif h5py.is_hdf5(path):
-                hdf5 = files.enter_context(h5py.File(path, "r", locking=False))
-                yield Opened(path, _datasets(hdf5), hdf5)
-            else:
-                raise InputError(f"{path} is not a NumPy or HDF5 file. Save the array with numpy.save or h5py.")
+            yield _open(path, files, verify)
     except (FileNotFoundError, PermissionError, NotADirectoryError) as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
     except InputError:
@@ -50,23 +31,40 @@ def opened(path: Path, *, verify: bool = False) -> Iterator[Opened]:
         raise InputError(f"{path} is cut short or damaged ({error}). Copy it again.") from error
 
 
-def _datasets(file: h5py.File) -> dict[str, Array]:
-    names: list[str] = []
-    file.visit_links(names.append)
-    found = {
-        name: item for name in names if isinstance(item := file.get(name), h5py.Dataset) and item.shape is not None
-    }
-    return {name: _Unpacked(item) if set(item.attrs) & {*_MISSING, *_PACKING} else item for name, item in found.items()}
+def _open(path: Path, files: contextlib.ExitStack, verify: bool) -> Opened:
+    if other_files.is_zarr(path):
+        return other_files.open_zarr(path)
+    with path.open("rb") as file:
+        start = file.read(16)
+    if start.startswith(b"\x93NUMPY"):
+        return Opened(path, {"": numpy_files.open_npy(path, files)})
+    if start.startswith(b"PK"):
+        with zipfile.ZipFile(path) as archive:
+            if not any(name.endswith("/data.pkl") for name in archive.namelist()):
+                return Opened(path, numpy_files.open_npz(path, files, verify))
+    if start.startswith((b"PK", _TORCH_BEFORE_ARCHIVES)):
+        return other_files.open_torch(path, is_archive=start.startswith(b"PK"))
+    if h5py.is_hdf5(path):
+        return hdf5_files.as_opened(path, files.enter_context(h5py.File(path, "r", locking=False)))
+    if start.startswith((b"CDF\x01", b"CDF\x02")):
+        return other_files.open_classic_netcdf(path)
+    if start.startswith(b"CDF\x05"):
+        raise InputError(f"{path} is NetCDF in the CDF-5 format. Convert it: nccopy -k nc4 {path.name} new.nc")
+    if start.startswith(b"MATLAB 5.0"):
+        return other_files.open_matlab(path)
+    raise InputError(
+        f"{path} is not a NumPy or HDF5 file, nor one of NetCDF, Zarr, MATLAB or torch. "
+        "Save the array with numpy.save or xarray."
+    )
 
 
-class _Unpacked:
-    """A NetCDF variable with its packing undone, and its missing values as NaN."""
+def in_natural_order(name: str | Path) -> str:
+    """A key that puts run2 before run10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(name))
 
-    def __init__(self, dataset: h5py.Dataset) -> None:
-        self._dataset, self.shape, self.dtype = dataset, dataset.shape, dataset.dtype
 
-    def __getitem__(self, index: tuple[int | slice, ...]) -> NDArray[Any]:
-        raw, given = self._dataset[index], self._dataset.attrs
-        missing = np.isin(raw, [value for key in _MISSING for value in np.ravel(given.get(key, []))])
-        scale = np.asarray(given.get("scale_factor", 1), np.float64)
-        return np.where(missing, np.nan, raw * scale + given.get("add_offset", 0))
+def matches(path: str) -> list[str]:
+    """The files of a pattern such as run*.h5."""
+    folder = next((place for place in Path(path).parents if place.exists()), Path())
+    found = [] if Path(path).exists() else glob.glob(str(Path(path).relative_to(folder)), root_dir=folder)
+    return [str(folder / name) for name in sorted(found, key=in_natural_order)] or [path]

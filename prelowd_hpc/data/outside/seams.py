@@ -12,8 +12,27 @@ NOT_PERIODIC = (
 )
 
 
+DROP_END_POINT = "--drop-end-point (in a study: `drop_end_point: true`)"
+
+
+def repeating(sample: NDArray[np.floating]) -> str:
+    """The axes whose last point is the first again. Ends that are equal for being fixed or mirrored do not count."""
+    found = ""
+    for axis, letter in enumerate(SPACE[: sample.ndim - 2]):
+        u = np.moveaxis(np.nan_to_num(sample.astype(float)), axis + 2, 0)
+        close = 1e-3 * np.sqrt(np.square(np.diff(u, axis=0)).mean())
+        if len(u) > 3 and np.abs(u[0] - u[-1]).max() < close < np.abs(u[1] - u[-2]).max():
+            found += letter * bool(np.ptp(np.moveaxis(u[0], 1, 0).reshape(u.shape[2], -1), axis=1).max() > close)
+    return found
+
+
 def misfit(sample: NDArray[np.float32], domain: Domain) -> str | None:
     """Of (snapshots, channels, *grid): words to follow the file's name."""
+    if twice := [axis for axis in repeating(sample) if domain.boundaries[SPACE.index(axis)] == "periodic"]:
+        return (
+            f"repeats its first point at the end of {' and '.join(twice)}, so the period would be one point too long. "
+            f"Leave that point out with {DROP_END_POINT}."
+        )
     for axis, kind in enumerate(domain.boundaries):
         u = np.moveaxis(np.nan_to_num(sample.astype(float)), (1, axis + 2), (0, 1))
         u = u.reshape(*u.shape[:2], -1)  # (channels, points, all else)

@@ -1,26 +1,18 @@
 """Consecutive trajectories whose channels come from one or several arrays, each with its own order of axes."""
 
+import dataclasses
 import itertools
-import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from prelowd_hpc.data.outside.axes import OPTION, SPACE
+from prelowd_hpc.data.outside.axes import OPTION, SPACE, size
+from prelowd_hpc.data.outside.opened import Array
 from prelowd_hpc.errors import InputError
 from prelowd_hpc.specs.domain import default_names
-
-
-class Array(Protocol):
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def dtype(self) -> np.dtype[Any]: ...
-
-    def __getitem__(self, index: Any, /) -> NDArray[Any]: ...
 
 
 @dataclass(frozen=True)
@@ -28,20 +20,19 @@ class Variable:
     name: str
     array: Array
     axes: str  # `c` may repeat, for a tensor's components
-    lead: tuple[int, ...] = ()  # fixed indices of axes before those
     is_vector: bool = False  # the file says that `c` runs over the components along the axes
+    labels: tuple[str, ...] = ()  # the file's names for the axes
+    attributes: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def size(self, letter: str) -> int:
-        sizes = self.array.shape[len(self.lead) :]
-        return math.prod(size for axis, size in zip(self.axes, sizes, strict=True) if axis == letter)
+        return size(letter, self.axes, self.array.shape)
 
     def read(self, wanted: dict[str, slice]) -> NDArray[Any]:
         """(n, t, c, *grid), with 1 for each axis along which it does not vary."""
         index = [wanted[axis] if axis in wanted and self.size(axis) > 1 else slice(None) for axis in self.axes]
-        block = self.array[(*self.lead, *index)]
-        sizes = list(zip(self.axes, block.shape, strict=True))
+        block = self.array[tuple(index)]
         letters = "ntc" + "".join(axis for axis in SPACE if axis in wanted)
-        shape = [math.prod(size for axis, size in sizes if axis == letter) for letter in letters]
+        shape = [size(letter, self.axes, block.shape) for letter in letters]
         return block.transpose(sorted(range(block.ndim), key=lambda i: letters.index(self.axes[i]))).reshape(shape)
 
 
@@ -55,7 +46,7 @@ class Stack:
         self.space = [axis for axis in SPACE if axis in fields[0].axes]
         self.sizes = sizes or {axis: fields[0].size(axis) for axis in ("n", "t", *self.space)}
         for field in fields:
-            fits = [field.size(axis) == size or (sizes and field.size(axis) == 1) for axis, size in self.sizes.items()]
+            fits = [field.size(axis) == n or (sizes and field.size(axis) == 1) for axis, n in self.sizes.items()]
             if not all(fits) or [axis for axis in SPACE if axis in field.axes] not in (self.space, []):
                 raise InputError(
                     f"{where} is ragged: {field.name} has shape {field.array.shape}, and {fields[0].name} "
@@ -88,14 +79,18 @@ class Stack:
         pairs = zip(self.fields, ends, strict=True)
         return tuple(tuple(range(end - field.size("c"), end)) for field, end in pairs if field.is_vector)
 
-    def read(self, rows: range, times: range, stride: int) -> NDArray[np.float32]:
-        wanted = {"n": rows, "t": times} | {axis: range(0, self.sizes[axis], stride) for axis in self.space}
+    def read(
+        self, wanted: Mapping[str, range], offset: Sequence[float] = (), dtype: type[np.floating[Any]] = np.float32
+    ) -> NDArray[Any]:
+        """These indices of n, t and space. Each channel's `offset` is subtracted before it is rounded."""
         lengths = [len(indices) for indices in wanted.values()]
-        out = np.empty((*lengths[:2], len(self.channels), *lengths[2:]), dtype=np.float32)
+        out = np.empty((*lengths[:2], len(self.channels), *lengths[2:]), dtype=dtype)
         slices, done = {axis: slice(r.start, r.stop, r.step) for axis, r in wanted.items()}, 0
         with np.errstate(over="ignore"):  # it shows as infinity, which the reader reports
             for field in self.fields:
-                out[:, :, done : (done := done + field.size("c"))] = field.read(slices)
+                own, values = slice(done, done := done + field.size("c")), field.read(slices)
+                shift = np.reshape(offset[own], (-1, *[1] * len(self.space)))
+                out[:, :, own] = values - shift if shift.any() else values
         return out
 
 
@@ -113,7 +108,7 @@ def check_numeric(where: str, array: Array) -> None:
 
 def _check(where: str, field: Variable) -> None:
     check_numeric(where, field.array)
-    if len(field.lead) + len(field.axes) != len(field.array.shape):
+    if len(field.axes) != len(field.array.shape):
         raise InputError(
             f"{where} has shape {field.array.shape}, which does not fit the axes {field.axes}. "
             f"Give one letter per axis with {OPTION}."

@@ -29,10 +29,10 @@ def pack(chosen: list[Status], site: Site) -> list[Batch]:
     groups: dict[tuple[int, int, float], list[str]] = {}
     for status in chosen:
         groups.setdefault((STAGES.index(status.task.stage), *resources(status, site)), []).append(status.task.id)
-    batches = []
+    batches, at_once = [], site.pretrain.runs_at_once * (site.pretrain.stack or 1)
     for (stage, minutes, memory), names in sorted(groups.items()):
         # Everything waits for data and pretrainings, so those are spread out rather than packed.
-        size = {"generate": 1, "pretrain": site.pretrain.runs_at_once, "finetune": site.pack}[STAGES[stage]]
+        size = {"generate": 1, "pretrain": at_once, "finetune": site.pack}[STAGES[stage]]
         batches.append(Batch(STAGES[stage], minutes, memory, [names[i : i + size] for i in range(0, len(names), size)]))
     return batches
 

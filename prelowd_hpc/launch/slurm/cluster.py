@@ -2,10 +2,13 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from prelowd_hpc.errors import SchedulerError
+from prelowd_hpc.launch.failures import ON_THE_GPU
 from prelowd_hpc.launch.slurm import queries
 from prelowd_hpc.launch.slurm.jobs import Job, read_jobs
 from prelowd_hpc.launch.slurm.queries import Entry
@@ -18,16 +21,19 @@ OUT_OF_TIME = "prelowd: out of time"
 
 # In order of precedence: a cause, the states that mean it, and what Slurm writes to the log.
 _SIGNS = [
+    (Cause.GPU_OUT_OF_MEMORY, set[str](), ON_THE_GPU),
     (
         Cause.OUT_OF_MEMORY,
         {"OUT_OF_MEMORY"},
-        r"oom[-_]kill|exceeded (job |step |step/job )?memory limit|: Out Of Memory",
+        r"oom[-_]kill|exceeded (job |step |step/job )?memory limit|: task \S+: Out Of Memory",
     ),
     (Cause.TIME_LIMIT, {"TIMEOUT", "DEADLINE"}, rf"DUE TO TIME LIMIT|{OUT_OF_TIME}"),
     (Cause.NODE_FAILURE, {"NODE_FAIL", "BOOT_FAIL"}, r"DUE TO NODE FAILURE"),
     (Cause.PREEMPTED, {"PREEMPTED"}, r"DUE TO PREEMPTION"),
     (Cause.CANCELLED, {"CANCELLED"}, r"\*\*\* JOB \S+ ON \S+ CANCELLED AT"),
 ]
+_IMPOSED = {state for _, states, _ in _SIGNS for state in states}
+_STOPPED = "CANCELLED AT"
 
 
 class Cluster:
@@ -36,21 +42,57 @@ class Cluster:
     def __init__(self, root: Path) -> None:
         self.jobs = read_jobs(root)
         self.problem: str | None = None  # why the queue is unknown
+        self.twins: list[Job] = []  # live, and sent twice because the controller's answer was lost
+        self.elsewhere: list[Job] = []  # live, and those of the workspace that this is a copy of
         self._entries: dict[int, dict[int, Entry]] = defaultdict(dict)  # by job number and element
         self._verdicts: dict[tuple[int, int], Ending | None] = {}
 
     def ask(self) -> None:
-        named = {job.name: job for job in self.jobs if job.submitted_from_here}
+        self._entries.clear()
+        self.twins, self.elsewhere = [], []
         try:
-            entries = queries.queue(named)
+            for cluster, jobs in self._by_cluster(self.jobs).items():
+                named = {job.name: job for job in jobs}
+                entries = queries.queue(named, {job.origin.user for job in jobs}, cluster)
+                for entry in sorted(entries, key=lambda entry: (not entry.alive, int(entry.job_id))):
+                    if job := named.get(entry.name):
+                        self._note(job, entry)
         except SchedulerError as error:
             self.problem = str(error)
-            return
-        for entry in sorted(entries, key=lambda entry: not entry.alive):
-            if job := named.get(entry.name):
-                job.job_id = job.job_id or entry.job_id  # its submitter died before it could note the id
-                if job.job_id == entry.job_id:
-                    self._entries[job.number].setdefault(entry.element, entry)
+
+    def _note(self, job: Job, entry: Entry) -> None:
+        job.job_id = job.job_id or entry.job_id  # its submitter died before it could note the id
+        if not (job.submitted_from_here or job.is_stranded):
+            self.elsewhere += [job] * (entry.alive and all(job is not other for other in self.elsewhere))
+        elif job.job_id == entry.job_id:
+            self._entries[job.number].setdefault(entry.element, entry)
+        elif entry.alive and all(entry.job_id != twin.job_id for twin in self.twins):
+            self.twins.append(replace(job, job_id=entry.job_id))
+
+    @staticmethod
+    def _by_cluster(jobs: Iterable[Job]) -> dict[str, list[Job]]:
+        groups = defaultdict(list)
+        for job in jobs:
+            groups[job.origin.cluster].append(job)
+        return groups
+
+    def cancel(self, jobs: Iterable[Job]) -> None:
+        for cluster, own in self._by_cluster(jobs).items():
+            queries.call("scancel", *(str(job.job_id) for job in own), cluster=cluster)
+
+    def whereabouts(self) -> Iterator[str]:
+        """What a user must know of jobs that were submitted from another place."""
+        if stranded := [job for job in self.live_jobs() if job.is_stranded]:
+            yield (
+                f"This workspace was moved from {stranded[0].origin.root}, where its waiting jobs "
+                f"({_ids(stranded)}) will look for it. Move it back, or let `prelowd resume` replace them."
+            )
+        if self.elsewhere:
+            root = self.elsewhere[0].origin.root or "the folder that it was copied or moved from"
+            yield (
+                f"This workspace is a copy. Its live jobs ({_ids(self.elsewhere)}) belong to {root}, and write "
+                "there. Follow or cancel them there, or their runs will be paid for twice."
+            )
 
     def require_queue(self) -> None:
         if self.problem:
@@ -72,7 +114,11 @@ class Cluster:
     @cached_property
     def _history(self) -> dict[tuple[str, int], set[str]]:
         names = {job.job_id: job.name for job in self.jobs if job.job_id}
-        entries = queries.history(names)
+        entries = [
+            entry
+            for cluster, jobs in self._by_cluster(self.jobs).items()
+            for entry in queries.history([job.job_id for job in jobs if job.job_id], cluster)
+        ]
         ours = {entry.job_id for entry in entries if names.get(entry.job_id) == entry.name}  # ids are reused
         states = defaultdict(set)
         for entry in entries:
@@ -96,9 +142,10 @@ class Cluster:
         if "CANCELLED" in states or (job.cancelled and not states):  # perhaps while it waited after such a requeue
             log = re.sub("DUE TO (PREEMPTION|NODE FAILURE)", "", log)
         for cause, meaning, words in _SIGNS:
-            if states & meaning or re.search(words, log, flags=re.IGNORECASE):
+            is_outranked = cause is Cause.GPU_OUT_OF_MEMORY and (job.cancelled or states & _IMPOSED or _STOPPED in log)
+            if (states & meaning or re.search(words, log, flags=re.IGNORECASE)) and not is_outranked:
                 limit = {
-                    Cause.OUT_OF_MEMORY: f"{job.batch.memory_gb:g} GB",
+                    Cause.OUT_OF_MEMORY: f"{job.batch.memory_gb:g} GB" if job.batch.memory_gb else "the site's default",
                     Cause.TIME_LIMIT: f"{job.batch.minutes} min",
                 }
                 return Ending(cause, f"the job had {limit[cause]}" if cause in limit else "")
@@ -113,3 +160,7 @@ class Cluster:
             return Ending(Cause.KILLED, "the job ended before it started a task")
         lines = [line.strip() for line in log.splitlines() if line.strip() and not line.startswith(("srun:", "Abort("))]
         return Ending(Cause.EXCEPTION, f"the job ended before it started a task: {lines[-1][:500] if lines else ''}")
+
+
+def _ids(jobs: list[Job]) -> str:
+    return ", ".join(str(job.job_id) for job in jobs)

@@ -9,12 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from prelowd_hpc.config.site import Site, parse_minutes
+from prelowd_hpc.config.site import Site, Train, parse_minutes
 from prelowd_hpc.errors import SchedulerError
 from prelowd_hpc.launch.estimate import probe_path
 from prelowd_hpc.launch.slurm import queries
 from prelowd_hpc.launch.slurm.jobs import CLOSING
-from prelowd_hpc.launch.slurm.sbatch import Script, check_path, outside_any_job, python_module
+from prelowd_hpc.launch.slurm.sbatch import Script, check_path, python_module
+from prelowd_hpc.launch.slurm.sending import outside_any_job, send
 from prelowd_hpc.storage.files import tail
 from prelowd_hpc.storage.records import read_record, write_record
 from prelowd_hpc.study.loading import dump
@@ -90,15 +91,17 @@ def probe(site: Site, study: Study) -> Iterator[Finding]:
     check_path(Path.cwd())
     folder = Path(tempfile.mkdtemp(prefix="prelowd-probe-", dir=Path.cwd()))  # compute nodes do not see /tmp
     (folder / "study.yaml").write_text(dump(study))
-    arguments = {"generate": [], "finetune": [site.train.gpus, site.train.threads, site.train.runs_at_once]}
+    train = site.stage("finetune")
+    assert isinstance(train, Train)
+    arguments = {"generate": [], "finetune": [int(train.wants_gpus), train.threads, train.runs_at_once]}
     jobs: dict[str, str] = {}
     try:
         for name, numbers in arguments.items():
             stage, command = site.stage(name), python_module("prelowd_hpc.bench.readiness", folder, name, *numbers)
-            script = Script(folder, folder.name, stage, command, PACKAGE.parent)
-            jobs[name] = script.ask_for(min(_PROBE_MINUTES, parse_minutes(stage.minutes)), stage.memory_gb).send()
+            script = Script(folder, f"{folder.name}-{name}", stage, command, PACKAGE.parent)
+            jobs[name] = send(script.ask_for(min(_PROBE_MINUTES, parse_minutes(stage.minutes)), stage.gigabytes))
         yield Finding("ok", f"waiting for the probe's jobs, {' and '.join(jobs.values())}")
-        while any(entry.alive for entry in queries.queue([folder.name])):
+        while any(entry.alive for entry in queries.queue([f"{folder.name}-{name}" for name in jobs])):
             time.sleep(3)
     except BaseException:
         with contextlib.suppress(SchedulerError):

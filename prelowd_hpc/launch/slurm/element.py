@@ -9,14 +9,17 @@ from pathlib import Path
 
 from prelowd_hpc.config.site import Site, Train
 from prelowd_hpc.errors import PrelowdError, SchedulerError
+from prelowd_hpc.launch import crew, hardware
+from prelowd_hpc.launch.attempt import log_with_times
 from prelowd_hpc.launch.pool import Listener, Pool
+from prelowd_hpc.launch.share import Share
 from prelowd_hpc.launch.signals import noting_signals
 from prelowd_hpc.launch.slurm import queries
 from prelowd_hpc.launch.slurm.cluster import OUT_OF_TIME, STARTED
 from prelowd_hpc.launch.slurm.jobs import Job, read_job
-from prelowd_hpc.launch.slurm.sbatch import NoRoom, warning_seconds
+from prelowd_hpc.launch.slurm.sbatch import warning_seconds
+from prelowd_hpc.launch.slurm.sending import NoRoom
 from prelowd_hpc.launch.slurm.submit import feed
-from prelowd_hpc.launch.worker import log_with_times
 from prelowd_hpc.study.schema import Study
 from prelowd_hpc.study.tasks import DataTask, Generation, Task
 from prelowd_hpc.workspace.causes import Cause, Ending
@@ -25,6 +28,7 @@ from prelowd_hpc.workspace.layout import Workspace
 log = logging.getLogger("prelowd_hpc")
 
 _MAX_REQUEUES = 200
+_PLACE = {"RANK": "PROCID", "LOCAL_RANK": "LOCALID", "WORLD_SIZE": "STEP_NUM_TASKS"}  # torch's names, and srun's
 
 
 class _Log(Listener):
@@ -54,10 +58,24 @@ def main(folder: Path, stops: list[int]) -> int:
     log.info(STARTED)
     stage = Site.model_validate(job.frozen.site).stage(job.batch.stage)
     assert isinstance(stage, Train)
-    if not stage.gpus and not stage.names_its_gpus:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a node's GPUs may be visible to a job that was not given them
-    pool = Pool(workspace, stage.runs_at_once, stage.threads, _Log(), job.frozen.seen, job.allocation(index))
-    pool.run(tasks, stops, grace_seconds=0.75 * warning_seconds(job.batch.minutes))
+    if stage.wants_gpus:  # a site that hands out whole nodes may not say which GPUs a job has
+        os.environ.setdefault("SLURM_GPUS_ON_NODE", str(stage.gpus or 1))
+    else:  # a node's GPUs may be visible to a job that was not given them
+        os.environ |= hardware.seeing(None)
+    given, grace = (_Log(), job.frozen.seen, job.allocation(index)), 0.75 * warning_seconds(job.batch.minutes)
+    pool: Pool | crew.Crew
+    if stage.ranks == 1:
+        pool = Pool(workspace, Share(stage.runs_at_once, stage.threads, stage.stack, stage.wants_gpus), *given)
+        pool.run(tasks, stops, grace)
+    else:
+        os.environ |= {ours: os.environ[f"SLURM_{theirs}"] for ours, theirs in _PLACE.items()}
+        os.environ["LOCAL_WORLD_SIZE"] = str(stage.ranks // stage.nodes)
+        with crew.joined(stage.threads, stage.wants_gpus) as team:
+            if not team.leads:
+                crew.follow(team, stops)
+                return 0
+            pool = crew.Crew(workspace, team, *given)
+            pool.run(tasks, stops, grace)
     causes = [pool.endings[name].cause if name in pool.endings else None for name in names]
     if None in causes or Cause.INTERRUPTED in causes:
         _go_on_later(job.element_id(index), pool.progressed, stops)

@@ -1,14 +1,17 @@
 """The record of a Slurm job. It is written before `sbatch` is called, so a job is found even if its submitter died."""
 
 import logging
+import os
 import re
 import shutil
 import tempfile
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from prelowd_hpc.errors import DamagedError
+from prelowd_hpc.launch.slurm.queries import chosen_cluster
 from prelowd_hpc.storage.files import names_in
 from prelowd_hpc.storage.records import read_record, write_record
 from prelowd_hpc.study.tasks import short_hash
@@ -19,6 +22,7 @@ log = logging.getLogger(__name__)
 
 CLOSING = "collate"  # the stage of the job that ends a submission: it sends what did not fit, and collates
 RECORD = "job.json"
+_ORIGIN = "origin.json"
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,14 @@ class Frozen:
     site: dict[str, Any]
     code: str  # the digest of a copy of the package in the workspace
     seen: dict[str, int]  # attempts of each task at that time
+
+
+class Origin(NamedTuple):
+    """Where a job was submitted from, to which cluster, and by whom."""
+
+    root: str | None
+    cluster: str
+    user: int
 
 
 @dataclass
@@ -72,6 +84,25 @@ class Job:
         """False in a copy of the workspace, whose records name the original's jobs."""
         return self.name.endswith(_place(self.root))
 
+    @cached_property
+    def origin(self) -> Origin:
+        """It has a file of its own, since queued jobs of format 1 read all the records, and know no further key."""
+        try:
+            return Origin(**read_record(self.folder / _ORIGIN))
+        except (FileNotFoundError, DamagedError):
+            return Origin(None, chosen_cluster(), self.folder.stat().st_uid)
+
+    @property
+    def is_stranded(self) -> bool:
+        """Whether the workspace was moved away from where the job would look for it."""
+        if self.submitted_from_here or self.origin.root is None:
+            return False
+        try:
+            Path(self.origin.root, "slurm", self.folder.name).stat()
+        except OSError as error:  # a folder that is closed to us may well be there
+            return isinstance(error, FileNotFoundError)
+        return False
+
     def element_id(self, index: int) -> str:
         return f"{self.job_id}" if self.closes else f"{self.job_id}_{index}"
 
@@ -84,7 +115,13 @@ class Job:
     def save(self) -> None:
         values = asdict(self)
         del values["root"]
+        if not (self.folder / RECORD).exists():
+            write_record(self.folder / _ORIGIN, Origin(str(self.root), chosen_cluster(), os.getuid())._asdict())
         write_record(self.folder / RECORD, values)
+
+    def forget(self) -> None:
+        """Its tasks count as never submitted. The folder stays, so that its number is not used again."""
+        (self.folder / RECORD).unlink()
 
 
 def read_job(folder: Path) -> Job:

@@ -29,11 +29,14 @@ class Entry(NamedTuple):
         return self.state not in _ENDED
 
 
-def call(*command: str) -> str:
+def call(*command: str, cluster: str | None = None) -> str:
     """Run one of Slurm's commands, free of the variables with which users set its filters and formats."""
     prefixes = ("SQUEUE_", "SACCT_", "SCANCEL_", "SCONTROL_")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
     environment["SLURM_BITSTR_LEN"] = "0"  # by default a list of array indices is cut at 64 characters
+    if cluster is not None:
+        environment.pop("SLURM_CLUSTERS", None)
+        environment |= {"SLURM_CLUSTERS": cluster} if cluster else {}
     try:
         done = subprocess.run(
             command, capture_output=True, text=True, errors="replace", env=environment, timeout=90, check=False
@@ -47,20 +50,29 @@ def call(*command: str) -> str:
     return done.stdout
 
 
-def queue(names: Collection[str]) -> list[Entry]:
-    """All that the controller still knows of jobs with these names. Unlike an id, a purged name is no error."""
+def chosen_cluster() -> str:
+    """Empty for the one that this machine belongs to."""
+    return os.environ.get("SLURM_CLUSTERS", "")
+
+
+def queue(names: Collection[str], users: Collection[int] = (), cluster: str | None = None) -> list[Entry]:
+    """All that the controller still knows of jobs with these names, of these users or else of oneself.
+
+    Unlike an id, a purged name is no error.
+    """
     if not names:
         return []
     options = ["--all", "--array", "--noheader", "--states=all", "--format=%j|%F|%K|%T|%r"]
-    return list(parse_queue(call("squeue", *options, f"--name={','.join(names)}")))
+    options += [f"--name={','.join(names)}", f"--user={','.join(map(str, sorted(users or [os.getuid()])))}"]
+    return list(parse_queue(call("squeue", *options, cluster=cluster)))
 
 
-def history(job_ids: Collection[str]) -> list[Entry]:
-    """What accounting knows of these jobs: nothing where there is none."""
+def history(job_ids: Collection[str], cluster: str = "") -> list[Entry]:
+    """What accounting knows of these jobs: nothing where there is none. sacct does not read SLURM_CLUSTERS."""
     if not job_ids:
         return []
+    options = ["--noheader", "--parsable2", "--format=JobID,JobName,State", *[f"--clusters={cluster}"] * bool(cluster)]
     try:
-        options = ["--noheader", "--parsable2", "--format=JobID,JobName,State"]
         return list(parse_history(call("sacct", *options, f"--jobs={','.join(job_ids)}")))
     except SchedulerError:
         return []

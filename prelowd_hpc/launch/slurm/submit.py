@@ -1,8 +1,11 @@
 """Sending work to Slurm: as many arrays as fit, and a closing job that sends the rest and collates."""
 
 import contextlib
+import itertools
 import logging
+import os
 import shutil
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +16,8 @@ from prelowd_hpc.launch.slurm import queries
 from prelowd_hpc.launch.slurm.arrays import Array, pack, waves
 from prelowd_hpc.launch.slurm.cluster import Cluster
 from prelowd_hpc.launch.slurm.jobs import CLOSING, Batch, Frozen, Job, code_digest, freeze_code, next_number
-from prelowd_hpc.launch.slurm.sbatch import NoRoom, Script, python_module
+from prelowd_hpc.launch.slurm.sbatch import Script, python_module
+from prelowd_hpc.launch.slurm.sending import ClusterFull, NoRoom, send
 from prelowd_hpc.launch.status import Status, Survey
 from prelowd_hpc.study.tasks import STAGES
 from prelowd_hpc.workspace.claims import exclusively
@@ -22,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _WAIT_MINUTES = 5  # between two tries, while other jobs of the user take up the whole submit limit
 _MAX_WAITS = 12 * 24 * 7
+_SECONDS_BETWEEN_KNOCKS = 10  # while the cluster has no room even for one job
 
 
 def alone(root: Path) -> contextlib.AbstractContextManager[None]:
@@ -81,9 +86,10 @@ def cancel(root: Path) -> int:
         for job in jobs:
             job.cancelled = True
             job.save()
-        if jobs:
-            queries.call("scancel", *(str(job.job_id) for job in jobs))
-        return len(jobs)
+        cluster.cancel([*jobs, *cluster.twins])
+        if cluster.elsewhere:
+            log.warning("%s", [*cluster.whereabouts()][-1])
+        return len(jobs) + len(cluster.twins)
 
 
 def _freeze(survey: Survey, chosen: list[Status], site: Site) -> Frozen:
@@ -95,21 +101,28 @@ def _freeze(survey: Survey, chosen: list[Status], site: Site) -> Frozen:
 
 def _send(root: Path, cluster: Cluster, frozen: Frozen, batches: list[Batch], max_array_size: int, waits: int) -> None:
     cluster.require_queue()
-    site, live = Site.model_validate(frozen.site), cluster.live_jobs()
-    for job in filter(cluster.is_abandoned, live):
-        queries.call("scancel", str(job.job_id))
+    site, live = Site.model_validate(frozen.site), [job for job in cluster.live_jobs() if not job.is_stranded]
+    if other := next((job for job in live if job.origin.cluster != queries.chosen_cluster()), None):
+        raise SchedulerError(
+            f"Job {other.job_id} of this study is alive on another cluster. Set SLURM_CLUSTERS to "
+            f"{other.origin.cluster!r}, or use `prelowd cancel` first."
+        )
+    useless = [job for job in cluster.live_jobs() if job.is_stranded or cluster.is_abandoned(job)]
+    cluster.cancel([*useless[::-1], *cluster.twins])
     # An earlier submission may hold parents of these tasks in its backlog, so it goes first.
     ahead = [job for job in live if job.backlog and job.frozen.number < frozen.number and not cluster.is_abandoned(job)]
 
     # The closing job goes first, on hold, so that it has a place under a submit limit.
     closer = _closer(root, frozen, site, next_number(root))
-    _record_and_send(closer, _script(closer, site))
+    _send_closer(closer, _script(closer, site))
+    arrays: list[Job] = []
     try:
-        arrays = (
-            []
-            if ahead
-            else list(_send_arrays(closer, cluster, site, waves(batches, max_array_size, site.max_parallel)))
-        )
+        for job in (
+            () if ahead else _send_arrays(closer, cluster, site, waves(batches, max_array_size, site.max_parallel))
+        ):
+            arrays.append(job)
+    except SchedulerError as error:
+        raise SchedulerError(f"{error}\n{_take_back(root, closer.number)}") from error
     except BaseException:
         with contextlib.suppress(SchedulerError):
             queries.call("scancel", str(closer.job_id))
@@ -129,12 +142,43 @@ def _send(root: Path, cluster: Cluster, frozen: Frozen, batches: list[Batch], ma
         "scontrol", "update", f"JobId={closer.job_id}", when if before else f"StartTime=now+{_WAIT_MINUTES}minutes"
     )
     queries.call("scontrol", "release", str(closer.job_id))
+    with contextlib.suppress(SchedulerError):
+        (cluster := Cluster(root)).ask()
+        cluster.cancel(cluster.twins)
     if closer.backlog:
         log.info(
             "Job %s will send %d more tasks as the submit limit allows.", closer.job_id, len(_tasks_in(closer.backlog))
         )
     else:
         log.info("Job %s will collate the results.", closer.job_id)
+
+
+def _send_closer(closer: Job, script: Script) -> None:
+    """Without it nothing could send the rest, so on a full cluster the command waits. A job requeues itself instead."""
+    for knock in itertools.count():
+        try:
+            return _record_and_send(closer, script)
+        except ClusterFull as error:
+            if "SLURM_JOB_ID" in os.environ:
+                raise
+            if not knock:
+                log.warning("%s Waiting for room; Ctrl-C gives up, with nothing submitted.", error)
+            time.sleep(_SECONDS_BETWEEN_KNOCKS)
+
+
+def _take_back(root: Path, first: int) -> str:
+    """Cancel the jobs from this number on, and say how that went."""
+    cluster = Cluster(root)
+    cluster.ask()
+    try:
+        cluster.require_queue()
+        cluster.cancel([job for job in (*cluster.live_jobs()[::-1], *cluster.twins) if job.number >= first])
+    except SchedulerError:
+        return "Some jobs were submitted before that. Use `prelowd resume` or `prelowd cancel` when Slurm answers."
+    for job in cluster.jobs:
+        if job.number >= first:
+            job.forget()
+    return "The submission was taken back. `prelowd doctor --site SITE` checks every stage of a profile."
 
 
 def _send_arrays(closer: Job, cluster: Cluster, site: Site, plan: list[list[Array]]) -> Iterator[Job]:
@@ -149,7 +193,9 @@ def _send_arrays(closer: Job, cluster: Cluster, site: Site, plan: list[list[Arra
                 job = Job.new(root, next_number(root), replace(batch, elements=batch.elements[:size]), frozen)
                 try:
                     _record_and_send(job, _script(job, site).as_array(size, throttle, after))
-                except NoRoom:
+                except NoRoom as error:
+                    if isinstance(error, ClusterFull) and size == len(batch.elements):
+                        log.warning("%s What does not fit is sent as room appears.", error)
                     size = size * 3 // 4
                 else:
                     previous.append(job)
@@ -168,7 +214,7 @@ def _send_arrays(closer: Job, cluster: Cluster, site: Site, plan: list[list[Arra
 
 def _ids_to_wait_for(batch: Batch, previous: list[Job], cluster: Cluster, site: Site) -> list[str]:
     """The wave before; and live arrays of earlier submissions, which hold inputs or count towards max_parallel."""
-    arrays = [job for job in [*cluster.live_jobs(), *previous] if not job.closes]
+    arrays = [job for job in [*cluster.live_jobs(), *previous] if not (job.closes or job.is_stranded)]
     stage = STAGES.index(batch.stage)
     return [str(job.job_id) for job in arrays if site.max_parallel or STAGES.index(job.batch.stage) < stage]
 
@@ -176,7 +222,7 @@ def _ids_to_wait_for(batch: Batch, previous: list[Job], cluster: Cluster, site: 
 def _record_and_send(job: Job, script: Script) -> None:
     job.save()
     try:
-        job.job_id = script.send()
+        job.job_id = send(script)
     except NoRoom:
         shutil.rmtree(job.folder)
         raise
@@ -185,7 +231,7 @@ def _record_and_send(job: Job, script: Script) -> None:
 
 def _closer(root: Path, frozen: Frozen, site: Site, number: int) -> Job:
     stage = site.stage(CLOSING)
-    return Job.new(root, number, Batch(CLOSING, parse_minutes(stage.minutes), stage.memory_gb, []), frozen)
+    return Job.new(root, number, Batch(CLOSING, parse_minutes(stage.minutes), stage.gigabytes, []), frozen)
 
 
 def _script(job: Job, site: Site) -> Script:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from prelowd_hpc.errors import InputError
+from prelowd_hpc.models.fourier import real_values
 from prelowd_hpc.models.operator import Operator
 from prelowd_hpc.models.start import Start
 from prelowd_hpc.specs.domain import Domain
@@ -33,9 +34,9 @@ class Multipliers(Operator):
                 f"A least-squares model works only on the grid that it was fitted on, {list(self.domain.grid)}."
             )
         mixed = (_spectrum(x)[..., None] * torch.view_as_complex(self.factors).unsqueeze(-3)).sum(-2)
-        return torch.fft.irfftn(mixed.movedim((-2, -1), (0, 1)), s=x.shape[2:])
+        return real_values(mixed.movedim((-2, -1), (0, 1)), x.shape[2:], range(2, x.ndim))
 
-    def footprint(self, grid: Sequence[int], in_blocks: bool) -> int:
+    def footprint(self, grid: Sequence[int], on_kernels: bool) -> int:
         return len(self.domain.channels) * math.prod(self._period)
 
     @property
@@ -62,6 +63,7 @@ def fitted(model: Operator, trajectories: Tensor) -> Operator:
     gram = change = torch.zeros((), dtype=torch.complex128)
     for one in trajectories:
         norms = one[1:].double().flatten(1).norm(dim=1, keepdim=True)
+        norms = norms.masked_fill(norms == 0, torch.inf)  # a pair that is still at rest does not count
         spectrum = _spectrum((one if model.edges is None else model.edges(one - model.edges.ramp(one))).double())
         before, after = spectrum[..., :-1, :] / norms, spectrum[..., 1:, :] / norms
         gram, change = gram + before.mH @ before, change + before.mH @ (after - before)

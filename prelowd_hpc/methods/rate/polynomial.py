@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
+from prelowd_hpc import kernels
+
 Product = tuple[int, ...]  # the places of its factors
 
 
@@ -62,10 +64,22 @@ class Polynomial:
         picks = (with_one[[(*term, -1)[min(n, len(term))] for term in used]] for n in range(max(1, *map(len, used))))
         self._factors = [(pick[:, :1], pick[None, :, 1:]) for pick in picks]
         self._weights = outputs @ coefficients(parameters)[..., coefficients.columns]
+        degree = len(self._factors)
+        self._inputs, self._terms = inputs, [(*term, *[-1] * (degree - len(term))) for term in used]
 
     def __call__(self, x: Tensor) -> Tensor:
+        if not torch.is_grad_enabled() and kernels.can_take(x):
+            return self._on_kernels(x.contiguous())
         flat = x.flatten(2)
         first, *others = (torch.baddbmm(shift, pick.expand(x.shape[0], -1, -1), flat) for shift, pick in self._factors)
         for other in others:
             first = first * other
         return (self._weights @ first).unflatten(2, x.shape[2:])
+
+    def _on_kernels(self, x: Tensor) -> Tensor:
+        weights, terms = self._weights.contiguous(), torch.tensor(self._terms, device=x.device)
+        out = x.new_empty(len(x), weights.shape[1], *x.shape[2:])
+        sizes = len(x), x[0, 0].numel(), x.shape[1], len(self._inputs), *terms.shape, weights.shape[1]
+        stride = weights[0].numel() * (len(weights) > 1)
+        kernels.call("polynomial", *sizes, stride, x, self._inputs.contiguous(), terms, weights, out)
+        return out

@@ -122,7 +122,11 @@ class Summed(Operator, Foldable):
         fixed = torch.tensor([name in self.conserved for name in self.domain.channels], device=u.device)
         return (1 - per_channel(fixed, u) * _passing(waves, [0.0] * self.domain.dims).real).to(waves.complex)
 
-    def footprint(self, grid: Sequence[int], in_blocks: bool) -> int:
+    def usual_values(self) -> tuple[Tensor, Tensor]:
+        first, count = self.each_rate[0], len(self.domain.channels)
+        return (first.shift, first.scale) if len(first.shift) == count else super().usual_values()
+
+    def footprint(self, grid: Sequence[int], on_kernels: bool) -> int:
         widths = [rate.form.width for rate in self.each_rate]
         return (_VALUES_PER_CHANNEL * len(self.domain.channels) + max(widths)) * math.prod(self.period(grid))
 

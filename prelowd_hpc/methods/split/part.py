@@ -77,7 +77,7 @@ class Split(Operator):
         units = self.line.loss_units()
         return None if units is None else torch.stack([units[place] for place in self._like])
 
-    def footprint(self, grid: Sequence[int], in_blocks: bool) -> int:
+    def footprint(self, grid: Sequence[int], on_kernels: bool) -> int:
         return self.line.footprint(grid[:1], False) * math.prod(grid[1:])
 
     def period(self, grid: Sequence[int]) -> tuple[int, ...]:

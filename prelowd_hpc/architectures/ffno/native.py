@@ -1,0 +1,151 @@
+"""The folded FFNO on a CPU's kernels: one call for the forward pass, and one for the backward pass."""
+
+import ctypes
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from prelowd_hpc import kernels
+from prelowd_hpc.architectures.ffno import folded
+from prelowd_hpc.architectures.ffno.packed import Entry, Layout, pack
+from prelowd_hpc.models.fourier import Basis, make_basis
+
+# A thread's share of a group of samples: values of the stream that stay in its cache, and the least lines per axis
+# and channel that make fetching the Fourier weights worth while.
+_CACHED, _LINES_PER_CHANNEL = 2**14, 2
+
+
+class Native(NamedTuple):
+    rest: folded.Folded  # without its layers
+    sizes: tuple[int, ...]  # channels, modes, layers and sets of Fourier weights
+    has_bands: bool
+    kept: Tensor | None  # (axes, 2, width), as in `parity`
+    layout: Layout
+    weights: Tensor
+    backwards: Tensor
+
+
+def fold(lift: Any, layers: Sequence[Any], readout: Any, dims: int, residual: bool) -> Native:
+    (width, channels), sets, kept = lift.weight.shape, len(layers[0].fourier), layers[0].kept
+    modes = layers[0].fourier[0].shape[2]
+    has_bands = dims > 1 and kept is None and 2 * modes * channels * sets <= width
+    w = folded.fold(
+        lift, layers, readout, dims, residual, "native", None, (), has_bands, lambda one: tuple(one.fourier)
+    )
+    missing: Entry = None, None
+    entries: list[Entry] = [w.lift, (w.read.weight, None) if w.reads == "stream" else missing]
+    for layer in w.layers:
+        share = layer.share.T if layer.share is not None and w.mirrored == (False,) else layer.share
+        entries += [
+            layer.ff1,
+            layer.ff2 or missing,
+            (share, None),
+            *((one, None) for one in layer.mix or [None] * sets),
+        ]
+    kept = None if kept is None else _filled(kept.view(dims, 2, width).float())
+    rest = w._replace(layers=(), lift=folded.Affine(*(one.detach() for one in w.lift)))
+    return Native(rest, (channels, modes, len(layers), sets), has_bands, kept, *pack(entries))
+
+
+def _filled(x: Tensor) -> Tensor:
+    return F.pad(x, [0, lacking]) if (lacking := -x.shape[-1] % kernels.lanes()) else x
+
+
+@functools.lru_cache(maxsize=16)
+@torch.inference_mode(False)
+def _waves(points: int, modes: int, mirrored: bool) -> tuple[Basis, tuple[int, int, Tensor, Tensor]]:
+    """The basis, and how an `Axis` of kernels/network.h starts."""
+    basis = make_basis(points, modes, torch.empty(0, dtype=torch.float32, device="cpu"), mirrored)
+    fold = 1 if mirrored or points % 4 else 4
+    first = (
+        F.pad(one[:, : points // fold], [0, 0, 0, -len(one) % fold]) for one in (basis.analysis, basis.synthesis.T)
+    )
+    analysis, synthesis = (one.unflatten(0, (-1, fold)).transpose(0, 1).contiguous() for one in first)
+    return basis, (points, fold, analysis, synthesis)
+
+
+class _Network:
+    """A `Network` of kernels/network.h, which keeps alive all that it points to."""
+
+    def __init__(self, native: Native, grid: Sequence[int]) -> None:
+        mirrored, self.grid, self._native = native.rest.mirrored, grid, native
+        self._waves = [_waves(n, native.rest.modes, m) for n, m in zip(grid, mirrored, strict=True)]
+        self.bases = [basis for basis, _ in self._waves]
+        kept = [native.kept[axis] if native.kept is not None and m else None for axis, m in enumerate(mirrored)]
+        self._axes = kernels.words(*(one for (_, axis), k in zip(self._waves, kept, strict=True) for one in (*axis, k)))
+        places = native.layout.blocks, ctypes.addressof(self._axes), native.weights, native.backwards
+        self._words = kernels.words(*native.sizes, len(grid), native.layout.dense_size, *places)
+
+    def call(self, name: str, *arguments: Tensor | int | None) -> int:
+        return kernels.call(name, ctypes.addressof(self._words), *arguments)
+
+    def group(self, samples: int) -> int:
+        points, width = math.prod(self.grid), len(self._native.rest.lift.bias)
+        by_weights = _LINES_PER_CHANNEL * width * max(self.grid) // points
+        return max(1, min(samples, max(by_weights, torch.get_num_threads() * _CACHED // (points * width))))
+
+
+class _OnAGrid(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, net: _Network, keep: bool, weights: Tensor, u: Tensor, bands: Tensor | None) -> Tensor:
+        group, out = net.group(len(u)), torch.empty_like(u)
+        kept = u.new_empty(math.ceil(len(u) / group) * net.call("grid_room", group)) if keep else None
+        net.call("grid_forward", len(u), group, u, bands, kept, out)
+        ctx.net, ctx.group, ctx.size = net, group, len(weights)
+        ctx.save_for_backward(u, bands, kept)
+        ctx.set_materialize_grads(False)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        if gradient is None:
+            return (None,) * 5
+        u, bands, kept = (None if one is None else one.contiguous() for one in ctx.saved_tensors)
+        wanted = zip((u, bands), ctx.needs_input_grad[3:], strict=True)
+        d_inputs = [torch.empty_like(one) if one is not None and is_so else None for one, is_so in wanted]
+        d_weights = gradient.new_zeros(ctx.size)
+        ctx.net.call(
+            "grid_backward", len(gradient), ctx.group, u, bands, kept, gradient.contiguous(), *d_inputs, d_weights
+        )
+        return None, None, d_weights, *d_inputs
+
+
+class _OnALine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, net: _Network, weights: Tensor, spectrum: Tensor) -> Tensor:
+        _, samples, channels = spectrum.shape
+        room, out = spectrum.new_empty(net.call("line_room", samples)), spectrum.new_zeros(samples, *net.grid, channels)
+        net.call("line_forward", samples, spectrum, room, out)
+        ctx.net, ctx.size = net, len(weights)
+        ctx.save_for_backward(spectrum, room)
+        ctx.set_materialize_grads(False)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        if gradient is None:
+            return (None,) * 3
+        spectrum, room = (one.contiguous() for one in ctx.saved_tensors)
+        d_spectrum = torch.empty_like(_filled(spectrum)) if ctx.needs_input_grad[2] else None
+        d_weights = gradient.new_zeros(ctx.size)
+        ctx.net.call("line_backward", len(gradient), spectrum, room, gradient.contiguous(), d_spectrum, d_weights)
+        return None, d_weights, None if d_spectrum is None else d_spectrum[..., : spectrum.shape[2]]
+
+
+def forward(native: Native, u: Tensor) -> Tensor:
+    w, net, u = native.rest, _Network(native, u.shape[2:]), u.movedim(1, -1).contiguous()
+    if u.dtype is not torch.float32 or not u.is_cpu:
+        raise TypeError(f"The weights are float32 on the CPU, but the input is {u.dtype} on {u.device}.")
+    if w.mirrored == (False,):
+        spectrum = (net.bases[0].analysis @ u.transpose(0, 1).flatten(1)).view(-1, len(u), u.shape[2])
+        shares = _OnALine.apply(net, native.weights, spectrum)
+    else:
+        bands = _filled(folded.bands(w, net.bases, u)) if native.has_bands else None
+        keep = torch.is_grad_enabled() and (native.weights.requires_grad or u.requires_grad)
+        shares = _OnAGrid.apply(net, keep, native.weights, u, bands)
+    return folded.read_out(w, u, [shares.flatten(0, -2)])

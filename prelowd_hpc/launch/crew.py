@@ -1,0 +1,145 @@
+"""Doing tasks one after another with several ranks on each run. The first rank claims them, and tells the others."""
+
+import contextlib
+import logging
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from prelowd_hpc.errors import DivergedError, StopRequested
+from prelowd_hpc.launch import environment, hardware
+from prelowd_hpc.launch.attempt import do, open_log, prepare_to_train, write_to
+from prelowd_hpc.launch.failures import ending_of
+from prelowd_hpc.launch.pool import Listener, take
+from prelowd_hpc.study.tasks import Run, Task
+from prelowd_hpc.workspace.causes import Cause, Ending
+from prelowd_hpc.workspace.claims import Allocation, Claim, read_attempts, record_ending
+from prelowd_hpc.workspace.layout import Workspace
+from prelowd_hpc.workspace.state import look
+
+if TYPE_CHECKING:
+    from prelowd_hpc.models.team import Team
+
+log = logging.getLogger("prelowd_hpc")
+
+
+def is_launched() -> bool:
+    """Whether this is one of several processes that torchrun has started."""
+    return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1
+
+
+def threads_of_each() -> int:
+    cores = max(1, hardware.cores() // int(os.environ["LOCAL_WORLD_SIZE"]))
+    return min(cores, hardware.most_threads() or cores)
+
+
+@contextlib.contextmanager
+def joined(threads: int, needs_gpu: bool) -> Iterator["Team"]:
+    """Entered by every rank, before torch is imported. Ranks that still wait at the end are sent home."""
+    with tempfile.TemporaryDirectory(prefix="prelowd-", ignore_cleanup_errors=True) as scratch:
+        os.environ |= environment.for_training(threads, int(os.environ["LOCAL_WORLD_SIZE"]), Path(scratch))
+        os.environ |= {} if hardware.gpus() else hardware.seeing(None)
+        prepare_to_train(threads, bool(hardware.gpus()), needs_gpu)
+        from prelowd_hpc.models.team import join
+
+        team = join()
+        try:
+            yield team
+        finally:
+            if team.leads:
+                team.leaders(None)
+
+
+def follow(team: "Team", stops: list[int]) -> None:
+    log.setLevel(logging.WARNING)
+    while order := team.leaders(None):
+        study, root, run = order
+        _attempt(Workspace(study, root), run, team, lambda share: not stops)
+
+
+class Crew:
+    """Like a Pool, on the first rank."""
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        team: "Team",
+        listener: Listener,
+        seen: Mapping[str, int],
+        allocation: Allocation | None = None,
+    ) -> None:
+        self.workspace, self.team, self.listener = workspace, team, listener
+        self.seen, self.allocation = seen, allocation
+        self.endings: dict[str, Ending] = {}
+        self.progressed = False
+
+    def run(self, tasks: Sequence[Task], stops: list[int], grace_seconds: float) -> None:
+        """Tasks come after their inputs. One that another process has, or waits for, is left out."""
+        for task in tasks:
+            if stops:
+                return
+            missing = [
+                one for parent in look(self.workspace, task).inputs if not (one := look(self.workspace, parent)).usable
+            ]
+            if any(parent.last and parent.last.is_alive() for parent in missing):
+                continue
+            ending = taken = take(self.workspace, task, self.seen.get(task.id, 0), self.allocation)
+            if isinstance(taken, Claim):
+                ending = Ending(Cause.BLOCKED, missing[0].task.id) if missing else self._do(task, taken, stops)
+                taken.end(ending)
+            if isinstance(ending, Ending):
+                self.endings[task.id] = ending
+                self.listener.ended(task, ending)
+
+    def _do(self, task: Task, claim: Claim, stops: list[int]) -> Ending:
+        def keep_going(share: float) -> bool:
+            if claim.is_lost():
+                os._exit(1)  # the launcher ends the other ranks
+            return not stops
+
+        from prelowd_hpc.models.team import ALONE
+
+        self.listener.advanced(task, 0)
+        team = self.team if isinstance(task, Run) and task.config.variant.steps else ALONE
+        with _logging_to(self.workspace, task):
+            team.leaders((self.workspace.study, self.workspace.root, task))
+            ending = _attempt(self.workspace, task, team, keep_going)
+        self.progressed |= ending.cause in (Cause.DONE, Cause.INTERRUPTED)
+        return ending
+
+
+@contextlib.contextmanager
+def _logging_to(workspace: Workspace, task: Task) -> Iterator[None]:
+    output, errors = os.dup(1), os.dup(2)
+    try:
+        os.close(open_log(workspace, task))
+        yield
+    finally:
+        write_to(errors)
+        os.dup2(output, 1)
+        os.close(output)
+        os.close(errors)
+
+
+def _attempt(workspace: Workspace, task: Task, team: "Team", keep_going: Callable[[float], bool]) -> Ending:
+    """All ranks stop or diverge together. Any other failure leaves them out of step, and so ends them all."""
+    from prelowd_hpc.training.run import execute
+
+    try:
+        execute(workspace, task, keep_going, team) if isinstance(task, Run) else do(workspace, task, keep_going)
+    except (StopRequested, DivergedError) as error:
+        return ending_of(error) if team.leads else Ending(Cause.INTERRUPTED)
+    except Exception as error:
+        ending = ending_of(error)
+        if team.size == 1:
+            return ending
+        try:
+            last = read_attempts(folder := workspace.folder(task))[-1]
+            if last.ending is None:
+                detail = f"rank {team.rank}: {ending.detail}"
+                record_ending(folder, last, last.allocation, Ending(ending.cause, detail))
+        finally:
+            os._exit(1)
+    return Ending(Cause.DONE)
