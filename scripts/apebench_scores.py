@@ -35,7 +35,7 @@ def scores(folder: Path) -> Iterator[tuple[str, str, float]]:
         for key, entry in record["errors"].items():
             if key.startswith("100 ") and " test " in key:
                 kind = record["settings"]["model"]
-                name = f"{record['config']}, {kind['kind']}" if isinstance(kind, dict) else record["config"]
+                name = "ResNet" if isinstance(kind, dict) and kind.get("kind") == "resnet" else record["config"]
                 yield record["dataset"], "no change", score(entry["metrics"]["nrmse"]["no_change"])
                 yield record["dataset"], name, score(entry["metrics"]["nrmse"]["model"])
 

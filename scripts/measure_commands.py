@@ -8,6 +8,7 @@ run's records. It writes results/commands.csv.
 
 import csv
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -19,9 +20,10 @@ from pathlib import Path
 from local_cluster import PRELOWD, REPOSITORY, call, local_cluster
 
 from prelowd_hpc.storage.records import read_record, seal
+from prelowd_hpc.study.tasks import Task
 from prelowd_hpc.workspace.causes import Cause, Ending
 from prelowd_hpc.workspace.claims import Attempt
-from prelowd_hpc.workspace.layout import LOG, MODEL, RESULT, Workspace
+from prelowd_hpc.workspace.layout import EXAMPLE, HISTORY, LOG, MODEL, RESULT, Workspace
 
 # A child's peak memory starts at its parent's size, so a small process stands between.
 _MEASURE = (
@@ -40,16 +42,16 @@ def measure(*arguments: object, repeats: int = 3) -> tuple[float, int]:
     return round(statistics.median(times), 2), round(max(peaks) * 1024 / 1e6)
 
 
-def pretend_to_finish(workspace: Workspace, model: Path) -> None:
+def pretend_to_finish(workspace: Workspace, model: Path, tasks: list[Task]) -> None:
     result = read_record(model / RESULT)
-    Attempt(model / "attempt", ending=Ending(Cause.DONE)).write()
-    for task in workspace.tasks:
-        if task.stage != "generate":
-            (folder := workspace.folder(task)).mkdir(parents=True)
-            (folder / RESULT).write_text(seal(result | {"id": task.id}))
-            (folder / "attempt-001.json").write_bytes((model / "attempt").read_bytes())
-            for name in (MODEL, LOG):
-                (folder / name).touch()
+    Attempt(model / "attempt-001.json", ending=Ending(Cause.DONE)).write()
+    for task in tasks:
+        (folder := workspace.folder(task)).mkdir(parents=True)
+        (folder / RESULT).write_text(seal(result | {"id": task.id}))
+        for name in ("attempt-001.json", HISTORY, EXAMPLE):
+            os.link(model / name, folder / name)
+        for name in (MODEL, LOG):
+            (folder / name).touch()
 
 
 def rows(folder: Path) -> Iterator[list[object]]:

@@ -115,7 +115,7 @@ def export(model: Path, out: Path, grid: str | None, code: tuple[Path, ...]) -> 
     shape = ", ".join(map(str, ("batch", len(operator.domain.channels), *sizes)))
     click.echo(
         f"Wrote {text.argument(out)}. It maps ({shape}) to the next snapshot, with the channels "
-        f"{', '.join(operator.domain.channels)}. Run without this package, it differs from the model by {difference:.1g}."
+        f"{', '.join(operator.domain.channels)}. Without this package it differs from the model by {difference:.1g}."
     )
 
 

@@ -36,8 +36,8 @@ def continued(old: Study, new: Study) -> Study:
             facts = files.supplied or Supplied()
             if (before := paths.get(files.path)) and before != files.known:
                 log.warning(
-                    "%s gives other values than when this workspace began, so its runs are made anew. If it is the same "
-                    "file, its dimensions are now read by name; `axes: ntxy` or the like would keep the old runs.",
+                    "%s gives other values than when this workspace began, so its runs are made anew. If it is the "
+                    "same file, its dimensions are now read by name; `axes: ntxy` or the like would keep the old runs.",
                     files.path[0],
                 )
             if (

@@ -11,12 +11,14 @@ from prelowd_hpc.data.outside.axes import SMALLEST_GRID, SPACE
 ANY_SPACE = "s"
 _WORDS = {
     "t": "t|time|timestep|step|snapshot|frame|iteration|date|timedelta",
-    "n": "n|sample|trajectory|trajectorie|traj|member|ensemble|ens|reali[sz]ation|number|batch|run|case|simulation|sim|seed",
+    "n": "n|sample|trajectory|trajectorie|traj|member|ensemble|ens|reali[sz]ation|number|batch|run|case|sim"
+    "|simulation|seed",
     "c": "c|channel|component|comp|variable|var|field|specie",
     "x": "n?x[ct]?",
     "y": "n?y[ct]?",
     "z": "n?z[ct]?",
-    ANY_SPACE: "r?lat|r?lon|latitude|longitude|level|p?lev|depth|height|altitude|r|radius|theta|phi|i|j|k|row|col|column",
+    ANY_SPACE: "r?lat|r?lon|latitude|longitude|level|p?lev|depth|height|altitude|r|radius|theta|phi|i|j|k|row|col"
+    "|column",
 }
 
 
