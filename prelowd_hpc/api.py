@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from prelowd_hpc.errors import PrelowdError
 from prelowd_hpc.launch.share import share_cores
 from prelowd_hpc.launch.start import Request, start_here
+from prelowd_hpc.storage.files import why_closed
 from prelowd_hpc.study.schema import Study
 from prelowd_hpc.study.selection import select
 from prelowd_hpc.words import counted
@@ -43,10 +44,12 @@ def collate(workspace: str | Path) -> "pd.DataFrame":
     """Write the workspace's tables, and return the rows of results.csv."""
     from prelowd_hpc.report.collate import write_tables
     from prelowd_hpc.report.frames import Results
-    from prelowd_hpc.report.tables import tables
 
     results = Results(Workspace.open(workspace))
-    write_tables(results, list(tables(results)))
+    if reason := why_closed(results.workspace.root / "tables"):
+        log.warning("The tables were not written: %s", reason)
+    else:
+        write_tables(results)
     for warning in results.warnings():
         log.warning("%s", warning)
     return results.runs

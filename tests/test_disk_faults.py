@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 from helpers import PRELOWD, TINY, cannot_run, numbers
@@ -46,10 +47,16 @@ def test_a_read_only_workspace_can_be_looked_at_and_says_why_nothing_runs(privat
     done = privately(f"""
         mount --bind -o ro {finished} {finished}
         prelowd status {finished}
-        prelowd collate {finished} && exit 1
+        prelowd collate {finished}
+        prelowd collate {finished} --out tables
+        prelowd report {finished} && exit 1
+        prelowd report {finished} --out report
         prelowd run {TINY} --out {finished} --set grid.seeds=5 && exit 1
         true
     """)
     assert "All done" in done.stdout
     assert "no change" in done.stdout
-    assert done.stderr.count("Read-only file system") == 2
+    assert done.stderr.count(f"you cannot write to {finished}.") == done.stderr.count("--out") == 2
+    assert done.stderr.count("Read-only file system") == 1
+    assert Path("tables/summary.csv").read_text().count("\n") == 5
+    assert "data:image/png" in Path("report/index.html").read_text()

@@ -12,6 +12,7 @@ from helpers import folder_of, gradients_of, numbers, results, run_in_process, t
 from torch.utils.flop_counter import FlopCounterMode
 
 import prelowd_hpc as pl
+from prelowd_hpc import kernels
 from prelowd_hpc.architectures.ffno import folded
 from prelowd_hpc.architectures.ffno.reference import reference_forward
 from prelowd_hpc.data.dataset import Dataset
@@ -293,6 +294,7 @@ def test_a_batch_is_split_when_gpu_memory_is_short(monkeypatch):
 
     whole = relative(model(u), u).mean()
     monkeypatch.setattr(folded, "forward", small_card)
+    monkeypatch.setattr(kernels, "library", lambda: None)
     gradients = Gradients(model, [8], 16, EAGER, Objective())
     assert gradients(u, u[:, None], lambda loss: loss).item() == pytest.approx(whole.item(), rel=1e-6)
     assert gradients.piece == 4

@@ -1,5 +1,6 @@
 """The group of commands, and how errors reach the user."""
 
+import gc
 import logging
 import sys
 from typing import Any
@@ -84,6 +85,7 @@ def main() -> None:
     STUDY is a file or the name of a shipped study; try `prelowd run starter`. DIR is a study's workspace, by default
     runs/<name>.
     """
+    gc.set_threshold(100_000)  # a large study is many small objects, none of them garbage
     log = logging.getLogger("prelowd_hpc")
     log.handlers, log.propagate = [_Messages()], False
     log.setLevel(logging.INFO)

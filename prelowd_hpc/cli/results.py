@@ -5,16 +5,25 @@ from __future__ import annotations
 import shutil
 import sys
 import textwrap
+from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from prelowd_hpc.cli import options, text
 from prelowd_hpc.errors import InputError
+from prelowd_hpc.storage.files import why_closed
 from prelowd_hpc.words import counted
 
 if TYPE_CHECKING:
     from prelowd_hpc.workspace.layout import Workspace
+
+
+def _out(default: str) -> Callable[[options.Command], options.Command]:
+    return click.option(
+        "--out", type=click.Path(path_type=Path), metavar="FOLDER", help=f"Where to write. [default: DIR/{default}]"
+    )
 
 
 @click.command()
@@ -22,29 +31,42 @@ if TYPE_CHECKING:
 @click.option(
     "--format", "style", type=click.Choice(["text", "markdown", "latex"]), default="text", help="What to print."
 )
-def collate(workspace: Workspace, style: str) -> None:
+@_out("tables")
+def collate(workspace: Workspace, style: str, out: Path | None) -> None:
     """Print the tables, and write them with tidy CSV and JSON to DIR/tables/."""
-    print_tables(workspace, style)
+    print_tables(workspace, style, out)
 
 
-def print_tables(workspace: Workspace, style: str = "text") -> None:
+def print_tables(workspace: Workspace, style: str = "text", out: Path | None = None) -> None:
     from prelowd_hpc.report import markup, tables, texts
     from prelowd_hpc.report.collate import write_tables
     from prelowd_hpc.report.frames import Results
 
+    folder, failure = out or workspace.root / "tables", None
+    if (closed := why_closed(folder)) and out:
+        raise InputError(f"--out {out}: {closed} Give another folder.")
     results, width = Results(workspace), shutil.get_terminal_size((100, 24)).columns
-    parts = list(tables.tables(results))
+    try:
+        if not closed:
+            write_tables(results, folder)
+    except OSError as error:  # on a full disk they are still printed
+        failure = error
     if style == "text":
         narrow = markup.plain(list(tables.tables(results, spread=False)), width)
         click.echo(f"{narrow}\n\n{textwrap.fill(texts.legend(spread=False), width)}")
     else:
+        parts = list(tables.tables(results))
         click.echo({"markdown": markup.markdown, "latex": markup.latex}[style](workspace.study.name, parts), nl=False)
     for note in results.notes():
         text.log.info("%s", note)
     for warning in results.warnings():
         text.log.warning("%s", warning)
-    write_tables(results, parts)
-    text.log.info("The tables are in %s.", text.argument(workspace.root / "tables"))
+    if failure:
+        raise failure
+    if closed:
+        text.log.warning("No file was written: %s To have the tables as files, add --out FOLDER.", closed)
+    else:
+        text.log.info("The tables are in %s.", text.argument(folder))
     if results.damaged:
         raise click.exceptions.Exit(1)
 
@@ -57,13 +79,16 @@ def print_tables(workspace: Workspace, style: str = "text") -> None:
 @click.option(
     "--style", "styles", multiple=True, metavar="STYLE", help="A Matplotlib style's name, or a .mplstyle file."
 )
-def report(workspace: Workspace, compare_paper: bool, styles: tuple[str, ...]) -> None:
+@_out("report")
+def report(workspace: Workspace, compare_paper: bool, styles: tuple[str, ...], out: Path | None) -> None:
     """Write figures, and one HTML page that opens offline, to DIR/report/."""
     from prelowd_hpc.report.frames import Results
     from prelowd_hpc.report.page import write_report
 
+    if closed := why_closed(folder := out or workspace.root / "report"):
+        raise InputError(f"The report cannot be written: {closed} Name another folder with --out.")
     results = Results(workspace)
-    page, comparisons = write_report(results, compare_paper, styles)
+    page, comparisons = write_report(results, folder, compare_paper, styles)
     for comparison in comparisons:
         if comparison.title:
             click.echo(comparison.title)
@@ -103,7 +128,7 @@ def best(workspace: Workspace, only: tuple[str, ...], **criterion: Any) -> None:
         raise InputError(f"No such run has finished. See `prelowd status {text.argument(workspace.root)}`.")
     ranking = Ranking(results, ids, Criterion(**criterion))
     run = ranking.winner
-    path = results.stored[run["id"]].folder / MODEL
+    path = results.reader.look(run["id"]).folder / MODEL
     if not path.exists():
         raise InputError(
             f"The best run is {run['id']}, but its weights were not kept. To train it again, delete {path.parent} "

@@ -23,9 +23,10 @@ def status(workspace: Workspace, as_json: bool, watch: bool, interval: float) ->
     """Show what is done, running, waiting and failed, and why."""
     from prelowd_hpc.cli import status_view
     from prelowd_hpc.launch.status import Survey
+    from prelowd_hpc.workspace.finished import recall
 
     while True:
-        survey = Survey(workspace)
+        survey = Survey(workspace, recall(workspace))
         if watch and not as_json:
             click.clear()
         (status_view.print_json if as_json else status_view.print_overview)(survey)
@@ -51,8 +52,9 @@ def logs(workspace: Workspace, task: str | None, failed: bool) -> None:
     """
     from prelowd_hpc.cli import logs_view
     from prelowd_hpc.launch.status import Survey
+    from prelowd_hpc.workspace.finished import recall
 
-    survey = Survey(workspace)
+    survey = Survey(workspace, recall(workspace))
     wanted = (task or "").rstrip("/").rpartition("/")[2].lower()
     matches = [status for name, status in survey.statuses.items() if wanted in name.lower()]
     if not matches:

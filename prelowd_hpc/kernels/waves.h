@@ -37,18 +37,17 @@ INLINE const float *of_class(Line line, const float *waves, long which) {
 INLINE void from_spectrum(Line line, const float *waves, long first, long count, long columns, const float *spectrum,
                           float *block) {
     for (long i = 0, fold = line.fold; i < fold; i++)
-        MULTIPLY(count, columns, (line.rows - i + fold - 1) / fold, of_class(line, waves, i) + first, 1, line.points / fold,
-                
-                 spectrum + i * line.plane, fold * line.plane, in_block(block, 0, i), COLUMNS);
+        MULTIPLY(count, columns, (line.rows - i + fold - 1) / fold, of_class(line, waves, i) + first, 1,
+                 line.points / fold, spectrum + i * line.plane, fold * line.plane, in_block(block, 0, i), COLUMNS);
 }
 
 /* The first block sets the spectrum, and the others add to it. */
 INLINE void to_spectrum(Line line, const float *waves, long first, long count, long columns, float *block,
                         float *spectrum) {
     for (long i = 0, fold = line.fold; i < fold; i++, spectrum += line.plane)
-        MULTIPLY((line.rows - i + fold - 1) / fold, columns, count, of_class(line, waves, i) + first, line.points / fold, 1,
-                
-                 in_block(block, 0, i), COLUMNS, spectrum, fold * line.plane, first ? spectrum : NULL);
+        MULTIPLY((line.rows - i + fold - 1) / fold, columns, count, of_class(line, waves, i) + first,
+                 line.points / fold, 1, in_block(block, 0, i), COLUMNS, spectrum, fold * line.plane,
+                 first ? spectrum : NULL);
 }
 
 #define EACH_BLOCK                                                                                  \

@@ -17,6 +17,7 @@ from prelowd_hpc.launch.status import Survey
 from prelowd_hpc.study.omissions import omissions
 from prelowd_hpc.study.tasks import Task
 from prelowd_hpc.workspace.causes import Ending
+from prelowd_hpc.workspace.finished import strike_off
 from prelowd_hpc.workspace.layout import Workspace
 
 if TYPE_CHECKING:
@@ -44,6 +45,10 @@ class Request:
         check_disk([status.stored for status in choice.chosen])
         return survey, choice
 
+    def note(self, survey: Survey) -> None:
+        self.workspace.remember(self.tasks)
+        strike_off(self.workspace, (name for name, status in survey.statuses.items() if not status.stored.usable))
+
 
 def start_here(
     request: Request,
@@ -55,7 +60,7 @@ def start_here(
     survey, choice = request.consider(trust_silence=True)
     if survey.cluster.problem:
         log.warning("%s Going by the workspace's files alone; no task can run twice.", survey.cluster.problem)
-    request.workspace.remember(request.tasks)
+    request.note(survey)
     _mention(request.workspace, choice)
     if not choice.chosen:
         return choice, {}
@@ -80,7 +85,7 @@ def start_on_slurm(request: Request, site: Site) -> Choice:
         survey.cluster.require_queue()
         if survey.cluster.elsewhere:
             log.warning("%s", [*survey.cluster.whereabouts()][-1])
-        workspace.remember(request.tasks)
+        request.note(survey)
         workspace.remember_site(site)
         _mention(workspace, choice)
         if choice.chosen:

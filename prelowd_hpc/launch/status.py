@@ -9,7 +9,7 @@ from prelowd_hpc.study.tasks import Task
 from prelowd_hpc.workspace.causes import Cause, Ending
 from prelowd_hpc.workspace.claims import Allocation, record_ending
 from prelowd_hpc.workspace.layout import Workspace
-from prelowd_hpc.workspace.state import Stored, look
+from prelowd_hpc.workspace.state import Stored, look, look_at
 
 STATES = ("done", "running", "queued", "todo", "blocked", "failed")
 
@@ -53,16 +53,19 @@ class Survey:
     """The status of all of a study's tasks, by id. Making one writes nothing.
 
     If Slurm cannot be asked, submitted tasks count as queued; with `trust_silence`, as their files show them.
+    One that is only to be shown may start from what is `known` of every task, such as the list of finished ones.
     """
 
-    def __init__(self, workspace: Workspace, *, trust_silence: bool = False) -> None:
+    def __init__(
+        self, workspace: Workspace, known: dict[str, Stored] | None = None, *, trust_silence: bool = False
+    ) -> None:
         self.workspace = workspace
         self.cluster = Cluster(workspace.root)
-        self._stored = {task.id: look(workspace, task) for task in workspace.tasks}
+        self._stored = known or look_at(workspace, workspace.tasks)
         if self.cluster.jobs and not all(stored.usable for stored in self._stored.values()):
             self.cluster.ask()
             # A task whose job has just left the queue may have finished since the first look.
-            self._stored |= {name: look(workspace, s.task) for name, s in self._stored.items() if not s.usable}
+            self._stored |= look_at(workspace, [s.task for s in self._stored.values() if not s.usable])
         self._jobs = {job.name: job for job in self.cluster.jobs}
         self._places = {} if trust_silence and self.cluster.problem else self._last_places()
         others = [*self.cluster.elsewhere, *(job for job in self.cluster.live_jobs() if job.is_stranded)]
@@ -103,7 +106,7 @@ class Survey:
 
     def _own_status(self, stored: Stored) -> Status:
         if stored.usable:
-            return Status(stored, "done", allocation=stored.last.allocation if stored.last else None)
+            return Status(stored, "done", allocation=stored.allocation)
         last, place = stored.last, self._places.get(stored.task.id)
         if last and last.is_alive() and (last.on_this_host or not self._has_ended(last.allocation)):
             return Status(stored, "running", allocation=last.allocation)

@@ -1,10 +1,14 @@
 """Loading a user's study, with a look at all the files that it names: their contents are part of its identity."""
 
+import contextlib
+import importlib.util
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from prelowd_hpc.config.settings import Conflict, validate
 from prelowd_hpc.config.yaml_file import Document
+from prelowd_hpc.errors import InputError
 from prelowd_hpc.loading.completion import complete
 from prelowd_hpc.loading.own_parts import read_parts
 from prelowd_hpc.specs.metric import Metric
@@ -16,12 +20,29 @@ from prelowd_hpc.study.sections import Evaluation
 
 def load_study(study: str | Path, overrides: Iterable[str] = ()) -> Study:
     """Read a study file, or a shipped study by name. Overrides read like `training.iterations=200`."""
-    document = read_document(study, [overrides] if isinstance(overrides, str) else overrides)
-    complete(document)
+    overrides = [overrides] if isinstance(overrides, str) else [*overrides]
+    try:
+        return _loaded(study, overrides)
+    except InputError as error:
+        if not overrides or not (found := re.match(r"(?s)(?!--set).*?\.ya?ml(?:, line \d+)?: (.*)", str(error))):
+            raise
+        for count in reversed(range(len(overrides))):  # a file that is sound without them is not to blame
+            with contextlib.suppress(InputError):
+                _loaded(study, overrides[:count])
+                break
+        else:
+            raise
+        raise InputError(f"--set {overrides[count]}: {found[1]}") from None
+
+
+def _loaded(study: str | Path, overrides: list[str]) -> Study:
+    complete(document := read_document(study, overrides))
     return checked(document, _vet)
 
 
 def _vet(study: Study) -> None:
+    if study.tensorboard and importlib.util.find_spec("tensorboard") is None:
+        raise Conflict("tensorboard is not installed.\nRun `pip install 'prelowd-hpc[tensorboard]'`.", "tensorboard")
     if any(family.has_files for family in study.datasets):  # most studies need neither numpy nor h5py to load
         from prelowd_hpc.loading.vetting import vet
 

@@ -83,7 +83,7 @@ def logarithmic(axes: Axes, which: str = "y") -> None:
     steps = (1.0,) if high > 300 * low else (1.0, 2.0, 5.0) if high > 5 * low else None
     axis.set_major_locator(ticker.LogLocator(subs=steps) if steps else ticker.MaxNLocator(4))
     axis.set_major_formatter(ticker.EngFormatter(sep="") if high > 3000 else ticker.StrMethodFormatter("{x:g}"))
-    axis.set_minor_formatter(ticker.NullFormatter())
+    axis.set_minor_locator(ticker.NullLocator())
 
 
 def ceiling(no_change: ArrayLike) -> float:

@@ -168,7 +168,7 @@ def against_cost(views: list[View], looks: Looks) -> Figure:
     for axes, (view, key) in zip(panels, places, strict=True):
         outcome, still = view.outcome, view.cells(1)["no_change_percent"]
         for config, runs in outcome.few_runs.items():
-            records = [outcome.results.stored[run.id].record or {} for run in runs]
+            records = [outcome.results.digests[run.id].record for run in runs]
             if records[0]["trainable_parameters"] and (cell := outcome.cell(config, runs[0].samples)):
                 look: dict[str, Any] = looks[config] | {"linestyle": ""}
                 axes.plot([np.mean([record[key] for record in records])], [cell.error_percent], **look)

@@ -1,5 +1,6 @@
 """Which figures a report has, and what they are called."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from prelowd_hpc.report import drawing, error_figures, learned, run_figures
 from prelowd_hpc.report.answers import FEW, Outcome
 from prelowd_hpc.report.frames import Results
 from prelowd_hpc.report.views import Looks, View, fields_alone, with_fields
+from prelowd_hpc.study.tasks import short_hash
 
 FILE_TYPES = ("png", "pdf")
 
@@ -41,26 +43,43 @@ def _section(name: str) -> str:
     return name.partition("-")[0]
 
 
-def earlier_figures(folder: Path) -> list[Path]:
+def figure_files(folder: Path) -> list[Path]:
     return [path for kind in FILE_TYPES for path in folder.glob(f"*.{kind}") if _section(path.stem) in _CAPTIONS]
 
 
 @dataclass(frozen=True)
-class Drawn:
-    section: str
+class Sketch:
+    """A figure before it is drawn, which is to happen inside `styles.house_style`."""
+
     name: str
-    caption: str
-    figure: Figure
+    draw: Callable[[], Figure]
+    sources: str  # a hash of the files that it shows
+
+    @property
+    def section(self) -> str:
+        return _section(self.name)
+
+    @property
+    def caption(self) -> str:
+        return _CAPTIONS[self.section]
 
 
-def figures(results: Results, outcomes: list[Outcome]) -> Iterator[Drawn]:
-    """Draw and save them inside `styles.house_style`."""
+def sketches(results: Results, outcomes: list[Outcome]) -> Iterator[Sketch]:
     looks = {name: drawing.styled(look) for name, look in drawing.looks(results.places["config"]).items()}
     for name, items, draw in _plan(results, outcomes):
         for number, group in enumerate(_groups(items), start=1):
-            figure, section = draw(group, looks), _section(name)
-            if any(axes.has_data() for axes in figure.axes):
-                yield Drawn(section, name if number == 1 else f"{name}-{number}", _CAPTIONS[section], figure)
+            sources = short_hash([_sources(results, _section(name), item[0], item) for item in group])
+            yield Sketch(name if number == 1 else f"{name}-{number}", functools.partial(draw, group, looks), sources)
+
+
+def _sources(results: Results, section: str, outcome: Any, item: Any) -> Any:
+    if section == "learned":
+        return repr(item)
+    if not isinstance(outcome, Outcome):
+        return [item.title, item.setting, results.reader.stamps]
+    runs = outcome.runs if section == "errors" else [run for runs in outcome.few_runs.values() for run in runs]
+    parent = next((run.parent.id for run in outcome.runs if run.parent and not run.fits), None)
+    return [outcome.title, outcome.few, item[1], parent, [results.reader.stamps[run.id] for run in runs]]
 
 
 def _plan(results: Results, outcomes: list[Outcome]) -> Iterator[tuple[str, list[Any], Callable[[Any, Looks], Figure]]]:

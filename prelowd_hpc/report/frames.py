@@ -1,7 +1,5 @@
 """Result files as tidy data frames."""
 
-import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,16 +7,14 @@ from typing import Any
 import pandas as pd
 
 from prelowd_hpc.report import cautions, means
-from prelowd_hpc.report.entries import WHOLE, Entry, by_field, useful_steps
-from prelowd_hpc.report.means import PLACE, TEST, VALIDATION, WORST
+from prelowd_hpc.report.digests import OF_RECORD, Digest, Reader, split_of
+from prelowd_hpc.report.entries import WHOLE, Entry
+from prelowd_hpc.report.means import PLACE, TEST, WORST
 from prelowd_hpc.report.privacy import short_names
 from prelowd_hpc.specs.method import Verdict
-from prelowd_hpc.specs.metric import has_diverged
-from prelowd_hpc.study.cost import epochs
 from prelowd_hpc.study.omissions import omissions
 from prelowd_hpc.study.tasks import Exam, Run
 from prelowd_hpc.workspace.layout import Workspace
-from prelowd_hpc.workspace.state import Stored, look
 
 _OF_RECORD = [
     *["steps", "epochs", "stopped_when_stalled", "trainable_parameters", "train_seconds", "wall_seconds"],
@@ -42,10 +38,6 @@ _SCORE_TYPES: dict[str, Any] = (
 )
 
 
-def split_of(exam: Exam) -> str:
-    return TEST if exam.is_test else VALIDATION
-
-
 @dataclass
 class Results:
     """The fine-tunings of a study, finished or not."""
@@ -53,8 +45,16 @@ class Results:
     workspace: Workspace
 
     @cached_property
-    def stored(self) -> dict[str, Stored]:
-        return {task.id: look(self.workspace, task) for task in self.workspace.tasks if task.stage == "finetune"}
+    def reader(self) -> Reader:
+        return Reader(self.workspace)
+
+    @property
+    def digests(self) -> dict[str, Digest]:
+        return self.reader.digests
+
+    def record(self, run: Run) -> dict[str, Any]:
+        """Its whole result, or nothing."""
+        return self.reader.look(run.id).record or {}
 
     @cached_property
     def rollouts(self) -> list[int]:
@@ -87,8 +87,7 @@ class Results:
 
     def entry(self, run: Run, length: int, exam: Exam | None = None) -> Entry | None:
         """On the validation set, unless another exam is given."""
-        record = self.stored[run.id].record
-        return record["errors"].get((exam or run.exams[0]).key(length)) if record else None
+        return self.record(run).get("errors", {}).get((exam or run.exams[0]).key(length))
 
     @cached_property
     def places(self) -> pd.DataFrame:
@@ -102,36 +101,20 @@ class Results:
     @cached_property
     def scores(self) -> pd.DataFrame:
         """A long frame (see `means`) of the finished runs. `place` is a run's position in `workspace.runs`."""
-        rows = [(place, *row) for place, run in enumerate(self.workspace.runs) for row in self._scores(run)]
+        rows = [
+            (place, length, split, run.domain.predicted[field] if field != WHOLE else WHOLE, *rest)
+            for place, run in enumerate(self.workspace.runs)
+            for length, split, field, *rest in self.digests[run.id].scores
+        ]
         scores = pd.DataFrame(rows, columns=list(_SCORE_TYPES)).astype(_SCORE_TYPES)
         return scores.join(self.places, on="place")
-
-    def _scores(self, run: Run) -> Iterator[tuple[Any, ...]]:
-        if (record := self.stored[run.id].record) is None:
-            return
-        channels, below = self.channels[run.labels["dataset"]], self.workspace.study.evaluation.useful_below
-        seen = epochs(run, record["steps"])
-        for exam in run.exams:
-            for length in self.rollouts:
-                if (entry := record["errors"].get(exam.key(length))) is None:
-                    continue
-                where, rest = (length, split_of(exam)), (has_diverged(entry), entry.get("exploded_at"), seen)
-                useful = useful_steps(entry, channels, below)
-                pair = (
-                    math.inf if entry["error_percent"] is None else entry["error_percent"],
-                    entry["no_change_percent"],
-                )
-                yield *where, WHOLE, *pair, *pair, min(useful.values(), default=None), *rest
-                for channel, error, still, *judged in by_field(entry, channels) if len(channels) > 1 else ():
-                    yield *where, channel, 100 * error, 100 * still, *judged, useful[channel], *rest
 
     @cached_property
     def runs(self) -> pd.DataFrame:
         """One row per finished run and rollout length. A rollout that overflowed has no error, and `diverged`."""
         keys, of_test = ["place", "rollout"], _RUN_TEST if self.has_test else []
         runs = means.wide(means.judged(self.scores, keys), keys, self._only_channels, of_test)
-        records = [self.stored[name].record or {} for name in runs["id"]]
-        runs = runs.join(pd.DataFrame(records, runs.index, [key for key in _OF_RECORD if key != "epochs"]))
+        runs = runs.join(pd.DataFrame([self.digests[name].values for name in runs["id"]], runs.index, OF_RECORD))
         counts = runs.columns.intersection(["useful_steps", "test_useful_steps", "exploded_at"])
         runs = runs.astype({"beats_no_change": bool} | dict.fromkeys(counts, "Int64"))
         return runs[[*_RUN_COLUMNS, *(f"test_{name}" for name in of_test), *self.case]]
@@ -178,7 +161,7 @@ class Results:
 
     @property
     def damaged(self) -> list[str]:
-        return [stored.damage for stored in self.stored.values() if stored.damage]
+        return [one.damage for one in self.digests.values() if one.damage]
 
     @cached_property
     def _verdicts(self) -> list[Verdict]:
@@ -192,12 +175,15 @@ class Results:
     def warnings(self) -> list[str]:
         """What a reader must know before trusting the tables."""
         notes = [f"{damage} It is left out; `prelowd resume` rebuilds it." for damage in self.damaged]
-        if missing := sum(not stored.finished for stored in self.stored.values()):
-            notes.append(f"{missing} of {len(self.stored)} runs have no result yet.")
-        records = [stored.record for stored in self.stored.values() if stored.record]
+        total, diverged = len(self.digests), sum(one.diverged for one in self.digests.values())
+        if diverged:
+            notes.append(f"{diverged} of {total} runs diverged in training. `prelowd logs --failed` has the way out.")
+        if missing := sum(not (one.finished or one.diverged) for one in self.digests.values()):
+            notes.append(f"{missing} of {total} runs have no result yet.")
+        records = [one.record for one in self.digests.values() if one.values]
         return [
             *notes,
-            *cautions.exploded(self.scores, len(self.stored)),
+            *cautions.exploded(self.scores, total),
             *(words for words, is_warning in self._verdicts if is_warning),
             *cautions.without_fields(self.scores, self.channels),
             *cautions.mixed(records, self.case),

@@ -1,6 +1,5 @@
 """The report: figures as files, and one HTML page that holds everything."""
 
-import base64
 import datetime
 from collections import Counter
 from collections.abc import Iterable
@@ -13,34 +12,37 @@ import pandas as pd
 
 from prelowd_hpc.launch.status import Survey
 from prelowd_hpc.report import answers, cautions, paper, tuned
-from prelowd_hpc.report.figures import FILE_TYPES, Drawn, earlier_figures, figures
+from prelowd_hpc.report.figures import sketches
 from prelowd_hpc.report.frames import Results
 from prelowd_hpc.report.markup import markdown_table
+from prelowd_hpc.report.pictures import save_figures
 from prelowd_hpc.report.privacy import Scrubber
 from prelowd_hpc.report.sheets import csv_text
 from prelowd_hpc.report.styles import house_style, read_style
 from prelowd_hpc.report.tables import tables
 from prelowd_hpc.report.texts import MARKS, Table, legend
-from prelowd_hpc.storage.files import atomic, write_text
+from prelowd_hpc.storage.files import write_text
 from prelowd_hpc.study.tasks import STAGES
 from prelowd_hpc.version import __version__
 
 _LISTED = 200  # unfinished tasks
 
 
-def write_report(results: Results, compare: bool, styles: Iterable[str] = ()) -> tuple[Path, list[paper.Comparison]]:
+def write_report(
+    results: Results, folder: Path, compare: bool, styles: Iterable[str] = ()
+) -> tuple[Path, list[paper.Comparison]]:
     """Returns the page's path, and what was found against the paper."""
-    study, folder = results.workspace.study, results.workspace.root / "report"
+    study = results.workspace.study
     chosen, scrub = [read_style(style) for style in styles], Scrubber(results.workspace)
-    outcomes, survey = answers.outcomes(results), Survey(results.workspace)
+    outcomes, survey = answers.outcomes(results), Survey(results.workspace, results.reader.as_stored())
     comparisons = list(paper.compare(results)) if compare else []
     differences = paper.differences(study) if compare else None
-    for path in (*earlier_figures(folder), *folder.glob("comparison.*")):
-        path.unlink()
+    for path in (folder / "comparison.md", folder / "comparison.csv"):
+        path.unlink(missing_ok=True)
     if differences:
         _write_comparison(folder, comparisons, differences)
-    with house_style(chosen):
-        pictures = _save_figures(figures(results, outcomes), folder)
+    with house_style(chosen, str(study.model_dump())):
+        pictures = save_figures(results, [*sketches(results, outcomes)], folder)
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -64,18 +66,6 @@ def write_report(results: Results, compare: bool, styles: Iterable[str] = ()) ->
     )
     write_text(folder / "index.html", page)
     return folder / "index.html", comparisons
-
-
-def _save_figures(drawings: Iterable[Drawn], folder: Path) -> dict[str, list[dict[str, str]]]:
-    sections: dict[str, list[dict[str, str]]] = {}
-    for drawn in drawings:
-        for kind in FILE_TYPES:
-            with atomic(folder / f"{drawn.name}.{kind}") as temporary:
-                drawn.figure.savefig(temporary, format=kind)
-            drawn.figure.set_layout_engine("none")  # laying out takes longer than drawing, and holds for every type
-        png = base64.b64encode((folder / f"{drawn.name}.png").read_bytes()).decode()
-        sections.setdefault(drawn.section, []).append({"name": drawn.name, "caption": drawn.caption, "png": png})
-    return sections
 
 
 def _write_comparison(folder: Path, comparisons: list[paper.Comparison], differences: Table) -> None:

@@ -113,9 +113,8 @@ def spectra(views: list[View], looks: Looks) -> Figure:
 def weights(views: list[View], looks: Looks) -> Figure:
     figure, panels = drawing.panels([f"{view.outcome.title}\n{view.outcome.few} samples" for view in views])
     for axes, view in zip(panels, views, strict=True):
-        stored = view.outcome.results.stored
         changes = {
-            config: pd.DataFrame([(stored[run.id].record or {})["weight_change"] for run in runs]).mean()
+            config: pd.DataFrame([view.outcome.results.record(run)["weight_change"] for run in runs]).mean()
             for config, runs in view.outcome.few_runs.items()
         }
         names = _in_order(list(dict.fromkeys(name for change in changes.values() for name in change.index)))
@@ -127,7 +126,7 @@ def weights(views: list[View], looks: Looks) -> Figure:
         for row, column in np.argwhere(np.isfinite(values)):
             value = values[row, column]
             text, colour = f"{value:.{0 if value >= 9.5 else 1}f}", "white" if value > 300 else "black"
-            axes.text(column, row, text, ha="center", va="center", size=7, color=colour)
+            axes.text(column, row, text, ha="center", va="center", size=7, color=colour, in_layout=False)
         axes.set_xticks(range(len(names)), names, rotation=45, ha="right")
         axes.set_yticks(range(len(table)), list(table.index))
         axes.grid(visible=False)

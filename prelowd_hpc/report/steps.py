@@ -3,15 +3,19 @@
 import math
 import re
 from collections.abc import Collection, Iterator, Sequence
+from io import BytesIO
 from pathlib import Path
 
+from prelowd_hpc.report.digests import split_of
 from prelowd_hpc.report.entries import Curve, Entry, channel_label, curves, metric_names, useful_steps
-from prelowd_hpc.report.frames import Results, split_of
+from prelowd_hpc.report.frames import Results
 from prelowd_hpc.report.sheets import csv_cell, csv_cells
 from prelowd_hpc.specs.code import Code
 from prelowd_hpc.specs.metric import has_diverged
 from prelowd_hpc.storage.files import atomic, write_text
 from prelowd_hpc.study.sections import Evaluation
+from prelowd_hpc.study.tasks import Run
+from prelowd_hpc.workspace.memo import MANY, stamp
 
 USEFUL = "useful"  # derived, and never stored: 1 while a rollout is useful, then 0
 
@@ -19,20 +23,43 @@ _COLUMNS = "channel,step,metric,value,no_change"
 
 
 def write_steps(results: Results, path: Path) -> None:
-    """The rollouts of every finished run, on the validation set and on the test set."""
-    evaluation, about = results.workspace.study.evaluation, ["samples", "seed", "fold", *results.case]
+    """The rollouts of every finished run, on the validation set and on the test set.
+
+    The lines of a result that has not changed are copied from the file that is there.
+    """
+    runs, memo, about = results.workspace.runs, results.reader.memo("steps"), ["samples", "seed", "fold", *results.case]
+    stamps, before = [results.reader.stamps.get(run.id) for run in runs], memo.read()
+    before = before if before.get("file", "") == stamp(path) else {}
+    if before.get("stamps") == stamps:
+        return
+    places = [*results.places[["id", "config", *about]].astype(object).itertuples(index=False, name=None)]
+    kept = {number for number, one in enumerate(before.get("stamps", ())) if one == stamps[number]}
+    new = [number for number in range(len(runs)) if number not in kept]
+    texts = results.reader.through(
+        [runs[number].id for number in new], lambda i: "".join(_of_run(results, runs[new[i]], places[new[i]])).encode()
+    )
+    with atomic(path) as temporary, temporary.open("wb") as file, path.open("rb") if kept else BytesIO() as old:
+        ends = [file.write(f"id,config,{_COLUMNS},split,diverged,{csv_cells(about)}\n".encode())]
+        for number in range(len(runs)):
+            lines = old.read(before["ends"][number + 1] - old.seek(before["ends"][number])) if number in kept else None
+            ends.append(ends[-1] + file.write(next(texts) if lines is None else lines))
+        file.flush()
+        written = stamp(temporary)
+    if len(runs) >= MANY:
+        memo.write({"file": written, "stamps": stamps, "ends": ends})
+
+
+def _of_run(results: Results, run: Run, place: tuple[object, ...]) -> Iterator[str]:
+    evaluation, channels = results.workspace.study.evaluation, run.domain.predicted
     listed = [Path(one.path).stem if isinstance(one, Code) else one for one in evaluation.metrics]
-    below = None if listed else evaluation.useful_below
-    places = results.places[["id", "config", *about]].astype(object).itertuples(index=False, name=None)
-    with atomic(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
-        file.write(f"id,config,{_COLUMNS},split,diverged,{csv_cells(about)}\n")
-        for run, place in zip(results.workspace.runs, places, strict=True):
-            channels, before = results.channels[run.labels["dataset"]], csv_cells(place[:2]) + ","
-            for exam in run.exams:
-                if entry := results.entry(run, exam.rollout, exam):
-                    metrics = _among(entry, channels, listed) if listed else metric_names(entry, channels)
-                    after = f",{split_of(exam)},{has_diverged(entry)},{csv_cells(place[2:])}"
-                    file.write("".join(_lines(entry, channels, metrics, below, before, after)))
+    for exam in run.exams:
+        if entry := results.entry(run, exam.rollout, exam):
+            metrics = _among(entry, channels, listed) if listed else metric_names(entry, channels)
+            before, after = (
+                f"{csv_cells(place[:2])},",
+                f",{split_of(exam)},{has_diverged(entry)},{csv_cells(place[2:])}",
+            )
+            yield from _lines(entry, channels, metrics, None if listed else evaluation.useful_below, before, after)
 
 
 def _among(entry: Entry, channels: Sequence[str], listed: Collection[str]) -> list[str]:
@@ -83,8 +110,7 @@ def _lines(
         name = csv_cell(metric)
         for channel, curve in by_channel.items():
             start = before + csv_cell(channel_label(channel, channels))
-            for step, (value, no_change) in enumerate(zip(*curve, strict=True), start=1):
-                yield (
-                    f"{start},{step},{name},{'' if value is None else value},"
-                    f"{'' if no_change is None else no_change}{after}\n"
-                )
+            yield from [
+                f"{start},{step},{name},{'' if ours is None else ours},{'' if still is None else still}{after}\n"
+                for step, (ours, still) in enumerate(zip(*curve, strict=True), start=1)
+            ]

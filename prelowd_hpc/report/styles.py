@@ -9,6 +9,7 @@ from typing import Any
 import matplotlib
 import matplotlib.rcsetup
 import matplotlib.style
+from matplotlib import font_manager
 
 from prelowd_hpc.config.settings import nearest
 from prelowd_hpc.errors import InputError
@@ -24,6 +25,7 @@ Style = str | dict[Any, Any]
 _HOUSE: dict[Any, Any] = {
     "font.size": 9,
     "axes.titlesize": 9.5,
+    "axes.titley": 1.0,  # finding a title's place takes a tenth of the drawing
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
@@ -45,9 +47,26 @@ _FIXED: dict[Any, Any] = {
 
 
 @contextlib.contextmanager
-def house_style(styles: Iterable[Style] = ()) -> Iterator[None]:
+def house_style(styles: Iterable[Style] = (), names: str = "") -> Iterator[None]:
+    """Fonts are added for those letters of `names` that the style's own lacks."""
     with matplotlib.style.context([_HOUSE, *styles, _FIXED]):
+        matplotlib.rcParams["font.family"] = [*matplotlib.rcParams["font.family"], *_fonts_for(names)]
         yield
+
+
+def _fonts_for(text: str) -> Iterator[str]:
+    def missing_in(path: str, letters: set[str]) -> set[str]:
+        return {letter for letter in letters if not font_manager.get_font(path).get_char_index(ord(letter))}
+
+    letters = missing_in(font_manager.findfont(font_manager.FontProperties()), set(filter(str.isprintable, text)))
+    upright = (
+        font for font in font_manager.fontManager.ttflist if font.style == "normal" and "Last Resort" not in font.name
+    )
+    for font in sorted(upright, key=lambda font: (font.weight not in (400, "normal"), font.name)) if letters else ():
+        with contextlib.suppress(OSError, RuntimeError):  # one that has gone, or cannot be scaled
+            if (left := missing_in(font.fname, letters)) != letters:
+                letters = left
+                yield font.name
 
 
 def read_style(given: str) -> Style:

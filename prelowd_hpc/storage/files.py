@@ -47,6 +47,14 @@ def check_room(folder: Path, size: int, way_out: str) -> None:
         raise InputError(f"The data needs {size / 1e9:,.1f} GB, but {folder} has {free / 1e9:,.1f} GB free.\n{way_out}")
 
 
+def why_closed(folder: Path) -> str | None:
+    """What keeps this user from writing in a folder, or from making it."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
+    if not nearest.is_dir():
+        return f"{nearest} is a file."
+    return None if os.access(nearest, os.W_OK | os.X_OK) else f"you cannot write to {nearest}."
+
+
 def set_aside(path: Path) -> None:
     """Keep a damaged file under another name, so that it counts as missing and is made again."""
     with contextlib.suppress(OSError):
@@ -58,7 +66,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "prelowd"
 
 
-def names_in(folder: Path) -> list[str]:
+def names_in(folder: str | Path) -> list[str]:
     try:
         return os.listdir(folder)
     except FileNotFoundError:

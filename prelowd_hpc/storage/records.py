@@ -5,6 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import from_json
+
 from prelowd_hpc.errors import DamagedError, check_format
 from prelowd_hpc.storage.files import write_text
 
@@ -19,7 +21,7 @@ def seal(values: dict[str, Any], version: int = FORMAT_VERSION) -> str:
 
 def unseal(text: str | bytes, source: Path, supported: int = FORMAT_VERSION) -> dict[str, Any]:
     try:
-        values = json.loads(text)
+        values = from_json(text)
         stated = values.pop("checksum", None)
     except (ValueError, AttributeError, TypeError) as error:
         raise DamagedError(f"{source} is damaged: it does not hold a whole JSON record.") from error

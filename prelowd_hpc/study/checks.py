@@ -18,6 +18,7 @@ from prelowd_hpc.study.spacing import fit_of
 from prelowd_hpc.study.tasks import DataTask, Generation, Import
 
 MAX_TASKS = 1_000_000
+_MOST_SOLVER_STEPS = 1e12
 
 
 def check(study: Study) -> None:
@@ -158,7 +159,14 @@ def _check_equation(data: Generation, target: Domain) -> None:
         raise Conflict("source.coefficient is set, but the coefficient is drawn.\nRemove it.", "source.coefficient")
     if data.solver_dt:
         steps = data.dt / data.solver_dt
-        if not (1e-9 < steps < 1e12 and math.isclose(steps, round(steps), rel_tol=1e-9)):
+        if steps >= _MOST_SOLVER_STEPS:
+            raise Conflict(
+                f"data.solver_dt is {data.solver_dt:g}, so that each snapshot would take {steps:.2g} steps of the "
+                f"solver, which would never end.\nRaise it, for instance to {data.dt / 50:g}.",
+                "data.solver_dt",
+                "data.dt",
+            )
+        if not (steps > 1e-9 and math.isclose(steps, round(steps), rel_tol=1e-9)):
             raise Conflict(
                 f"data.solver_dt is {data.solver_dt:g}, which does not divide data.dt, {data.dt:g}.\n"
                 f"Use a whole fraction of it, such as {data.dt / 50:g}.",

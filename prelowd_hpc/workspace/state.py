@@ -1,5 +1,6 @@
 """What a task's own files say about it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +10,7 @@ from prelowd_hpc.errors import DamagedError
 from prelowd_hpc.storage.files import names_in
 from prelowd_hpc.storage.records import read_record
 from prelowd_hpc.study.tasks import Run, Task
-from prelowd_hpc.workspace.claims import Attempt, read_attempts
+from prelowd_hpc.workspace.claims import Allocation, Attempt, read_attempts
 from prelowd_hpc.workspace.layout import MANIFEST, MODEL, RESULT, Workspace
 
 
@@ -54,6 +55,10 @@ class Stored:
     def last(self) -> Attempt | None:
         return self.attempts[-1] if self.attempts else None
 
+    @property
+    def allocation(self) -> Allocation | None:
+        return self.last.allocation if self.last else None
+
 
 def look(workspace: Workspace, task: Task) -> Stored:
     folder = workspace.folder(task)
@@ -69,3 +74,14 @@ def look(workspace: Workspace, task: Task) -> Stored:
         except FileNotFoundError:
             pass
     return stored
+
+
+def look_at(workspace: Workspace, tasks: Sequence[Task]) -> dict[str, Stored]:
+    """By id. One listing saves a look at each fine-tuning that has not begun."""
+    begun = set(names_in(workspace.root / "tasks"))
+    return {
+        task.id: look(workspace, task)
+        if task.stage != "finetune" or task.id in begun
+        else Stored(task, workspace.folder(task), [])
+        for task in tasks
+    }

@@ -58,3 +58,15 @@ def is_blank(snapshot: NDArray[np.float32]) -> bool:
     """Whether it holds only what files are filled with before anything is written."""
     size = np.abs(snapshot)
     return bool((~((size >= SMALLEST) & (size <= LARGEST))).all())
+
+
+def unfit(size: float) -> str:
+    """Why a snapshot whose largest value has this size is refused."""
+    if size < SMALLEST:
+        return (
+            f"all zero (or below {SMALLEST:g}), so the relative error is undefined. Leave the trajectory out, or "
+            "rescale it"
+        )
+    if np.isfinite(size):
+        return f"values above {LARGEST:g}, whose squares overflow. Rescale the data"
+    return "NaN or infinity (in float32). Leave the trajectory out, or mend it"

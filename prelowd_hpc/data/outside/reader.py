@@ -258,12 +258,7 @@ class Reader:
             self._check_written(stack, before, rows[row])
             if is_zero[row, time] and self._is_still_at_rest(stack, rows[row], times[time]):
                 continue
-            if is_zero[row, time]:
-                problem = f"all zero (or below {SMALLEST:g}), so the relative error is undefined. Leave the trajectory out, or rescale it"
-            elif np.isfinite(sizes[row, time]):
-                problem = f"values above {LARGEST:g}, whose squares overflow. Rescale the data"
-            else:
-                problem = "NaN or infinity (in float32). Leave the trajectory out, or mend it"
+            problem = checks.unfit(sizes[row, time])
             raise InputError(f"{stack.where}, trajectory {before + rows[row]}, snapshot {times[time]}: {problem}.")
         return block
 
@@ -281,8 +276,9 @@ class Reader:
         if missing:
             keep = f", or keep what all have with --snapshots :{missing[-1]}" if len(times) - len(missing) > 1 else ""
             raise InputError(
-                f"{stack.where}, trajectory {before + row}, snapshot {missing[-1]}: all zero or fill values from here to "
-                f"the end. They were never written, as when a job dies, or the solver blew up. Leave the trajectory out{keep}."
+                f"{stack.where}, trajectory {before + row}, snapshot {missing[-1]}: all zero or fill values from here "
+                "to the end. They were never written, as when a job dies, or the solver blew up. Leave the trajectory "
+                f"out{keep}."
             )
 
     def warnings(self) -> list[str]:

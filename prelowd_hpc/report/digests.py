@@ -1,0 +1,121 @@
+"""The little that tables need of each result. In a large study it is kept, and only changed results are read again."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+from prelowd_hpc.report.entries import WHOLE, by_field, useful_steps
+from prelowd_hpc.report.means import TEST, VALIDATION
+from prelowd_hpc.report.spreading import spread
+from prelowd_hpc.specs.metric import has_diverged
+from prelowd_hpc.storage.files import names_in
+from prelowd_hpc.study.cost import epochs
+from prelowd_hpc.study.tasks import Exam, Run
+from prelowd_hpc.version import PACKAGE, digest_of
+from prelowd_hpc.workspace.causes import Cause
+from prelowd_hpc.workspace.finished import Recalled, strike_off
+from prelowd_hpc.workspace.layout import RESULT, Workspace
+from prelowd_hpc.workspace.memo import MANY, Memo, stamp
+from prelowd_hpc.workspace.state import Stored, look, look_at
+
+T = TypeVar("T")
+
+OF_RECORD = [
+    *["steps", "stopped_when_stalled", "trainable_parameters", "train_seconds", "wall_seconds"],
+    *["precision", "compile", "device", "code", "device_name", "threads"],
+]
+
+
+class Digest(NamedTuple):
+    finished: bool
+    values: list[Any]  # of the record, if there is one, under OF_RECORD
+    scores: list[Any]  # rows of `Results.scores`, without the place
+    damage: str | None = None
+    diverged: bool = False  # in training
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return dict(zip(OF_RECORD, self.values, strict=False))
+
+
+def split_of(exam: Exam) -> str:
+    return TEST if exam.is_test else VALIDATION
+
+
+@functools.cache
+def report_code() -> str:
+    return digest_of(sorted((PACKAGE / "report").glob("*.py")))
+
+
+class Reader:
+    """Of the fine-tunings of a workspace."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace, self.runs = workspace, {run.id: run for run in reversed(workspace.runs)}
+        begun = set(names_in(tasks := str(workspace.root / "tasks")))
+        self.stamps = {name: stamp(f"{tasks}/{name}/{RESULT}") for name in self.runs if name in begun}
+        self._fresh: dict[str, Digest] = {}
+        self.look = functools.lru_cache(maxsize=MANY)(self._look)
+
+    def memo(self, name: str) -> Memo:
+        return Memo(self.workspace, name, report_code())
+
+    def _look(self, name: str) -> Stored:
+        run = self.runs[name]
+        return look(self.workspace, run) if name in self.stamps else Stored(run, self.workspace.folder(run), [])
+
+    def through(self, names: Sequence[str], also: Callable[[int], T]) -> Iterator[T]:
+        """Digest these results. While each is at hand, `also` is called with its place among them."""
+
+        def read(number: int) -> tuple[Digest, T]:
+            return self._digest(self.runs[names[number]], self.look(names[number])), also(number)
+
+        for name, (digest, answer) in zip(names, spread(read, range(len(names)), MANY), strict=True):
+            self._fresh[name] = digest
+            yield answer
+
+    def _digest(self, run: Run, stored: Stored) -> Digest:
+        if (record := stored.record) is None:
+            ending = stored.last and stored.last.ending
+            return Digest(False, [], [], stored.damage, bool(ending and ending.cause is Cause.DIVERGED))
+        return Digest(stored.finished, [record.get(key) for key in OF_RECORD], [*self._scores(run, record)])
+
+    def _scores(self, run: Run, record: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
+        channels, evaluation = run.domain.predicted, self.workspace.study.evaluation
+        seen = epochs(run, record["steps"])
+        for exam in run.exams:
+            for length in sorted({1, evaluation.rollout}):
+                if (entry := record["errors"].get(exam.key(length))) is None:
+                    continue
+                where, rest = (length, split_of(exam)), (has_diverged(entry), entry.get("exploded_at"), seen)
+                useful = useful_steps(entry, channels, evaluation.useful_below)
+                whole = math.inf if entry["error_percent"] is None else entry["error_percent"]
+                pair = whole, entry["no_change_percent"]
+                yield *where, WHOLE, *pair, *pair, min(useful.values(), default=None), *rest
+                for channel, error, still, *judged in by_field(entry, channels) if len(channels) > 1 else ():
+                    place = channels.index(channel)
+                    yield *where, place, 100 * error, 100 * still, *judged, useful[channel], *rest
+
+    @cached_property
+    def digests(self) -> dict[str, Digest]:
+        """By id. A field is given by its place, since datasets that share a run may name their channels otherwise."""
+        memo = self.memo("digests")
+        kept = {name: one for name, one in memo.read().items() if one[0] == self.stamps.get(name)}
+        found = {name: Digest(*one[1:]) for name, one in kept.items()}
+        list(self.through([name for name in self.runs if name not in found and name not in self._fresh], int))
+        found |= self._fresh
+        whole = {name: [self.stamps[name], *one] for name, one in found.items() if one.values and self.stamps[name]}
+        if len(whole) >= max(MANY, len(kept) + MANY // 8):
+            memo.write(whole)
+        strike_off(self.workspace, (name for name, one in found.items() if not one.finished))
+        return {name: found[name] for name in reversed(self.runs)}
+
+    def as_stored(self) -> dict[str, Stored]:
+        """Of all tasks, for a survey that needs no more of a finished one."""
+        done, tasks = {name: one for name, one in self.digests.items() if one.finished}, self.workspace.root / "tasks"
+        others = look_at(self.workspace, [task for task in self.workspace.tasks if task.id not in done])
+        return {
+            task.id: others.get(task.id) or Recalled(task, tasks, done[task.id].record) for task in self.workspace.tasks
+        }
