@@ -16,5 +16,6 @@ datasets:
     validation: apebench/gray-scott-3d/validation.npy
     test: apebench/gray-scott-3d/test.npy
     channels: [u, v]
+    vectors: []
 
 model: {modes: 11}

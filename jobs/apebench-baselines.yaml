@@ -16,6 +16,7 @@ datasets:
     validation: apebench/gray-scott-2d/validation.npy
     test: apebench/gray-scott-2d/test.npy
     channels: [u, v]
+    vectors: []
   - name: anisotropic
     source: apebench/anisotropic/lines.npy
     target: apebench/anisotropic/train.npy

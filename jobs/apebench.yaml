@@ -23,12 +23,14 @@ datasets:
     validation: apebench/gray-scott-3d/validation.npy
     test: apebench/gray-scott-3d/test.npy
     channels: [u, v]
+    vectors: []
   - name: gray-scott-2d
     source: apebench/gray-scott-2d/lines.npy
     target: apebench/gray-scott-2d/train.npy
     validation: apebench/gray-scott-2d/validation.npy
     test: apebench/gray-scott-2d/test.npy
     channels: [u, v]
+    vectors: []
   - name: anisotropic
     source: apebench/anisotropic/lines.npy
     target: apebench/anisotropic/train.npy

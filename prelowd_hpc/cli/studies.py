@@ -44,7 +44,7 @@ def init(study: str, file: Path | None) -> None:
 @options.site()
 @options.as_json
 def plan(workspace: Workspace, only: tuple[str, ...], site: str | None, as_json: bool) -> None:
-    """Show a study's tasks, disk, arrays and hours. Changes nothing."""
+    """Show a study's tasks, disk, memory, arrays and hours. Changes nothing."""
     from prelowd_hpc.config.site import load_site
     from prelowd_hpc.launch.plan import plan
     from prelowd_hpc.study.selection import select
@@ -68,10 +68,9 @@ def _print_plan(summary: dict[str, Any]) -> None:
     for stage, label in (("generate", "datasets"), ("pretrain", "pretrainings"), ("finetune", "fine-tunings")):
         hours, source = summary["hours"][stage], summary["estimated_from"][stage]
         time = "unknown" if hours is None else f"{text.duration(3600 * hours)}, from {source}" if hours else "-"
-        rows.append(
-            [label, summary["tasks"][stage], summary["remaining"][stage], text.size(summary["disk_gb"][stage]), time]
-        )
-    text.print_rows(["", "tasks", "to do", "disk", "time, summed over tasks"], rows)
+        sizes = [text.size(size) if size else "-" for size in (summary["disk_gb"][stage], summary["memory_gb"][stage])]
+        rows.append([label, summary["tasks"][stage], summary["remaining"][stage], *sizes, time])
+    text.print_rows(["", "tasks", "to do", "disk", "memory on a CPU", "time, summed over tasks"], rows)
     if summary["hours"]["finetune"] is None:
         click.echo(
             "\nFor times, finish a few runs with --only, or use `prelowd doctor --site SITE --study STUDY --probe`."

@@ -1,4 +1,4 @@
-"""C kernels for float32 on a CPU. Installing builds them where there is a compiler; without them torch does the work.
+"""C kernels for a CPU. Installing builds them where there is a compiler; without them torch does the work.
 
 They use nothing of Python or torch, so a build serves any version of either.
 """
@@ -7,14 +7,18 @@ import contextlib
 import ctypes
 import functools
 import os
+import weakref
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 _LANES = {"avx512": 16, "avx2": 8, "default": 4}  # of each build, under torch's name for its instructions
+_FROM_THE_HEAP, _MOST_SPARE = 2**24, 2**29  # bytes
 
 
 class Library(NamedTuple):
@@ -28,11 +32,23 @@ def library() -> Library | None:
     """The build for this processor, unless PRELOWD_KERNELS is `off`. ATEN_CPU_CAPABILITY can choose a lesser one."""
     name = torch.backends.cpu.get_cpu_capability().lower()
     name = name if name in _LANES else "default"
-    if os.environ.get("PRELOWD_KERNELS") != "off":
-        for path in Path(__file__).parent.glob(f"_{name}.*so"):
-            with contextlib.suppress(OSError):
-                return Library(name, _LANES[name], ctypes.CDLL(str(path)))
+    if os.environ.get("PRELOWD_KERNELS") == "off":
+        return None
+    # Linux grants the matrix units only where there are some, and the question takes no vector instruction.
+    if name == "avx512" and (tiled := _loaded("amx")) and tiled.has_tiles(0):
+        return Library("amx", _LANES[name], tiled)
+    return Library(name, _LANES[name], functions) if (functions := _loaded(name)) else None
+
+
+def _loaded(name: str) -> ctypes.CDLL | None:
+    for path in Path(__file__).parent.glob(f"_{name}.*so"):
+        with contextlib.suppress(OSError):
+            return ctypes.CDLL(str(path))
     return None
+
+
+def has_bf16() -> bool:
+    return (built := library()) is not None and built.name == "amx"
 
 
 def can_take(x: Tensor) -> bool:
@@ -54,6 +70,25 @@ def lanes() -> int:
     built = library()
     assert built
     return built.lanes
+
+
+_spare: list[NDArray[np.float32]] = []
+
+
+def room(floats: int) -> Tensor:
+    """An empty tensor. The last large one is used again once it is dead, since the system would clear new pages."""
+    if not _FROM_THE_HEAP < 4 * floats <= _MOST_SPARE:
+        return torch.empty(floats, dtype=torch.float32, device="cpu")
+    with contextlib.suppress(IndexError):
+        if len(whole := _spare.pop()) >= floats + 16:
+            return _lent(whole, floats)
+    return _lent(np.empty(floats + 16, np.float32), floats)
+
+
+def _lent(whole: NDArray[np.float32], floats: int) -> Tensor:
+    view = whole[-whole.ctypes.data % 64 // 4 :][:floats]  # from the start of a cache line
+    weakref.finalize(view, _spare.__setitem__, slice(None), [whole])
+    return torch.from_numpy(view)
 
 
 def _word(value: Tensor | int | None) -> int | None:

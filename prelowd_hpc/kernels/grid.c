@@ -61,9 +61,9 @@ static void convolve(Pass p, const Block *sets, const float *z, float *total, fl
         analyse(p.threads, axis, rows, plane, d_weights ? axis->synthesis : axis->analysis, before, after, z, spectrum);
         mask(p, axis, plane, spectrum);
         if (d_weights && set->trains)
-            mix_gradient(p.threads, net->modes, lines, p.width, plane, spectra, spectrum, d_weights + set->at);
+            mix_gradient(p.threads, set, net->modes, lines, plane, spectra, spectrum, d_weights + set->at);
         const float *factors = (d_weights ? net->backwards : net->weights) + set->at;
-        mix(p.threads, net->modes, lines, p.width, plane, spectrum, factors, NULL, p.mixed);
+        mix(p.threads, set, net->modes, lines, plane, spectrum, factors, NULL, p.mixed);
         mask(p, axis, plane, p.mixed);
         synthesise(p.threads, axis, rows, plane, d_weights ? axis->analysis : axis->synthesis, before, after, p.mixed,
                    a || d_weights ? total : NULL, total);

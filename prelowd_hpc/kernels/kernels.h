@@ -36,9 +36,11 @@ typedef struct {
     const float *bias;
     const float *gate; /* laid out like c, which becomes zero where this is not positive */
     int relu;
+    int rounds; /* a and b may be rounded to bf16 */
 } Product;
 
 void multiply(Product *p); /* which it uses up */
+long multiply_rounded(const Product *p); /* returns how many of the columns it has done */
 #define MULTIPLY(...) multiply(&(Product){__VA_ARGS__})
 
 INLINE long least(long a, long b) { return a < b ? a : b; }

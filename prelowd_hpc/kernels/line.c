@@ -29,10 +29,10 @@ EXPORTED void line_forward(long threads, const Network *net, long samples, const
     long rows = 2 * net->modes * samples, width = net->blocks->outputs;
     dense(threads, net, net->blocks, rows, samples, net->channels, given, NULL, room);
     for (long layer = 0; layer < net->layers; layer++) {
-        const Block *blocks = of_layer(net, layer);
+        const Block *blocks = of_layer(net, layer), *set = blocks + FOURIER;
         long wide = blocks[FF1].outputs, goes_on = blocks[FF2].outputs;
         Kept k = kept_by(net, samples, room, layer);
-        mix(threads, net->modes, samples, width, samples * width, k.z, net->weights + blocks[FOURIER].at, NULL, k.mixed);
+        mix(threads, set, net->modes, samples, samples * width, k.z, net->weights + set->at, NULL, k.mixed);
         dense(threads, net, blocks + FF1, rows, samples, width, k.mixed, NULL, k.inner);
         visit(threads, net, blocks + SHARE, samples, wide, k.inner, goes_on ? k.hidden : NULL, out);
         if (goes_on)
@@ -55,8 +55,8 @@ EXPORTED void line_backward(long threads, const Network *net, long samples, cons
         revisit(threads, net, blocks + SHARE, samples, wide, k.inner, d_hidden, d_out, d_inner, sums);
         dense_back(threads, net, blocks + FF1, rows, samples, width, k.mixed, d_inner, d_mixed, sums);
         if (set->trains)
-            mix_gradient(threads, net->modes, samples, width, samples * width, k.z, d_mixed, d_weights + set->at);
-        mix(threads, net->modes, samples, width, samples * width, d_mixed, net->backwards + set->at, d_z, d_z);
+            mix_gradient(threads, set, net->modes, samples, samples * width, k.z, d_mixed, d_weights + set->at);
+        mix(threads, set, net->modes, samples, samples * width, d_mixed, net->backwards + set->at, d_z, d_z);
     }
     dense_back(threads, net, net->blocks, rows, samples, net->channels, given, d_z, d_given, sums);
     add_up(threads, sums, d_weights);

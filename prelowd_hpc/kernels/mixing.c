@@ -6,50 +6,53 @@
  */
 #include "network.h"
 
-#define BLOCK 96
-
 static const float *sum(long count, const float *a, const float *b, float *total) {
     for (long i = 0; i < count; i += LANES) AT(total + i) = AT(a + i) + AT(b + i);
     return total;
 }
 
 /* `base` is added, and may be NULL or `mixed`. */
-void mix(long threads, long modes, long lines, long width, long plane, const float *spectrum, const float *factors,
-         const float *base, float *mixed) {
+void mix(long threads, const Block *set, long modes, long lines, long plane, const float *spectrum,
+         const float *factors, const float *base, float *mixed) {
+    long width = set->outputs, each = rows_at_once(set);
 #pragma omp parallel num_threads(threads)
     {
-        float *both = scratch(2 * BLOCK * width), *common = both + BLOCK * width;
+        float *both = scratch(2 * each * width), *common = both + each * width;
 #pragma omp for schedule(static) collapse(2) nowait
         for (long mode = 0; mode < modes; mode++)
-            for (long at = 0; at < lines; at += BLOCK) {
-                long rows = least(BLOCK, lines - at), size = width * width, place = 2 * mode * plane + at * width;
+            for (long at = 0; at < lines; at += each) {
+                long rows = least(each, lines - at), size = width * width, place = 2 * mode * plane + at * width;
                 const float *a = spectrum + place, *by = factors + 3 * mode * size;
-                MULTIPLY(rows, width, width, sum(rows * width, a, a + plane, both), width, 1, by, width, common, width);
+                MULTIPLY(rows, width, width, sum(rows * width, a, a + plane, both), width, 1, by, width, common, width,
+                         .rounds = set->rounds);
                 for (long part = 0; part < 2; part++, place += plane)
                     MULTIPLY(rows, width, width, part ? a : a + plane, width, 1, by + (1 + part) * size, width,
-                             mixed + place, width, base ? sum(rows * width, base + place, common, both) : common);
+                             mixed + place, width, base ? sum(rows * width, base + place, common, both) : common,
+                             .rounds = set->rounds);
             }
         free(both);
     }
 }
 
 /* Adds to `d_factors`. */
-void mix_gradient(long threads, long modes, long lines, long width, long plane, const float *spectrum,
+void mix_gradient(long threads, const Block *set, long modes, long lines, long plane, const float *spectrum,
                   const float *d_mixed, float *d_factors) {
+    long width = set->outputs, each = rows_at_once(set);
 #pragma omp parallel num_threads(threads)
     {
-        float *both = scratch(2 * BLOCK * width);
+        float *both = scratch(2 * each * width);
 #pragma omp for schedule(static) collapse(2) nowait
         for (long mode = 0; mode < modes; mode++)
             for (long factor = 0; factor < 3; factor++)
-                for (long at = 0; at < lines; at += BLOCK) {
-                    long rows = least(BLOCK, lines - at), count = rows * width, place = 2 * mode * plane + at * width;
+                for (long at = 0; at < lines; at += each) {
+                    long rows = least(each, lines - at), count = rows * width, place = 2 * mode * plane + at * width;
                     const float *a = spectrum + place, *real = d_mixed + place;
                     const float *left = factor ? a + plane * (factor == 1) : sum(count, a, a + plane, both);
                     const float *right = real + plane * (factor == 2);
                     if (!factor) right = sum(count, real, real + plane, both + count);
                     float *total = d_factors + (3 * mode + factor) * width * width;
-                    MULTIPLY(width, width, rows, left, 1, width, right, width, total, width, total);
+                    MULTIPLY(width, width, rows, left, 1, width, right, width, total, width, total,
+                             .rounds = set->rounds);
                 }
         free(both);
     }

@@ -5,7 +5,7 @@
  * weights it is (outputs, inputs). Fourier weights are as in mixing.c. A block that a layer lacks has no outputs.
  */
 typedef struct {
-    long at, inputs, outputs, trains;
+    long at, inputs, outputs, trains, rounds;
 } Block;
 
 typedef struct {
@@ -20,6 +20,9 @@ typedef struct {
     const Axis *axes;
     const float *weights, *backwards;
 } Network;
+
+/* Rounded products copy their operands first, which pays over more rows. */
+INLINE long rows_at_once(const Block *block) { return block->rounds ? 256 : 96; }
 
 enum { FF1, FF2, SHARE, FOURIER };
 
@@ -44,9 +47,9 @@ void feed_forward(long threads, const Network *net, const Block *first, const Bl
                   const float *x, const float *base, float *kept, float *out);
 void feed_back(long threads, const Network *net, const Block *first, const Block *second, long points, const float *x,
                const float *hidden, const float *d_out, float *d_x, Sums sums);
-void mix(long threads, long modes, long lines, long width, long plane, const float *spectrum, const float *factors,
-         const float *base, float *mixed);
-void mix_gradient(long threads, long modes, long lines, long width, long plane, const float *spectrum,
+void mix(long threads, const Block *set, long modes, long lines, long plane, const float *spectrum,
+         const float *factors, const float *base, float *mixed);
+void mix_gradient(long threads, const Block *set, long modes, long lines, long plane, const float *spectrum,
                   const float *d_mixed, float *d_factors);
 void analyse(long threads, const Axis *axis, long rows, long plane, const float *waves, long before, long after,
              const float *values, float *spectrum);

@@ -87,7 +87,8 @@ PANEL(one_by_columns, 8, 1, 0)
 void multiply(Product *p) {
     int by_rows = p->a_column == 1;
     for (long step; p->n; p->n -= step) {
-        if (p->n >= (step = WIDEST * LANES)) (by_rows ? widest_by_rows : widest_by_columns)(p);
+        if (p->rounds && p->n >= 32 && (step = multiply_rounded(p))) p->rounds = 0;
+        else if (p->n >= (step = WIDEST * LANES)) (by_rows ? widest_by_rows : widest_by_columns)(p);
         else if (p->n >= (step /= 2)) (by_rows ? two_by_rows : two_by_columns)(p);
         else step = LANES, (by_rows ? one_by_rows : one_by_columns)(p);
         p->b += step, p->c += step;

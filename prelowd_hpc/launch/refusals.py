@@ -1,5 +1,6 @@
 """Requests that are refused before they cost anything."""
 
+from collections import Counter
 from pathlib import Path
 
 from prelowd_hpc.errors import InputError
@@ -22,15 +23,21 @@ def check_no_retraining(chosen: list[Status]) -> None:
         )
 
 
-def check_disk(unfinished: list[Stored]) -> None:
-    """Refuse data that cannot fit."""
-    needs: dict[int, tuple[Path, int]] = {}
+def check_disk(unfinished: list[Stored], *, weights: bool = False) -> None:
+    """Refuse data that cannot fit, or with `weights` data and models."""
+    sizes: Counter[Path] = Counter()
     for stored in unfinished:
         if stored.task.stage == "generate":
-            folder = stored.folder
-            there = sum(path.stat().st_size for path in folder.glob("shard-*.h5"))
-            place = next(path for path in (folder, *folder.parents) if path.exists())
-            device = place.stat().st_dev
-            needs[device] = place, needs.get(device, (place, 0))[1] + disk_bytes(stored.task) - there
+            there = sum(path.stat().st_size for path in stored.folder.glob("shard-*.h5"))
+            sizes[stored.folder] += disk_bytes(stored.task) - there
+        elif weights:
+            sizes[stored.folder.parent] += disk_bytes(stored.task)
+    needs: dict[int, tuple[Path, int]] = {}
+    for folder, size in sizes.items():
+        place = next(path for path in (folder, *folder.parents) if path.exists())
+        device = place.stat().st_dev
+        needs[device] = place, needs.get(device, (place, 0))[1] + size
+    less = "Lower data.samples or the resolution" + ", set keep_weights to false" * weights
     for place, size in needs.values():
-        check_room(place, size, "Lower data.samples or the resolution, or point `store` or --out at a larger disk.")
+        what = "The study needs" if weights else "The data needs"
+        check_room(place, size, f"{less}, or point `store` or --out at a larger disk.", what)

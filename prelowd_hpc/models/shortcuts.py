@@ -82,9 +82,10 @@ def autocast(device: torch.device, dtype: torch.dtype | None) -> contextlib.Abst
 
 def form_for(device: torch.device, precision: str = "fp32", *, compiled: bool = False) -> Form:
     """Compiled code fuses by itself."""
-    if precision != "fp32":
-        return "half"
-    return "native" if device.type == "cpu" and not compiled and kernels.library() else "plain"
+    on_kernels = device.type == "cpu" and not compiled and kernels.library()
+    if on_kernels and (precision == "fp32" or (precision == "bf16" and kernels.has_bf16())):
+        return "native"
+    return "plain" if precision == "fp32" else "half"
 
 
 def piece_size(footprint: int, device: torch.device) -> int:

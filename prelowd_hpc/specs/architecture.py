@@ -21,6 +21,7 @@ class Facts(Settings):
     settings: tuple[Annotated[str, one_of(*SHARED_SETTINGS)], ...] = ()
     continued: bool = False  # it assumes periodic data, and is to be given fields continued beyond other boundaries
     half_precision: bool = False  # `precision: auto` has been measured on it
+    kept: float = 8  # the memory that a layer takes in training, in multiples of its output
 
 
 class Cost(NamedTuple):
@@ -63,6 +64,9 @@ class Architecture(Part):
         weights = 8 * (width if isinstance(width, int) else 32) ** 2 * (layers if isinstance(layers, int) else 4)
         forward = 2.0 * weights * math.prod(domain.period(domain.grid) if self.facts.continued else domain.grid)
         return Cost(forward, 3 * forward, weights)
+
+    def kept(self, options: Mapping[str, Any], domain: Domain) -> float:
+        return self.facts.kept
 
 
 class ReleasedInFormat1(Architecture):

@@ -41,10 +41,10 @@ def write_text(path: Path, text: str, *, exclusive: bool = False) -> None:
         temporary.write_text(text, encoding="utf-8")
 
 
-def check_room(folder: Path, size: int, way_out: str) -> None:
+def check_room(folder: Path, size: int, way_out: str, what: str = "The data needs") -> None:
     """Refuse data of `size` bytes that would not fit in `folder`, which exists."""
     if size > (free := shutil.disk_usage(folder).free):
-        raise InputError(f"The data needs {size / 1e9:,.1f} GB, but {folder} has {free / 1e9:,.1f} GB free.\n{way_out}")
+        raise InputError(f"{what} {size / 1e9:,.1f} GB, but {folder} has {free / 1e9:,.1f} GB free.\n{way_out}")
 
 
 def why_closed(folder: Path) -> str | None:

@@ -8,6 +8,9 @@ from prelowd_hpc.specs.domain import Domain
 from prelowd_hpc.specs.method import Config
 from prelowd_hpc.study.tasks import Adoption, Exam, Run, Task
 
+_TORCH, _OWN_FIT = 395 * 2**20, 200 * 2**20
+_PIECE = 2**21  # values of a layer that a CPU takes at once
+
 
 def sample_cost(run: Run) -> Cost:
     """In the run's own kind of model."""
@@ -56,5 +59,16 @@ def disk_bytes(task: Task) -> int:
 
 
 def memory_bytes(run: Run) -> int:
-    """A rough bound on a CPU run: its trajectories, its weights with the optimiser's copies, and torch itself."""
-    return disk_bytes(run.data) // run.data.samples * run.samples + 20 * disk_bytes(run) + 800 * 2**20
+    """The peak of a run on a CPU: torch itself, the trajectories, the weights with their copies, and a piece's layers.
+
+    The factors are fitted to measurements.
+    """
+    data = disk_bytes(run.data) // run.data.samples * run.samples
+    if not run.config.method.facts.architecture:
+        return _TORCH + _OWN_FIT + data
+    model, domain, training = run.model, run.domain, run.training
+    width, layers = (model.options.get(key) for key in ("width", "layers"))
+    layer = (width if isinstance(width, int) else 32) * math.prod(domain.period(domain.grid))
+    at_once = max(layer * training.unroll, min(layer * training.unroll * training.batch_size, _PIECE))
+    kept = (layers if isinstance(layers, int) else 4) * model.architecture.kept(model.options, domain)
+    return _TORCH + data + 9 * disk_bytes(run) + int(4 * at_once * (5 + kept * run.config.variant.steps))

@@ -38,7 +38,10 @@ def omissions(study: Study) -> list[str]:
 
 
 def _cautions(case: Case, config: Config) -> Iterator[str]:
-    method = config.method
+    method, domain = config.method, case.domain
+    is_open = case.family.vectors is None and not (domain.vectors or case.family.facts.channels)
+    if method.facts.vectors and is_open and len(domain.predicted) > 1 and domain.dims > 1:
+        yield "will take every channel for a scalar. List the dataset's `vectors`, or write `vectors: []` for none."
     for one in case.terms if method.pretrains else [case] * method.facts.source:
         if one.source_domain:
             yield from method.cautions(one.source_domain, case.domain)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from prelowd_hpc import kernels
 from prelowd_hpc.errors import InputError
 from prelowd_hpc.models.machine import device_name, has_units_for
 from prelowd_hpc.models.shortcuts import form_for
@@ -13,7 +14,7 @@ from prelowd_hpc.study.tasks import Generation, Run
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
-# On a CPU the first compilation takes up to a minute, and saves about a sixth of a step that is not done in blocks.
+# On a CPU the first compilation takes up to a minute, and saves about a sixth of a step without the kernels.
 _FLOPS_WORTH_COMPILING = 1e14
 
 
@@ -33,7 +34,7 @@ def execution_for(run: Run, device: torch.device) -> Execution:
     if precision == "auto" and not _is_known_to_bear_half(run):
         precision = "fp32"
     elif precision == "auto":
-        precision = "fp16" if on_gpu else "bf16" if has_units_for("bf16", device) else "fp32"
+        precision = "fp16" if on_gpu else "bf16" if _gains_from_bf16(device) else "fp32"
     elif precision == "bf16" and on_gpu and not has_units_for("bf16", device):
         raise InputError(f"{device_name(device)} has no bf16. Set training.precision to fp16 or auto.")
     if training.compile == "auto":
@@ -41,6 +42,11 @@ def execution_for(run: Run, device: torch.device) -> Execution:
         pays = on_gpu or (gains and work(run) > _FLOPS_WORTH_COMPILING)
         return Execution(device, precision, pays, may_fall_back=True)
     return Execution(device, precision, training.compile, may_fall_back=False)
+
+
+def _gains_from_bf16(device: torch.device) -> bool:
+    """The kernels in fp32 are as fast as torch in bf16, so only their own products in bf16 gain on them."""
+    return has_units_for("bf16", device) and (kernels.has_bf16() or not kernels.library())
 
 
 def _is_known_to_bear_half(run: Run) -> bool:

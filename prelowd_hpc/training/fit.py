@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import time
 from collections.abc import Callable
@@ -83,8 +84,8 @@ class Fitting:
         rows = training_indices(self.dataset.shape[0] - run.reserved, run.held_out, run.samples, run.seed)
         self.trajectories = samples.load(self.dataset, rows)
         sources = [trained_model(workspace.folder(one) / MODEL, one.id, code_of(run))[0] for one in run.parents]
-        largest = [sizes(one, run.domain) for one in self.trajectories]
-        self._largest = torch.cat(largest).amax(0).tolist() if largest else None
+        largest = (sizes(one, run.domain).amax(0) for one in self.trajectories)  # a list would fragment the heap
+        self._largest = functools.reduce(torch.maximum, largest).tolist() if rows else None
         torch.default_generator.manual_seed(run.seed)
         self.model = initial_model(run, sources, self.trajectories, self._preparation())
 

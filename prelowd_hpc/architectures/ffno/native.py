@@ -30,7 +30,8 @@ class Native(NamedTuple):
     backwards: Tensor
 
 
-def fold(lift: Any, layers: Sequence[Any], readout: Any, dims: int, residual: bool) -> Native:
+def fold(lift: Any, layers: Sequence[Any], readout: Any, dims: int, residual: bool, half: bool = False) -> Native:
+    """With `half` the products round their operands to bf16, except those that read the input or make the output."""
     (width, channels), sets, kept = lift.weight.shape, len(layers[0].fourier), layers[0].kept
     modes = layers[0].fourier[0].shape[2]
     has_bands = dims > 1 and kept is None and 2 * modes * channels * sets <= width
@@ -39,7 +40,9 @@ def fold(lift: Any, layers: Sequence[Any], readout: Any, dims: int, residual: bo
     )
     missing: Entry = None, None
     entries: list[Entry] = [w.lift, (w.read.weight, None) if w.reads == "stream" else missing]
-    for layer in w.layers:
+    rounds = [False, False]
+    for number, layer in enumerate(w.layers):
+        rounds += [half and number > 0, half, False, *[half and number > 0] * sets]
         share = layer.share.T if layer.share is not None and w.mirrored == (False,) else layer.share
         entries += [
             layer.ff1,
@@ -49,7 +52,7 @@ def fold(lift: Any, layers: Sequence[Any], readout: Any, dims: int, residual: bo
         ]
     kept = None if kept is None else _filled(kept.view(dims, 2, width).float())
     rest = w._replace(layers=(), lift=folded.Affine(*(one.detach() for one in w.lift)))
-    return Native(rest, (channels, modes, len(layers), sets), has_bands, kept, *pack(entries))
+    return Native(rest, (channels, modes, len(layers), sets), has_bands, kept, *pack(entries, rounds))
 
 
 def _filled(x: Tensor) -> Tensor:
@@ -94,7 +97,7 @@ class _OnAGrid(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, net: _Network, keep: bool, weights: Tensor, u: Tensor, bands: Tensor | None) -> Tensor:
         group, out = net.group(len(u)), torch.empty_like(u)
-        kept = u.new_empty(math.ceil(len(u) / group) * net.call("grid_room", group)) if keep else None
+        kept = kernels.room(math.ceil(len(u) / group) * net.call("grid_room", group)) if keep else None
         net.call("grid_forward", len(u), group, u, bands, kept, out)
         ctx.net, ctx.group, ctx.size = net, group, len(weights)
         ctx.save_for_backward(u, bands, kept)

@@ -11,7 +11,7 @@ from prelowd_hpc import kernels
 
 Entry = tuple[Tensor | None, Tensor | None]  # a weight and its bias. A block that is missing has neither
 
-_BYTES_OF_A_BLOCK = 32
+_BYTES_OF_A_BLOCK = 40
 
 
 class Layout(NamedTuple):
@@ -21,13 +21,13 @@ class Layout(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)
-def _layout(shapes: tuple[Sequence[int] | None, ...], trains: tuple[bool, ...], lanes: int) -> Layout:
-    blocks, at, ends = [[0] * 4 for _ in shapes], 0, []
+def _layout(shapes: tuple[Sequence[int] | None, ...], flags: tuple[tuple[bool, bool], ...], lanes: int) -> Layout:
+    blocks, at, ends = [[0] * 5 for _ in shapes], 0, []
     for axes in (2, 4):
         for place, shape in enumerate(shapes):
             if shape is not None and len(shape) == axes:
                 outputs, inputs = (size + -size % lanes for size in shape[:2])
-                blocks[place] = [at, inputs, outputs, trains[place]]
+                blocks[place] = [at, inputs, outputs, *flags[place]]
                 at += (1 + inputs) * outputs if axes == 2 else 3 * shape[2] * inputs * outputs
         ends.append(at)
     return Layout(torch.tensor(blocks, dtype=torch.int64, device="cpu"), *ends)
@@ -65,12 +65,12 @@ class _Pack(torch.autograd.Function):
         return None, None, *found
 
 
-def pack(entries: Sequence[Entry]) -> tuple[Layout, Tensor, Tensor]:
+def pack(entries: Sequence[Entry], rounds: Sequence[bool]) -> tuple[Layout, Tensor, Tensor]:
     """The layout, the weights, and the weights that take a gradient back. Autograd can differentiate it once."""
     if any(one is not None and not (one.is_cpu and one.dtype is torch.float32) for entry in entries for one in entry):
         raise TypeError("Some of the model's weights are float32 on the CPU, and others are not.")
     shapes = tuple(None if weight is None else weight.shape for weight, _ in entries)
     trains = tuple(any(one is not None and one.requires_grad for one in entry) for entry in entries)
-    layout = _layout(shapes, trains, kernels.lanes())
+    layout = _layout(shapes, tuple(zip(trains, rounds, strict=True)), kernels.lanes())
     weights, backwards = _Pack.apply(layout, torch.is_grad_enabled(), *(one for entry in entries for one in entry))
     return layout, weights, backwards

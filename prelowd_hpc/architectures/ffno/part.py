@@ -139,7 +139,7 @@ class FFNO(Operator, Foldable):
 
     def fold(self, form: Form, dtype: torch.dtype | None, sizes: Sequence[int]) -> folded.Folded | native.Native:
         if form == "native" and kernels.can_take(self.readout.weight):
-            return native.fold(*self._parts())
+            return native.fold(*self._parts(), half=dtype is not None)
         return folded.fold(*self._parts(), form, dtype, sizes)
 
     def _parts(self) -> tuple[nn.Module, list[nn.Module], nn.Module, int, bool]:

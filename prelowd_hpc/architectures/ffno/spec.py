@@ -19,6 +19,11 @@ class Spec(ReleasedInFormat1):
         weights = layers * (fourier + 4 * width**2 + 3 * width) + (2 * width + 1) * channels + width
         return Cost(forward, 3 * forward - 8.0 * transforms * math.prod(grid) * modes * width, weights)
 
+    def kept(self, options: Mapping[str, Any], domain: Domain) -> float:
+        if domain.dims == 1 and domain.is_periodic:
+            return 12 * options["modes"] / domain.grid[0]
+        return 2.25 + sum(2 * options["modes"] / points for points in domain.period(domain.grid))
+
 
 def _forward(width: int, rows: int, layers: int, grid: Sequence[int]) -> float:
     points = math.prod(grid)

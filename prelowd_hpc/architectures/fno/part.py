@@ -10,7 +10,7 @@ from prelowd_hpc.models.operator import Operator, check_sizes
 from prelowd_hpc.models.shortcuts import autocast
 from prelowd_hpc.specs.domain import Domain
 
-PRELOWD = {"settings": ["width", "modes", "layers"]}
+PRELOWD = {"settings": ["width", "modes", "layers"], "kept": 3}
 
 
 class Layer(nn.Module):

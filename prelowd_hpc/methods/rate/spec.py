@@ -26,8 +26,6 @@ class Spec(Method):
             raise Conflict("the source has nothing to predict.\nCheck its `channels`.", "datasets")
 
     def cautions(self, source: Domain, target: Domain) -> list[str]:
-        if not target.vectors and len(target.predicted) > 1 and target.dims > 1:
-            return ["will take every channel for a scalar. If some form a vector, list the dataset's `vectors`."]
         if lacking := [name for name in target.channels if name not in source.channels]:
             return [
                 f"cannot learn from the lines what {', '.join(lacking)} does along them, as when the flow carries it. "

@@ -35,9 +35,7 @@ class Spec(Method):
             raise Conflict(f"S0 and S1 need {lacking[0]} in the source.\nAdd it, or use C1.", "datasets")
 
     def cautions(self, source: Domain, target: Domain) -> list[str]:
-        if not target.vectors and len(target.predicted) > 1 and target.dims > 1:
-            return ["will take every channel for a scalar. If some form a vector, list the dataset's `vectors`."]
-        if set(target.predicted) - set(source.channels):
+        if target.vectors and set(target.predicted) - set(source.channels):
             return [
                 "will leave the components across a line as they are, since the source has none. If the flow carries "
                 "them along, give the source all the channels."

@@ -1,0 +1,1 @@
+"""A factorized axial-attention operator."""
