@@ -3,12 +3,14 @@
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
-from helpers import REPOSITORY, cannot_run, wait_for
+from helpers import PRELOWD, REPOSITORY, cannot_run, wait_for
 
 SCRIPT = REPOSITORY / "slurm" / "local-slurm"
+USER = "nobody"
 
 
 def require(accounting):
@@ -29,13 +31,34 @@ class Cluster:
         subprocess.run([SCRIPT, "up", self.folder, *map(str, options), *lines], check=True)
         self.monkeypatch.setenv("SLURM_CONF", str(self.folder / "etc" / "slurm.conf"))
 
+    def start_strict(self, **settings):
+        """Three nodes of one core, and an ordinary user with limits, in whose home the test then is."""
+        seen = [word for path in (sys.base_prefix, sys.prefix, REPOSITORY) for word in ("--reveal", path)]
+        self.start("--accounting", "--nodes", 3, "--cpus", 1, *seen, AccountingStorageEnforce="limits", **settings)
+        self.call("sacctmgr", "--immediate", "add", "account", "lab")
+        self.call("sacctmgr", "--immediate", "add", "user", USER, "account=lab", "MaxJobs=2", "MaxSubmitJobs=5")
+        wait_for(lambda: "MaxSubmitJobs=5" in self.call("scontrol", "show", "assoc_mgr"))
+        (home := self.folder / "home").mkdir()
+        shutil.chown(home, USER)
+        self.monkeypatch.chdir(home)
+        self.monkeypatch.delenv("XDG_CACHE_HOME")
+
+    def prelowd(self, *arguments):
+        """As that user."""
+        return self.call(SCRIPT, "as", self.folder, USER, *PRELOWD, *arguments)
+
+    def revive(self, daemon):
+        self.call(SCRIPT, "revive", self.folder, daemon)
+
     def stop(self):
         if self.folder:
             subprocess.run([SCRIPT, "down", self.folder], check=True)
             shutil.rmtree(self.folder)
 
     def call(self, *command):
-        return subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True).stdout
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
 
     def queue(self, *options):
         return self.call("squeue", "--noheader", "--array", "--format=%i", *options).split()

@@ -54,7 +54,7 @@ def invoke(*arguments, expect=0):
     result = CliRunner().invoke(main, [*map(str, arguments)])
     log = logging.getLogger("prelowd_hpc")
     log.handlers, log.propagate = [], True
-    assert result.exit_code == expect, result.output
+    assert expect in (None, result.exit_code), result.output
     return result
 
 
@@ -175,6 +175,13 @@ class Faults:
 
     def __init__(self, folder):
         self.folder = folder
+
+    def move_to(self, folder):
+        """Where another user can write."""
+        self.folder = folder
+        folder.mkdir()
+        folder.chmod(0o777)
+        os.environ["FAULTS"] = str(folder)
 
     def plant(self, task, position, action, name="one"):
         draft = self.folder / "draft"

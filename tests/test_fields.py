@@ -200,6 +200,8 @@ def test_a_channel_that_is_constant_in_the_source_is_pointed_out_and_scaled_by_t
     assert "hv never changes" in caplog.text
     assert "hv was constant or missing in the source" in caplog.text
     assert any("S0 will take every channel for a scalar" in note for note in omissions(workspace.study))
+    stated = tuple(family.model_copy(update={"vectors": ()}) for family in workspace.study.datasets)
+    assert not any("scalar" in note for note in omissions(workspace.study.model_copy(update={"datasets": stated})))
 
 
 def test_shared_axes_with_vectors_are_warned_of(water):

@@ -285,3 +285,17 @@ def test_a_test_file_changes_no_default_and_one_that_cannot_be_scored_is_refused
         pl.load_study("s.yaml", "grid.configs=LS")
     with pytest.raises(InputError, match="finer test data"):
         study("validation: 1, test: coarse.npy")
+
+
+def test_with_a_stride_trajectories_take_turns_in_their_starts_and_no_id_changes(finished):
+    whole, thinned = tiny(finished, "evaluation.rollout=2"), tiny(finished, "evaluation={rollout: 2, stride: 2}")
+    run = thinned.runs[-1]
+    (thinned.folder(run) / "result.json").unlink()
+    errors = results(run_in_process(thinned, [run]).root)[run.id]["errors"]
+    model = pl.load_model(thinned.folder(run) / "model.safetensors")
+    u = torch.from_numpy(Dataset(thinned.folder(run.data)).read(range(4)))
+    pairs = [(u[row, time], u[row, time + 1]) for row in range(4) for time in range(row % 2, 6, 2)]
+    plain = [((model(start[None])[0] - truth).norm() / truth.norm()).item() for start, truth in pairs]
+    assert errors["1"]["error_percent"] == pytest.approx(100 * np.mean(plain), rel=1e-5)
+    assert run.id == whole.runs[-1].id
+    assert not whole.runs[-1].exams[0].is_in(errors)  # asking for all starts scores it again

@@ -1,5 +1,6 @@
 """Doing a task in this process, with all its output in the task's log."""
 
+import gc
 import logging
 import os
 import socket
@@ -31,6 +32,7 @@ def write_to(descriptor: int) -> None:
 
 
 def prepare_to_train(threads: int, has_gpu: bool, needs_gpu: bool) -> None:
+    gc.set_threshold(50_000)  # at the default, a fifth of torch's import goes into looking for garbage
     from prelowd_hpc.models.gpus import obstacle
     from prelowd_hpc.models.machine import prepare_process
 

@@ -204,4 +204,4 @@ def _bands(u: Tensor, basis: Basis, axis: int) -> Tensor:
         return torch.stack([first, second], dim=-2).flatten(-3)
 
     bands = pairs(real, -imaginary)[:, None] * pairs(even, even)
-    return bands.addcmul_(pairs(imaginary, real)[:, None], pairs(odd, odd)).view(-1, 2 * modes * channels)
+    return bands.addcmul(pairs(imaginary, real)[:, None], pairs(odd, odd)).view(-1, 2 * modes * channels)

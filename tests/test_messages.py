@@ -1,0 +1,79 @@
+"""Messages that must not send a user the wrong way."""
+
+import signal
+from pathlib import Path
+
+import matplotlib
+import pytest
+from helpers import TINY, invoke, prelowd, start, wait_for
+from made_up import TWO_FIELDS, Page, entry, made_up
+
+from prelowd_hpc.report.styles import house_style
+
+
+@pytest.mark.parametrize(
+    ("study", "setting"),
+    [
+        ("paper", "model.modes=99"),
+        ("paper", "training.batch_sise=3"),
+        ("paper", "datasets={pde: difusion}"),
+        ("paper", "source.dims=3"),
+        ("beyond", "source.dims=2"),
+        ("rates", "source.dims=2"),
+        ("starter", "datasets={pde: burgers, coefficients: 0.01}"),
+    ],
+)
+def test_a_wrong_override_is_blamed_and_not_the_study(study, setting):
+    said = invoke("plan", study, "--set", "name=a", "--set", setting, "--set", "keep_weights=no", expect=2).stderr
+    assert said.startswith(f"Error: --set {setting}: ")
+
+
+def test_a_wrong_line_is_still_blamed_beside_a_sound_override():
+    Path("a.yaml").write_text("extends: paper\nmodel: {modes: 99}")
+    assert "a.yaml, line 2" in invoke("plan", "a.yaml", "--set", "name=b", expect=2).stderr
+
+
+def test_a_solver_step_that_divides_but_is_absurdly_small_is_called_that():
+    said = invoke("plan", "paper", "--set", "data.solver_dt=1e-15", expect=2).stderr
+    assert "5e+13 steps" in said
+    assert "divide" not in said
+
+
+@pytest.mark.parametrize("text", ["", "# to do\n"])
+def test_an_empty_profile_is_refused(text):
+    Path("site.yaml").write_text(text)
+    assert "site.yaml is empty" in invoke("plan", TINY, "--site", "site.yaml", expect=2).stderr
+
+
+def test_with_a_hung_solver_the_first_ctrl_c_is_answered_and_the_second_ends_it(tmp_path):
+    Path("hung.py").write_text(
+        f"import time\ndef solve(initial, problem):\n    open({str(tmp_path / 'in')!r}, 'w')\n    time.sleep(900)"
+    )
+    process = start("run", TINY, "--set", "datasets={pde: hung, solver: hung.py}", "--workers", 1)
+    wait_for(Path("in").exists)
+    process.send_signal(signal.SIGINT)
+    assert any("Press Ctrl-C again" in line for line in process.stderr)
+    assert process.poll() is None
+    process.send_signal(signal.SIGINT)
+    process.communicate()
+    assert process.returncode == 130
+
+
+def test_letters_that_the_figures_font_lacks_come_from_another():
+    with house_style(names="\N{MATHEMATICAL SCRIPT CAPITAL A}"):  # Matplotlib's own STIX has it, and DejaVu Sans not
+        assert len(matplotlib.rcParams["font.family"]) == 2
+    with house_style(names="plain"):
+        assert len(matplotlib.rcParams["font.family"]) == 1
+
+
+def test_letters_that_no_font_has_get_one_plain_warning():
+    name = "\U00030edd"  # a Chinese character so rare that common fonts lack it
+    made_up(
+        lambda run, exam, n: entry([1] * n, h=[1] * n, hu=[1] * n),
+        (TWO_FIELDS % "").replace("pond,", f"{name},"),
+        "grid.configs=C0",
+    )
+    said = prelowd("report", "out").stderr
+    assert said.count("No font on this machine has") == 1
+    assert "Glyph" not in said
+    assert name in Page("out").text
