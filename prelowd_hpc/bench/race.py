@@ -77,3 +77,9 @@ def race(sides: Sequence[Callable[[], Workload]], threads: int, seconds: float) 
         Timing(statistics.median(taken for taken, _ in turns), first, turns[-1][1])
         for first, *turns in zip(firsts, *rounds, strict=True)
     ]
+
+
+def alone(timing: Callable[[], float], threads: int) -> float:
+    """For what times itself, in a process of its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), torch.set_num_threads, (threads,)) as process:
+        return process.submit(timing).result()

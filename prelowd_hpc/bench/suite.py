@@ -2,23 +2,37 @@
 
 import dataclasses
 import importlib.util
-from collections.abc import Callable, Iterator
+import math
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from prelowd_hpc.bench import whole_runs, workloads
-from prelowd_hpc.bench.race import Timing, Workload, race
+from prelowd_hpc import kernels
+from prelowd_hpc.bench import accuracy, whole_runs, workloads
+from prelowd_hpc.bench.race import Timing, Workload, alone, race
+from prelowd_hpc.data.dataset import Dataset
 from prelowd_hpc.errors import InputError, PrelowdError
+from prelowd_hpc.loading import load_study
 from prelowd_hpc.models.machine import default_device, device_name, has_units_for
 from prelowd_hpc.specs.method import baseline, built_in_configs
 from prelowd_hpc.study.schema import Study
 from prelowd_hpc.study.tasks import Run
-from prelowd_hpc.training.execution import DTYPES, execution_for
-from prelowd_hpc.version import __version__, numerical_code
+from prelowd_hpc.training.execution import execution_for
+from prelowd_hpc.version import PACKAGE, __version__, numerical_code
+from prelowd_hpc.workspace.layout import MODEL, Workspace
+
+_EAGER, _STRIDE = {"precision": "fp32", "compile": False}, 4
+_CUBE = ["target={dims: 3, resolution: 32}", "training.batch_size=2"]
+_WALLS = ["datasets={pde: shallow-water, coefficients: 0.01, boundaries: wall}", "training.batch_size=8"]
+_RATE = ["data={samples: 1, validation: 1, snapshots: 11}", "evaluation.rollout=1", "rate={substeps: 1, effort: 0.2}"]
+_GRID = ["quick", "--set", "training.precision=fp32", "--set", "datasets={pde: diffusion, coefficients: 0.004}"]
+_GRID += ["--set", "grid.seeds=0,1"]
 
 
 @dataclass(frozen=True)
@@ -38,11 +52,20 @@ class Row:
 class Suite:
     """A section is the method of its name. Measurements are made once, and shared between sections."""
 
-    def __init__(self, study: Study, threads: int, budget: float, steps_to_stall: int) -> None:
+    def __init__(
+        self,
+        study: Study,
+        threads: int,
+        budget: float,
+        steps_to_stall: int,
+        overrides: Sequence[str] = (),
+        against: Path | None = None,
+    ) -> None:
+        self.overrides, self.against = [*overrides], against
         self.study, self.threads, self.budget, self.steps_to_stall = study, threads, budget, steps_to_stall
         if not (runs := workloads.runs_to_time(study)):
             raise InputError("No configuration of this study trains its architecture. Add C0 or C1 to grid.configs.")
-        self.sides = [_variant(run, precision="fp32", compile=False) for run in runs.values()]
+        self.sides = [_variant(run, **_EAGER) for run in runs.values()]
         self.target = self.sides[-1]
         self._measured: dict[str, list[Timing]] = {}
 
@@ -50,6 +73,7 @@ class Suite:
         return {
             "device": device_name(default_device()),
             "instructions": torch.backends.cpu.get_cpu_capability(),
+            "kernels": built.name if (built := kernels.library()) else "none",
             "threads": self.threads,
             "torch": str(torch.__version__),
             "prelowd": __version__,
@@ -64,13 +88,56 @@ class Suite:
             yield Row(name, note=f"not measured: {str(error).splitlines()[0]}")
 
     def steps(self) -> Iterator[Row]:
-        timings = self._race(*(partial(workloads.matrix_product, precision) for precision in DTYPES))
-        for precision, timing in zip(DTYPES, timings, strict=True):
-            yield Row(f"matrix product, {precision}", 1 / timing.seconds, "GFLOP/s")
+        on_cpu = default_device().type == "cpu"
+        others = ["NumPy", *["oneDNN"] * torch.backends.mkldnn.is_available()] if on_cpu else []
+        kinds = [("fp32", library) for library in others] + [(name, "torch") for name in ("fp32", *_halves())]
+        rates = [1 / one.seconds for one in self._race(*(partial(workloads.matrix_product, *kind) for kind in kinds))]
+        yield from (
+            Row(f"matrix product, {a}, {b}", rate, "GFLOP/s") for (a, b), rate in zip(kinds, rates, strict=True)
+        )
         for run in self.sides:
-            usual, eager, auto = self._usual_eager_and_auto(run)
-            yield _step(run, "fp32, eager", eager, usual)
+            usual, eager, own, auto = self._usual_eager_own_and_auto(run)
+            yield (row := _step(run, "fp32, eager", eager, usual))
+            share = 100 * (row.gflops or 0) / max(rates[: len(others) + 1])
+            yield Row(f"{_label(run)} step, of the best fp32 product's rate", share, "%")
             yield _step(run, "auto", auto, usual)
+            yield Row(f"{_label(run)} step, own loop around model(u)", own.seconds, baseline=usual.seconds)
+
+    def shapes(self) -> Iterator[Row]:
+        cases = {"3D step, 32 points an axis": _CUBE, "2D step, 3 fields and walls": _WALLS}
+        for what, changes in cases.items():
+            run = _variant(workloads.runs_to_time(load_study("paper", changes))["finetune"], **_EAGER)
+            usual, fast = self._race(_usual(run), _fast(run))
+            yield Row(what, fast.seconds, baseline=usual.seconds, note=f"batch {run.training.batch_size}")
+        usual, fast = self._race(*(partial(workloads.rollout, self.target, baseline=side) for side in (True, False)))
+        yield Row(f"{_label(self.target)} rollout of one field, per step", fast.seconds, baseline=usual.seconds)
+        with tempfile.TemporaryDirectory() as folder:
+            workspace = Workspace(load_study("rates", _RATE), folder)
+            whole_runs.finish(workspace, workspace.runs, self.threads)
+            path, data = workspace.folder(workspace.runs[0]) / MODEL, workspace.folder(workspace.runs[0].data)
+            step = partial(workloads.saved_models_step, path, torch.from_numpy(Dataset(data).read([0])[:, 0]))
+            usual, fast = race([partial(step, baseline=side) for side in (True, False)], self.threads, self.budget)
+        yield Row("3D step of R0 on Burgers", fast.seconds, baseline=usual.seconds, note="against torch alone")
+
+    def grid(self) -> Iterator[Row]:
+        ours = whole_runs.runs_per_hour(_GRID, self.threads, PACKAGE.parent)
+        theirs = 3600 / whole_runs.runs_per_hour(_GRID, self.threads, self.against) if self.against else None
+        yield Row(
+            "a small model's run, over a whole grid", 3600 / ours, baseline=theirs, note=f"{ours:,.0f} runs an hour"
+        )
+
+    def accuracy(self) -> Iterator[Row]:
+        trial = accuracy.Accuracy(self.overrides, self.threads)
+        usual = alone(partial(accuracy.baselines_seconds, trial.papers.runs[0]), self.threads)
+        has_theirs = importlib.util.find_spec("neuralop") is not None
+        for recipe, changes in {"fast": [], **({"their FNO": accuracy.THEIRS} if has_theirs else {})}.items():
+            for dataset, seeds in trial.reached(*changes).items():
+                times = sorted(one.seconds if one.error <= one.goal else math.inf for one in seeds)
+                note = "; ".join(f"{one.error:.3g}% for {one.goal:.3g}% in {one.steps} steps" for one in seeds)
+                median = times[len(times) // 2]
+                what = f"to the paper's error, {dataset}, {recipe}"
+                yield Row(what, median if median < math.inf else None, baseline=usual, note=note)
+        yield Row(f"most that a stride of {_STRIDE} moves an error", 100 * max(trial.thinned(_STRIDE)), "%")
 
     def frozen(self) -> Iterator[Row]:
         configs = ("C1", "C8", "C4")
@@ -82,12 +149,13 @@ class Suite:
             yield Row(f"{_label(self.target)} step of {config}, against C1", part.seconds, baseline=whole.seconds)
 
     def evaluation(self) -> Iterator[Row]:
-        usual, fast = self._evaluations()
-        yield Row(f"{_label(self.target)} evaluation, per trajectory", fast.seconds, baseline=usual.seconds)
+        usual, *ours = self._evaluations()
+        for timing, what in zip(ours, ("per trajectory", f"with a stride of {_STRIDE}"), strict=True):
+            yield Row(f"{_label(self.target)} evaluation, {what}", timing.seconds, baseline=usual.seconds)
 
     def run(self) -> Iterator[Row]:
-        usual, fast = (timing.seconds * len(self.target.held_out) for timing in self._evaluations())
-        usual_step, _, step = self._usual_eager_and_auto(self.target)
+        usual, fast, _ = (timing.seconds * len(self.target.held_out) for timing in self._evaluations())
+        usual_step, *_, step = self._usual_eager_own_and_auto(self.target)
         total = self.target.training.iterations
         whole = (total * usual_step.seconds + usual) / 3600
         for steps in sorted({total, min(total, self.steps_to_stall)}, reverse=True):
@@ -101,7 +169,7 @@ class Suite:
         yield Row("each further run of a pack", whole_runs.fixed_cost(self.study, self.threads))
 
     def precision(self) -> Iterator[Row]:
-        native = [precision for precision in ("bf16", "fp16") if has_units_for(precision, default_device())]
+        native = _halves()
         for precision in sorted({"bf16", "fp16"}.difference(native)):
             yield Row(f"steps in {precision}", note=f"not measured: no {precision} units")
         for run in self.sides if native else ():
@@ -132,20 +200,26 @@ class Suite:
         yield Row("all datasets on two ranks, against one", two, baseline=one)
         yield Row("peak memory of a rank", peak / 1e9, "GB")
 
-    def _usual_eager_and_auto(self, run: Run) -> tuple[Timing, Timing, Timing]:
+    def _usual_eager_own_and_auto(self, run: Run) -> list[Timing]:
         auto = _variant(run, precision="auto", compile="auto")
         chosen = execution_for(auto, default_device())
         differs = chosen.compile or chosen.precision != "fp32"
-        timings = self._race(_usual(run), _fast(run), *([_fast(auto)] if differs else []))
-        return timings[0], timings[1], timings[-1]
+        timings = self._race(_usual(run), _fast(run), partial(workloads.own_loop, run), *[_fast(auto)] * differs)
+        return timings if differs else [*timings, timings[1]]
 
     def _evaluations(self) -> list[Timing]:
-        return self._race(*(partial(workloads.evaluation, self.target, baseline=side) for side in (True, False)))
+        side = partial(workloads.evaluation, self.target)
+        ours = partial(side, baseline=False)
+        return self._race(partial(side, baseline=True), ours, partial(ours, stride=_STRIDE))
 
     def _race(self, *sides: Callable[[], Workload]) -> list[Timing]:
         if (key := repr(sides)) not in self._measured:
             self._measured[key] = race(sides, self.threads, self.budget)
         return self._measured[key]
+
+
+def _halves() -> list[str]:
+    return [precision for precision in ("bf16", "fp16") if has_units_for(precision, default_device())]
 
 
 def _usual(run: Run) -> Callable[[], Workload]:

@@ -17,11 +17,13 @@ from prelowd_hpc.launch.pool import Listener, Pool
 from prelowd_hpc.launch.share import Share
 from prelowd_hpc.study.cases import cases
 from prelowd_hpc.study.cost import disk_bytes
+from prelowd_hpc.study.expansion import tasks_for
 from prelowd_hpc.study.loading import dump
 from prelowd_hpc.study.schema import Study
-from prelowd_hpc.study.tasks import Task
+from prelowd_hpc.study.tasks import Run, Task
 from prelowd_hpc.workspace.causes import Cause, Ending
-from prelowd_hpc.workspace.layout import Workspace
+from prelowd_hpc.workspace.layout import RESULT, Workspace
+from prelowd_hpc.workspace.state import look
 
 
 def _peak_bytes(parent: psutil.Process) -> int:
@@ -44,7 +46,7 @@ class _Observer(Listener):
             raise PrelowdError(f"The benchmark's task {task.id} failed: {ending}")
         if task.stage == "finetune":
             self.ends.append(time.perf_counter())
-            self.peak = max(map(_peak_bytes, psutil.Process().children()))
+            self.peak = max(map(_peak_bytes, psutil.Process().children()), default=0)
 
 
 @contextlib.contextmanager
@@ -62,6 +64,23 @@ def _observe(study: Study, threads: int, **changes: dict[str, Any]) -> tuple[_Ob
         workspace, observer = Workspace(changed, folder), _Observer()
         Pool(workspace, Share(1, threads), observer, {}).run(workspace.tasks, [], 0)
         return observer, workspace.tasks
+
+
+def finish(workspace: Workspace, runs: list[Run], threads: int) -> list[dict[str, Any]]:
+    """Their results. One worker does them in turn."""
+    Pool(workspace, Share(1, threads), _Observer(), {}).run(tasks_for(runs), [], 0)
+    return [look(workspace, run).record or {} for run in runs]
+
+
+def runs_per_hour(study: list[str], cores: int, code: Path) -> float:
+    """Of `prelowd run` from start to end, with the package that lies in the folder `code`."""
+    with _scratch() as folder:
+        out = ["--out", str(folder.resolve()), "--workers", str(cores), "--threads", "1"]
+        started = time.perf_counter()
+        done = subprocess.run([sys.executable, "-m", "prelowd_hpc", "run", *study, *out], cwd=code, capture_output=True)
+        if done.returncode:
+            raise PrelowdError(done.stderr.decode(errors="replace").strip().splitlines()[-1])
+        return 3600 * len([*folder.glob(f"tasks/*/{RESULT}")]) / (time.perf_counter() - started)
 
 
 def peak_memory(study: Study, threads: int) -> tuple[int, int]:

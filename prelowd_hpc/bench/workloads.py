@@ -1,14 +1,19 @@
 """What the benchmark times: steps, evaluations and matrix products. Each is meant for a process of its own."""
 
+import os
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
+from pathlib import Path
 
+import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
-from prelowd_hpc.architectures.ffno import products
+from prelowd_hpc.bench import their_fno
 from prelowd_hpc.bench.race import Workload
 from prelowd_hpc.models.building import build
+from prelowd_hpc.models.files import load_model
 from prelowd_hpc.models.groups import freeze
 from prelowd_hpc.models.machine import default_device, prepare_process
 from prelowd_hpc.models.operator import Operator
@@ -19,6 +24,8 @@ from prelowd_hpc.study.schema import Study
 from prelowd_hpc.study.tasks import Run
 from prelowd_hpc.training.execution import DTYPES, execution_for
 from prelowd_hpc.training.trainer import Trainer
+
+_ROLLOUT = 100
 
 
 def runs_to_time(study: Study) -> dict[str, Run]:
@@ -61,13 +68,13 @@ def baseline_step(run: Run, compiled: bool = False) -> Workload:
     return _usual_step(run, model, torch.compile(forward) if compiled else forward)
 
 
-def neuraloperator_step(run: Run) -> Workload:
-    from neuralop.models import FNO
+def own_loop(run: Run) -> Workload:
+    """The baseline's loop around `model(u)`, in a process that nothing has prepared."""
+    return _usual_step(run, model := _model(run), model)
 
-    # Its n_modes counts positive and negative wavenumbers together.
-    sizes, channels = run.model.shared, run.data.channels
-    modes = (2 * sizes["modes"] - 2,) * run.data.dims
-    model = FNO(modes, channels, channels, hidden_channels=sizes["width"], n_layers=sizes["layers"])
+
+def neuraloperator_step(run: Run) -> Workload:
+    model = their_fno.build(run.domain, **{key: run.model.shared[key] for key in ("width", "modes", "layers")})
     return _usual_step(run, model.to(default_device()), model)
 
 
@@ -86,7 +93,7 @@ def _usual_step(run: Run, model: torch.nn.Module, forward: Callable[[Tensor], Te
     return Workload(step)
 
 
-def evaluation(run: Run, baseline: bool) -> Workload:
+def evaluation(run: Run, baseline: bool, stride: int = 1) -> Workload:
     """Both errors, on as many trajectories as fill a batch. Its unit is a trajectory."""
     count = max(1, run.training.batch_size // (run.data.snapshots - 1))
     model, trajectories = _model(run), _trajectories(run, count, run.data.snapshots)
@@ -107,14 +114,43 @@ def evaluation(run: Run, baseline: bool) -> Workload:
     predict = predictor(model, run.data.grid)
     scores, snapshots = Scores(run.domain, run.rollout, run.exams[0].metrics), run.data.snapshots
     return Workload(
-        lambda: scores.add(predict, lambda times: trajectories[:, times], range(snapshots - 1), snapshots), count
+        lambda: scores.add(predict, lambda times: trajectories[:, times], range(0, snapshots - 1, stride), snapshots),
+        count,
     )
 
 
-def matrix_product(precision: str) -> Workload:
-    """A 128-to-256 linear layer, the product that dominates the model. Its unit is a GFLOP."""
-    prepare_process(torch.get_num_threads())
+def rollout(run: Run, baseline: bool) -> Workload:
+    """One field, each step from the last. Its unit is a step."""
+    model, start = _model(run), _trajectories(run, 1, 1)[0]
+    if not baseline:
+        prepare_process(torch.get_num_threads())
+    step = torch.no_grad(_as_usually_written(run, model)) if baseline else predictor(model, run.data.grid)
+    return Workload(lambda: reduce(lambda u, _: step(u / u.std()), range(_ROLLOUT), start), _ROLLOUT)
+
+
+def saved_models_step(path: Path, start: Tensor, baseline: bool) -> Workload:
+    """Its baseline is the model called plainly, in torch's own operations."""
+    if baseline:
+        os.environ["PRELOWD_KERNELS"] = "off"
+    else:
+        prepare_process(torch.get_num_threads())
+    model, start = load_model(path).to(default_device()), start.to(default_device())
+    return Workload(partial(torch.no_grad(model) if baseline else predictor(model, start.shape[2:]), start))
+
+
+def matrix_product(precision: str, library: str = "torch") -> Workload:
+    """A 128-to-256 linear layer, the product that dominates the model, on rows that suit the cache. Per GFLOP."""
+    prepare_process(threads := torch.get_num_threads())
     device = default_device()
-    rows = 2**18 if device.type == "cuda" else 4096 * torch.get_num_threads()
-    x, weight = (torch.randn(size, 128, device=device).to(DTYPES[precision]) for size in (rows, 256))
-    return Workload(lambda: products.pointwise(x, weight), 2 * rows * 128 * 256 / 1e9)
+    rows = 2**18 if device.type == "cuda" else 1024 * threads
+    x, weight, out = (
+        torch.randn(size).to(device, DTYPES[precision]) for size in ((rows, 128), (128, 256), (rows, 256))
+    )
+    call: Callable[[], object] = partial(torch.mm, x, weight, out=out)
+    if library == "NumPy":
+        threadpool_limits(threads)
+        call = partial(np.matmul, x.numpy(), weight.numpy(), out=out.numpy())
+    elif library == "oneDNN":
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight.T.contiguous(), rows)
+        call = partial(torch.ops.mkldnn._linear_pointwise, x, packed, None, "none", [], "")
+    return Workload(lambda: [call() is None for _ in range(20)], 20 * 2 * rows * 128 * 256 / 1e9)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import shutil
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -17,7 +18,18 @@ if TYPE_CHECKING:
     from prelowd_hpc.bench.suite import Row
     from prelowd_hpc.launch.slurm.doctor import Finding
 
-_SECTIONS = ("steps", "frozen", "evaluation", "run", "overhead", "precision", "compile", "fno", "generation")
+_SECTIONS: tuple[str, ...] = (
+    "steps",
+    "frozen",
+    "evaluation",
+    "run",
+    "overhead",
+    "precision",
+    "compile",
+    "fno",
+    "generation",
+)
+_SECTIONS += ("shapes", "grid", "accuracy")
 
 _study = click.option("--study", default="paper", show_default=True, help="The study whose model and sizes are timed.")
 
@@ -31,6 +43,12 @@ _study = click.option("--study", default="paper", show_default=True, help="The s
     "--seconds", default=10.0, show_default=True, help="Time spent on a figure, beyond its least three calls."
 )
 @click.option("--steps-to-stall", default=1400, show_default=True, help="Assumed length of a run that stops early.")
+@click.option(
+    "--against",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="A checkout of another release, as the baseline of `grid`.",
+)
 @options.as_json
 def bench(
     sections: tuple[str, ...],
@@ -39,20 +57,22 @@ def bench(
     threads: int | None,
     seconds: float,
     steps_to_stall: int,
+    against: Path | None,
     as_json: bool,
 ) -> None:
     """Measure speed beside the usual FFNO: eager, fp32, with FFTs.
 
     Without a section it times training steps. `generation` writes the study's data under the current folder for a
-    while: 26 GB for the paper's. At the paper's size `all` takes half an hour on two cores.
+    while: 26 GB for the paper's. `accuracy` keeps its untimed runs in runs/bench-accuracy. At the paper's size
+    `all` takes an hour on two cores.
     """
     from prelowd_hpc.bench.suite import Suite
     from prelowd_hpc.launch.hardware import cores
     from prelowd_hpc.loading import load_study
 
-    suite = Suite(load_study(study, overrides), threads or cores(), seconds, steps_to_stall)
+    suite = Suite(load_study(study, overrides), threads or cores(), seconds, steps_to_stall, overrides, against)
     click.echo(", ".join(f"{key} {value}" for key, value in suite.machine().items()), err=as_json)
-    click.echo(f"{'':<46}{'measured':>15}{'baseline':>12}{'speed-up':>10}{'GFLOP/s':>9}", err=as_json)
+    click.echo(f"{'':<52}{'measured':>15}{'baseline':>12}{'speed-up':>10}{'GFLOP/s':>9}", err=as_json)
     rows = []
     for section in _SECTIONS if "all" in sections else dict.fromkeys(sections or ["steps"]):
         for row in suite.section(section):
@@ -65,7 +85,7 @@ def bench(
 def _line(row: Row) -> str:
     value, baseline = (f"{number:.3g} {row.unit}" if number else "" for number in (row.value, row.baseline))
     speedup, gflops = f"{row.speedup:.2f}" if row.speedup else "", f"{row.gflops:.0f}" if row.gflops else ""
-    return f"{row.what:<46}{value:>15}{baseline:>12}{speedup:>10}{gflops:>9}  {row.note}".rstrip()
+    return f"{row.what:<52}{value:>15}{baseline:>12}{speedup:>10}{gflops:>9}  {row.note}".rstrip()
 
 
 @click.command()

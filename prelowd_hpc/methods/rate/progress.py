@@ -1,8 +1,9 @@
 """A fit as a list of stages, so that one that is stopped goes on after the last that it finished."""
 
+import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -56,6 +57,15 @@ class Progress:
 
     def has_used(self, share: float) -> bool:
         return self.spent > share * self.budget
+
+    @contextlib.contextmanager
+    def beyond_budget(self, used: float) -> Iterator[None]:
+        """The block starts as if this share were used, and takes nothing from what follows."""
+        spent, self.spent = self.spent, used * self.budget
+        try:
+            yield
+        finally:
+            self.spent = spent
 
     def run(self, stages: Sequence[Callable[[], None]]) -> None:
         weights, about = self._checkpoint.saved

@@ -176,10 +176,22 @@ class Search:
     def review(self) -> None:
         """A few terms are fitted more closely than many, which may show that other steps are the solver's."""
         form = self.rate.form
-        if self.error() > CLOSE / 2:
+        if self.error() > 2 * CLOSE and self.progress.has_used(0.5) and form.substeps * form.order <= 32:
+            self._go_on()
+        elif self.error() > CLOSE / 2:
             self.find_own_steps()
-        if self.rate.form != form:
-            self.finish()
+            if self.rate.form != form:
+                self.finish()
+
+    def _go_on(self) -> None:
+        """After a bad start the budget may end while shorter steps still help. No network makes up for that."""
+        with self.progress.beyond_budget(0.15):
+            form = self.rate.form
+            self._refine()
+            if self.rate.form != form:
+                self.find_own_steps()
+                self.economise()
+                self.finish()
 
     def drop_filter(self) -> None:
         """On a line the symbol can make up for a linear reaction that is cut off. Summed over axes it would not."""
