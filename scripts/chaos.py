@@ -1,14 +1,17 @@
-"""Run the paper's whole grid with a tiny model on the throwaway cluster, while killing jobs at random.
+"""Run the paper's whole grid with a tiny model on a strict throwaway cluster, under blows at random moments.
 
     python scripts/chaos.py WORK_DIR
 
-It fails unless all 1,782 results are there, each written once, and each run that was hit has the numbers of an
-undisturbed one. The figures go to results/chaos/summary.json.
+The cluster has three nodes, and an ordinary user with limits, for whom WORK_DIR is made. It fails unless all 1,782
+results are there, each written once, and each run that was hit has the numbers of an undisturbed one.
+The figures go to results/chaos/summary.json.
 """
 
 import contextlib
 import json
+import os
 import random
+import shutil
 import sys
 import tempfile
 import time
@@ -16,7 +19,7 @@ from collections import Counter
 from pathlib import Path
 
 import psutil
-from local_cluster import PRELOWD, REPOSITORY, call, local_cluster
+from local_cluster import PRELOWD, REPOSITORY, SCRIPT, call, local_cluster
 
 from prelowd_hpc.models.machine import prepare_process
 from prelowd_hpc.study.tasks import Run
@@ -26,21 +29,60 @@ from prelowd_hpc.workspace.layout import LOG, RESULT, Workspace
 from prelowd_hpc.workspace.state import Stored, look
 
 RESULTS = REPOSITORY / "results" / "chaos"
-KILLS = 40
-BLOWS = ("kill -9 of the worker", "kill -9 of the job", "scancel", "scontrol requeue")
+KILLS, USER = 42, "nobody"
+BLOWS: tuple[str, ...] = (
+    "kill -9 of the worker",
+    "node lost",
+    "kill -9 of the job",
+    "scancel",
+    "preemption",
+    "scontrol requeue",
+)
+BLOWS += ("controller restarted",)
+SETTINGS = [
+    *["SlurmdTimeout=15", "PreemptType=preempt/partition_prio", "PreemptMode=REQUEUE"],
+    "PartitionName=main Nodes=ALL Default=YES State=UP PriorityTier=1 GraceTime=10",
+    "PartitionName=urgent Nodes=ALL State=UP PriorityTier=2",
+]
 
 
-def strike(attempt: Attempt, blow: str) -> bool:
+def daemon(cluster: Path, name: str) -> psutil.Process:
+    return psutil.Process(int((cluster / "run" / f"{name}.pid").read_text()))
+
+
+def lose(cluster: Path, node: str, job: psutil.Process) -> None:
+    """Its daemon and the job's step die at once. It comes back once the controller has given it up."""
+    for process in (daemon(cluster, node), *job.parents()[:1], job, *job.children()):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    while "down" not in call("sinfo", "--noheader", f"--nodes={node}", "--format=%T", check=False):
+        time.sleep(1)
+    call(SCRIPT, "revive", cluster, node)
+
+
+def strike(cluster: Path, attempt: Attempt, blow: str) -> bool:
     """The attempt names a process of one of this cluster's jobs."""
     assert attempt.allocation
-    if not blow.startswith("kill"):
-        call(*blow.split(), attempt.allocation.job_id, check=False)
-        return True
     with contextlib.suppress(psutil.Error, IndexError):
         job = psutil.Process(attempt.pid)
-        (job.children()[0] if blow.endswith("worker") else job).kill()
+        node = job.environ()["SLURMD_NODENAME"]
+        if blow.startswith("kill"):
+            (job.children()[0] if blow.endswith("worker") else job).kill()
+        elif blow == "node lost":
+            lose(cluster, node, job)
+        elif blow == "controller restarted":
+            daemon(cluster, "slurmctld").terminate()
+            call(SCRIPT, "revive", cluster, "slurmctld")
+        elif blow == "preemption":
+            call("sbatch", "--partition=urgent", f"--nodelist={node}", "--output=/dev/null", "--wrap=true", check=False)
+        else:
+            call(*blow.split(), attempt.allocation.job_id, check=False)
         return True
     return False
+
+
+def prelowd(cluster: Path, *arguments: object) -> str:
+    return call(SCRIPT, "as", cluster, USER, *PRELOWD, *arguments)
 
 
 def live_attempts(workspace: Workspace, written: dict[str, int]) -> list[Attempt]:
@@ -55,17 +97,17 @@ def live_attempts(workspace: Workspace, written: dict[str, int]) -> list[Attempt
     return live
 
 
-def disturb(workspace: Workspace, written: dict[str, int]) -> tuple[Counter[str], int]:
+def disturb(cluster: Path, workspace: Workspace, written: dict[str, int]) -> tuple[Counter[str], int]:
     """Strike at random moments until the study is done, and resume whenever the queue is empty."""
     rng, blows, resumes = random.Random(0), Counter[str](), 0
     while True:
         time.sleep(rng.uniform(4, 14))
         live = live_attempts(workspace, written)
         if live and blows.total() < KILLS:
-            blow = rng.choice(BLOWS)
-            blows[blow] += strike(rng.choice(live), blow)
+            blow = BLOWS[blows.total() % len(BLOWS)]
+            blows[blow] += strike(cluster, rng.choice(live), blow)
         elif not call("squeue", "--noheader"):
-            if "Nothing to submit" in call(*PRELOWD, "resume", workspace.root):
+            if "Nothing to submit" in prelowd(cluster, "resume", workspace.root):
                 return blows, resumes
             resumes += 1
         print(f"{len(written)} results, {blows.total()} kills, {resumes} resumes", file=sys.stderr)
@@ -82,10 +124,15 @@ def equals_an_undisturbed_run(workspace: Workspace, stored: Stored) -> bool:
 
 def main(root: Path) -> None:
     started, written = time.monotonic(), dict[str, int]()
-    with local_cluster("--max-array-size", 100):
-        call(*PRELOWD, "submit", RESULTS / "study.yaml", "--site", RESULTS / "site.yaml", "--out", root)
-        workspace = Workspace.open(root)
-        blows, resumes = disturb(workspace, written)
+    root.mkdir(exist_ok=True)
+    shutil.chown(root, USER)
+    os.chdir(root)
+    options = ["--nodes", 3, "--cpus", 1, "--max-array-size", 20, "--user", USER, 3, 30]
+    options += [word for path in (sys.base_prefix, sys.prefix, REPOSITORY, root) for word in ("--reveal", path)]
+    with local_cluster(*options, *(word for line in SETTINGS for word in ("--set", line))) as cluster:
+        prelowd(cluster, "submit", RESULTS / "study.yaml", "--site", RESULTS / "site.yaml")
+        workspace = Workspace.open("runs/chaos")
+        blows, resumes = disturb(cluster, workspace, written)
     minutes = (time.monotonic() - started) / 60
     prepare_process(threads=1)
     runs = [stored for run in workspace.runs if (stored := look(workspace, run)).finished]
@@ -116,4 +163,4 @@ def main(root: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]).resolve())

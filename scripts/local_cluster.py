@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parents[1]
+SCRIPT = REPOSITORY / "slurm" / "local-slurm"
 PRELOWD = [sys.executable, "-m", "prelowd_hpc"]
 
 
@@ -17,13 +18,12 @@ def call(*command: object, check: bool = True) -> str:
 
 
 @contextlib.contextmanager
-def local_cluster(*options: object) -> Iterator[None]:
+def local_cluster(*options: object) -> Iterator[Path]:
     """Inside the block, Slurm's commands go to a cluster of our own."""
-    script = REPOSITORY / "slurm" / "local-slurm"
     with tempfile.TemporaryDirectory(prefix="slurm-", dir="/tmp") as folder:  # socket paths must be short
-        call(script, "up", folder, *options)
+        call(SCRIPT, "up", folder, *options)
         os.environ["SLURM_CONF"] = f"{folder}/etc/slurm.conf"
         try:
-            yield
+            yield Path(folder)
         finally:
-            call(script, "down", folder)
+            call(SCRIPT, "down", folder)

@@ -34,10 +34,7 @@ class Cluster:
     def start_strict(self, **settings):
         """Three nodes of one core, and an ordinary user with limits, in whose home the test then is."""
         seen = [word for path in (sys.base_prefix, sys.prefix, REPOSITORY) for word in ("--reveal", path)]
-        self.start("--accounting", "--nodes", 3, "--cpus", 1, *seen, AccountingStorageEnforce="limits", **settings)
-        self.call("sacctmgr", "--immediate", "add", "account", "lab")
-        self.call("sacctmgr", "--immediate", "add", "user", USER, "account=lab", "MaxJobs=2", "MaxSubmitJobs=5")
-        wait_for(lambda: "MaxSubmitJobs=5" in self.call("scontrol", "show", "assoc_mgr"))
+        self.start("--nodes", 3, "--cpus", 1, "--user", USER, 2, 5, *seen, **settings)
         (home := self.folder / "home").mkdir()
         shutil.chown(home, USER)
         self.monkeypatch.chdir(home)

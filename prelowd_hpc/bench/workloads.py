@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from functools import partial, reduce
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -124,7 +125,7 @@ def rollout(run: Run, baseline: bool) -> Workload:
     model, start = _model(run), _trajectories(run, 1, 1)[0]
     if not baseline:
         prepare_process(torch.get_num_threads())
-    step = torch.no_grad(_as_usually_written(run, model)) if baseline else predictor(model, run.data.grid)
+    step: Any = torch.no_grad()(_as_usually_written(run, model)) if baseline else predictor(model, run.data.grid)
     return Workload(lambda: reduce(lambda u, _: step(u / u.std()), range(_ROLLOUT), start), _ROLLOUT)
 
 
@@ -135,7 +136,7 @@ def saved_models_step(path: Path, start: Tensor, baseline: bool) -> Workload:
     else:
         prepare_process(torch.get_num_threads())
     model, start = load_model(path).to(default_device()), start.to(default_device())
-    return Workload(partial(torch.no_grad(model) if baseline else predictor(model, start.shape[2:]), start))
+    return Workload(partial(torch.no_grad()(model) if baseline else predictor(model, start.shape[2:]), start))
 
 
 def matrix_product(precision: str, library: str = "torch") -> Workload:

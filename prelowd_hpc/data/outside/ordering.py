@@ -26,7 +26,7 @@ def times_in(file: Opened) -> str | None:
 
 def count_of_times(file: Opened) -> int | None:
     shape = file.arrays[name].shape if (name := times_in(file)) else None
-    return shape and (shape[-1] if shape[-1] > 1 else shape[0])
+    return (shape[-1] if shape[-1] > 1 else shape[0]) if shape else None
 
 
 def order_of(file: Opened, name: str, reading: Files, wanted: tuple[int, int] | None, counts: list[int]) -> Order:

@@ -80,8 +80,8 @@ def _well(opened: Opened, fields: tuple[str, ...], static: Sequence[str]) -> Lay
 
 def _py_pde(file: Opened, described: dict[str, str], fields: tuple[str, ...]) -> Layout:
     """One trajectory. Each value of its description is JSON again."""
-    members = json.loads(described["fields"]) if "fields" in described else [described]
-    members = [{key: json.loads(value) for key, value in member.items()} for member in members]
+    texts = json.loads(described["fields"]) if "fields" in described else [described]
+    members = [{key: json.loads(value) for key, value in member.items()} for member in texts]
     grid, data = members[0]["grid"], file.arrays["data"]
     space, available, done = SPACE[: len(grid["shape"])], {}, 0
     ranks = [_PY_PDE_RANKS[member["class"]] for member in members]

@@ -74,10 +74,8 @@ class Search:
 
     def begin(self) -> None:
         """With the terms that conservation suggests, under each filter."""
-        form = self.rate.form
-        carries = bool(self.domain.vectors) or bool(form.conserved)
-        self._allow(reaction=not carries, flux=carries, drift=False)
-        self.rate.form = form.but(substeps=self.settings.substeps or 1)
+        self._allow_first()
+        self.rate.form = self.rate.form.but(substeps=self.settings.substeps or 1)
         self._best_of(self._filters(), lambda: self._fit(3, 8), 0.9, keep=False)
 
     def widen(self) -> None:
@@ -176,7 +174,8 @@ class Search:
     def review(self) -> None:
         """A few terms are fitted more closely than many, which may show that other steps are the solver's."""
         form = self.rate.form
-        if self.error() > 2 * CLOSE and self.progress.has_used(0.5) and form.substeps * form.order <= 32:
+        may_refine = not self.settings.substeps and form.substeps * form.order <= 32
+        if may_refine and self.error() > 2 * CLOSE and self.progress.has_used(0.5):
             self._go_on()
         elif self.error() > CLOSE / 2:
             self.find_own_steps()
@@ -184,14 +183,18 @@ class Search:
                 self.finish()
 
     def _go_on(self) -> None:
-        """After a bad start the budget may end while shorter steps still help. No network makes up for that."""
+        """After a bad start the budget may end on steps that are too long, with terms chosen to suit those."""
+
+        def attempt() -> None:
+            self._allow_first()
+            self.solver.calm()
+            self._fit(3, 10)
+
+        finer = {"order": 4, "substeps": self.rate.form.substeps * self.rate.form.order // 2}
         with self.progress.beyond_budget(0.15):
-            form = self.rate.form
-            self._refine()
-            if self.rate.form != form:
-                self.find_own_steps()
-                self.economise()
-                self.finish()
+            if self._best_of([finer], attempt, CLEARLY):
+                for stage in (self._refine, self.find_own_steps, self.economise, self.finish):
+                    stage()
 
     def drop_filter(self) -> None:
         """On a line the symbol can make up for a linear reaction that is cut off. Summed over axes it would not."""
@@ -233,6 +236,10 @@ class Search:
             return False
         before, after = (facts.mirrored(u, self.domain) for u in self.held[:2])
         return self.solver.error(self.held._replace(before=before, after=after)) < 1.25 * self.error()
+
+    def _allow_first(self) -> None:
+        carries = bool(self.domain.vectors) or bool(self.rate.form.conserved)
+        self._allow(reaction=not carries, flux=carries, drift=False)
 
     def _allow(self, *, reaction: bool, flux: bool, drift: bool) -> None:
         """Terms that the symbol holds already, or that would repeat others, are left out."""
