@@ -25,7 +25,8 @@ train:
   runs_at_once: 2            # runs that share the element's GPUs and cores
   cpus: 4
   minutes: 60                # an element that needs longer requeues itself
-  memory_gb: 16
+  memory_gb: 16              # or omit, for a site that rejects --mem; likewise sbatch: {gres: omit}
+  # ranks: 4                 # train each run on this many GPUs together, with runs_at_once: 1; also nodes
 
 pretrain: {}                 # keys of `train` that differ
 
