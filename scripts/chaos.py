@@ -29,7 +29,7 @@ from prelowd_hpc.workspace.layout import LOG, RESULT, Workspace
 from prelowd_hpc.workspace.state import Stored, look
 
 RESULTS = REPOSITORY / "results" / "chaos"
-KILLS, USER = 42, "nobody"
+KILLS, USER = 42, "daemon"
 BLOWS: tuple[str, ...] = (
     "kill -9 of the worker",
     "node lost",

@@ -10,7 +10,7 @@ from pathlib import Path
 from helpers import PRELOWD, REPOSITORY, cannot_run, wait_for
 
 SCRIPT = REPOSITORY / "slurm" / "local-slurm"
-USER = "nobody"
+USER = "daemon"
 
 
 def require(accounting):

@@ -45,7 +45,7 @@ def prelowd(*arguments, expect=0, errors_allowed=False, **options):
         **options,
     )
     assert expect is None or done.returncode == expect, done.stdout + done.stderr
-    assert errors_allowed or "Traceback" not in done.stderr
+    assert errors_allowed or not re.search(r"Traceback|\.py:\d+: \w*Warning", done.stderr), done.stderr
     return done
 
 

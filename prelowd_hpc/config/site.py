@@ -94,7 +94,7 @@ class Placement(Settings):
 
 class Stage(Placement):
     minutes: Time = "10"
-    memory_gb: Memory = 2
+    memory_gb: Memory = 2.0
 
     @property
     def free(self) -> dict[str, str]:
@@ -123,7 +123,7 @@ class Spread(Stage):
 
 class Generate(Spread):
     minutes: Time = "30"
-    memory_gb: Memory = 4
+    memory_gb: Memory = 4.0
     mpi: Line = "pmi2"
 
 
@@ -131,7 +131,7 @@ class Train(Spread):
     """`gpus`, `cpus` and `memory_gb` are those of each node."""
 
     minutes: Time = "60"
-    memory_gb: Memory = 16
+    memory_gb: Memory = 16.0
     gpus: Whole = 0
     cpus: Count = 1
     runs_at_once: Count = 1
