@@ -10,8 +10,8 @@ data: {samples: 192, validation: 128}
 source: {resolution: 96}
 target: {resolution: 24}
 
-model: {width: 16, modes: 8, predicts: change, scale: channels}
-training: {iterations: 1000, batch_size: 8, schedule: one-cycle, learning_rate: 1e-2}
+model: {width: 16, modes: 8, predicts: change, scale: rms}   # for an equation that is not linear, scale: channels
+training: {iterations: 1000, batch_size: 8, schedule: one-cycle, learning_rate: 3e-2}
 evaluation: {stride: 4}
 
 grid: {configs: [C0], sample_sizes: 64}

@@ -30,6 +30,7 @@ ADDED = {
     "basin": "82c963aed3d2",
     "basin-stability": "26ba277418b5",
     "compose": "e67bab6cd7e1",
+    "fast": "FAST",
     "rates": "81ba767956c8",
     "rates-allen-cahn": "421430b79c25",
     "rates-basin": "d58c73c55bd2",

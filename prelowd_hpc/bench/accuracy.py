@@ -15,7 +15,7 @@ from prelowd_hpc.study.tasks import Run
 from prelowd_hpc.workspace.layout import MODEL, Workspace
 
 ITERATIONS = (250, 500, 1000, 2000)
-THEIRS = [f"model.file={Path(__file__).with_name('their_fno.py')}", "training={batch_size: 8, learning_rate: 1e-2}"]
+THEIRS = [f"model.file={Path(__file__).with_name('their_fno.py')}"]  # the same settings suit it best
 
 _KEPT = Path("runs", "bench-accuracy")  # the runs of the paper's recipe, which are not timed
 _PAPERS = [

@@ -31,8 +31,7 @@ _EAGER, _STRIDE = {"precision": "fp32", "compile": False}, 4
 _CUBE = ["target={dims: 3, resolution: 32}", "training.batch_size=2"]
 _WALLS = ["datasets={pde: shallow-water, boundaries: wall}", "training.batch_size=8"]
 _RATE = ["data={samples: 1, validation: 1, snapshots: 11}", "evaluation.rollout=1", "rate={substeps: 1, effort: 0.2}"]
-_GRID = ["quick", "--set", "training.precision=fp32", "--set", "datasets={pde: diffusion, coefficients: 0.004}"]
-_GRID += ["--set", "grid.seeds=0,1"]
+_GRID = ["quick", "--set", "training.precision=fp32"]
 
 
 @dataclass(frozen=True)

@@ -6,5 +6,5 @@ data: {seed: 1, samples: 96, validation: 32}
 training: {iterations: 500}
 grid: {seeds: 0}
 sweep:
-  training.learning_rate: [3e-3, 1e-2, 3e-2]
-  training.batch_size: [4, 8]
+  training.learning_rate: [3e-3, 1e-2, 3e-2, 1e-1]
+  model.scale: [channels, rms]
