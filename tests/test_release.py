@@ -25,12 +25,14 @@ DIGESTS = {
     "quick": "c80e113b0f65",
 }
 ADDED = {
-    "apebench": "167845995577",
+    "apebench": "8ae320850f4e",
+    "apebench-baselines": "0cdcfa21f005",
+    "apebench-baselines-3d": "a177a4ef38f9",
     "architectures": "c4030e716e51",
     "basin": "82c963aed3d2",
     "basin-stability": "26ba277418b5",
     "compose": "e67bab6cd7e1",
-    "fast": "FAST",
+    "fast": "1a4348d3bbbd",
     "rates": "81ba767956c8",
     "rates-allen-cahn": "421430b79c25",
     "rates-basin": "d58c73c55bd2",

@@ -1,6 +1,7 @@
 format_version: 2
 name: apebench
 keep_weights: true
+tensorboard: false
 checkpoint_seconds: 120.0
 datasets:
 - name: anisotropic
@@ -10,6 +11,10 @@ datasets:
     fields: []
     space_stride: 1
     time_stride: 1
+    offset: []
+    drop_end_point: false
+    uneven_times: false
+    file_per_snapshot: false
     inputs: []
     names: []
     counts: []
@@ -25,6 +30,10 @@ datasets:
     fields: []
     space_stride: 1
     time_stride: 1
+    offset: []
+    drop_end_point: false
+    uneven_times: false
+    file_per_snapshot: false
     inputs: []
     names: []
     counts: []
@@ -40,6 +49,10 @@ datasets:
     fields: []
     space_stride: 1
     time_stride: 1
+    offset: []
+    drop_end_point: false
+    uneven_times: false
+    file_per_snapshot: false
     inputs: []
     names: []
     counts: []
@@ -55,6 +68,10 @@ datasets:
     fields: []
     space_stride: 1
     time_stride: 1
+    offset: []
+    drop_end_point: false
+    uneven_times: false
+    file_per_snapshot: false
     inputs: []
     names: []
     counts: []
@@ -72,6 +89,10 @@ datasets:
     fields: []
     space_stride: 1
     time_stride: 1
+    offset: []
+    drop_end_point: false
+    uneven_times: false
+    file_per_snapshot: false
     inputs: []
     names: [u, v]
     counts: [1, 2]
@@ -87,6 +108,10 @@ datasets:
     fields: []
     space_stride: 1
     time_stride: 1
+    offset: []
+    drop_end_point: false
+    uneven_times: false
+    file_per_snapshot: false
     inputs: []
     names: [u, v]
     counts: [2]
@@ -102,6 +127,10 @@ datasets:
     fields: []
     space_stride: 1
     time_stride: 1
+    offset: []
+    drop_end_point: false
+    uneven_times: false
+    file_per_snapshot: false
     inputs: []
     names: [u, v]
     counts: [2]
@@ -117,6 +146,10 @@ datasets:
     fields: []
     space_stride: 1
     time_stride: 1
+    offset: []
+    drop_end_point: false
+    uneven_times: false
+    file_per_snapshot: false
     inputs: []
     names: [u, v]
     counts: [2]
@@ -137,6 +170,10 @@ datasets:
     fields: []
     space_stride: 1
     time_stride: 1
+    offset: []
+    drop_end_point: false
+    uneven_times: false
+    file_per_snapshot: false
     inputs: []
     names: [u, v, w]
     counts: [1, 2, 3]
@@ -152,6 +189,10 @@ datasets:
     fields: []
     space_stride: 1
     time_stride: 1
+    offset: []
+    drop_end_point: false
+    uneven_times: false
+    file_per_snapshot: false
     inputs: []
     names: [u, v, w]
     counts: [3]
@@ -167,6 +208,10 @@ datasets:
     fields: []
     space_stride: 1
     time_stride: 1
+    offset: []
+    drop_end_point: false
+    uneven_times: false
+    file_per_snapshot: false
     inputs: []
     names: [u, v, w]
     counts: [3]
@@ -182,6 +227,10 @@ datasets:
     fields: []
     space_stride: 1
     time_stride: 1
+    offset: []
+    drop_end_point: false
+    uneven_times: false
+    file_per_snapshot: false
     inputs: []
     names: [u, v, w]
     counts: [3]
@@ -202,6 +251,10 @@ datasets:
     fields: []
     space_stride: 1
     time_stride: 1
+    offset: []
+    drop_end_point: false
+    uneven_times: false
+    file_per_snapshot: false
     inputs: []
     names: [u, v]
     counts: [2]
@@ -217,6 +270,10 @@ datasets:
     fields: []
     space_stride: 1
     time_stride: 1
+    offset: []
+    drop_end_point: false
+    uneven_times: false
+    file_per_snapshot: false
     inputs: []
     names: [u, v]
     counts: [2]
@@ -232,6 +289,10 @@ datasets:
     fields: []
     space_stride: 1
     time_stride: 1
+    offset: []
+    drop_end_point: false
+    uneven_times: false
+    file_per_snapshot: false
     inputs: []
     names: [u, v]
     counts: [2]
@@ -247,6 +308,10 @@ datasets:
     fields: []
     space_stride: 1
     time_stride: 1
+    offset: []
+    drop_end_point: false
+    uneven_times: false
+    file_per_snapshot: false
     inputs: []
     names: [u, v]
     counts: [2]
@@ -258,6 +323,7 @@ datasets:
       vectors: []
       boundaries: []
   channels: [u, v]
+  vectors: []
 - name: gray-scott-3d
   linear: false
   source:
@@ -265,6 +331,10 @@ datasets:
     fields: []
     space_stride: 1
     time_stride: 1
+    offset: []
+    drop_end_point: false
+    uneven_times: false
+    file_per_snapshot: false
     inputs: []
     names: [u, v]
     counts: [2]
@@ -280,6 +350,10 @@ datasets:
     fields: []
     space_stride: 1
     time_stride: 1
+    offset: []
+    drop_end_point: false
+    uneven_times: false
+    file_per_snapshot: false
     inputs: []
     names: [u, v]
     counts: [2]
@@ -295,6 +369,10 @@ datasets:
     fields: []
     space_stride: 1
     time_stride: 1
+    offset: []
+    drop_end_point: false
+    uneven_times: false
+    file_per_snapshot: false
     inputs: []
     names: [u, v]
     counts: [2]
@@ -310,6 +388,10 @@ datasets:
     fields: []
     space_stride: 1
     time_stride: 1
+    offset: []
+    drop_end_point: false
+    uneven_times: false
+    file_per_snapshot: false
     inputs: []
     names: [u, v]
     counts: [2]
@@ -321,6 +403,85 @@ datasets:
       vectors: []
       boundaries: []
   channels: [u, v]
+  vectors: []
+- name: kolmogorov
+  linear: false
+  source:
+    path: [../../apebench/kolmogorov/lines.npy]
+    fields: []
+    space_stride: 1
+    time_stride: 1
+    offset: []
+    drop_end_point: false
+    uneven_times: false
+    file_per_snapshot: false
+    inputs: []
+    names: []
+    counts: []
+    content:
+      sha256: cc0fa43b5bbe1c0a8071f1d233e50801a368bb2f133cf6d1b32e8612435ce13b
+      shape: [32, 11, 1, 160]
+    supplied:
+      channels: [u]
+      vectors: []
+      boundaries: []
+  target:
+    path: [../../apebench/kolmogorov/train.npy]
+    fields: []
+    space_stride: 1
+    time_stride: 1
+    offset: []
+    drop_end_point: false
+    uneven_times: false
+    file_per_snapshot: false
+    inputs: []
+    names: []
+    counts: []
+    content:
+      sha256: e61452b5e5f42f65390646bc782b946c6811845a7972d4920e8f10a08ef5fd7c
+      shape: [4, 101, 1, 160, 160]
+    supplied:
+      channels: [u]
+      vectors: []
+      boundaries: []
+  validation:
+    path: [../../apebench/kolmogorov/validation.npy]
+    fields: []
+    space_stride: 1
+    time_stride: 1
+    offset: []
+    drop_end_point: false
+    uneven_times: false
+    file_per_snapshot: false
+    inputs: []
+    names: []
+    counts: []
+    content:
+      sha256: c9840abaf357153eb737e6632539fe6236297e32c9eba3c7261b27c60441aeb6
+      shape: [2, 101, 1, 160, 160]
+    supplied:
+      channels: [u]
+      vectors: []
+      boundaries: []
+  test:
+    path: [../../apebench/kolmogorov/test.npy]
+    fields: []
+    space_stride: 1
+    time_stride: 1
+    offset: []
+    drop_end_point: false
+    uneven_times: false
+    file_per_snapshot: false
+    inputs: []
+    names: []
+    counts: []
+    content:
+      sha256: 69a7f81a12e791a1510d39003d6c1148edb74362c88d9eedc14d948b0eec46e7
+      shape: [30, 101, 1, 160, 160]
+    supplied:
+      channels: [u]
+      vectors: []
+      boundaries: []
 - name: kuramoto
   linear: false
   source:
@@ -328,11 +489,15 @@ datasets:
     fields: []
     space_stride: 1
     time_stride: 1
+    offset: []
+    drop_end_point: false
+    uneven_times: false
+    file_per_snapshot: false
     inputs: []
     names: []
     counts: []
     content:
-      sha256: b2ab7e4dc4436bfc5b2daf9b5e18c18b3be735ece5ca5c276fe9254390be3403
+      sha256: 62b311f2716f7ba5af3e945f4fe76b8cb05da3bb45ec4bda54fde9327770de50
       shape: [256, 51, 1, 160]
     supplied:
       channels: [u]
@@ -343,11 +508,15 @@ datasets:
     fields: []
     space_stride: 1
     time_stride: 1
+    offset: []
+    drop_end_point: false
+    uneven_times: false
+    file_per_snapshot: false
     inputs: []
     names: []
     counts: []
     content:
-      sha256: 7209a7c06d3a6f685586e60d90926a97367d8fb6e98ba65fe8a8fd90dedc4fbb
+      sha256: 3c164400fe5f53e2b5fdb9629e13dc2a9427a35fff82c8b8da184e12f4260dd1
       shape: [4, 101, 1, 160, 160]
     supplied:
       channels: [u]
@@ -358,11 +527,15 @@ datasets:
     fields: []
     space_stride: 1
     time_stride: 1
+    offset: []
+    drop_end_point: false
+    uneven_times: false
+    file_per_snapshot: false
     inputs: []
     names: []
     counts: []
     content:
-      sha256: e0a57f0130e2681a8b1f1b72ac386857d968b0023079b7a4e8f4345ca03ba562
+      sha256: fe9bece34e6c598cf1fa941b913ced61171cd8ef2f80fd8bbf118a46cc3cee89
       shape: [2, 101, 1, 160, 160]
     supplied:
       channels: [u]
@@ -373,11 +546,15 @@ datasets:
     fields: []
     space_stride: 1
     time_stride: 1
+    offset: []
+    drop_end_point: false
+    uneven_times: false
+    file_per_snapshot: false
     inputs: []
     names: []
     counts: []
     content:
-      sha256: 9fb7322400bbaf22b5af9c95d5362ba32038623c56e20848f318f8e59bcea0f1
+      sha256: 5d1bcb010d75b4f508c9f41afb6c0139869c5df5c8f4159b6eafaef00844fa31
       shape: [30, 101, 1, 160, 160]
     supplied:
       channels: [u]
@@ -412,5 +589,6 @@ sweep: {}
 evaluation:
   rollout: 100
   starts: first
+  stride: 20
   metrics: [nrmse]
   useful_below: 0.3
