@@ -219,9 +219,9 @@ def test_the_weights_figure_has_the_groups_that_the_records_hold():
         path = workspace.folder(run) / "result.json"
         write_record(path, read_record(path) | {"weight_change": {"stem": 0.5, "last.ff": 0.25, "head": 1}})
     results = Results(workspace)
-    (axes,) = next(
-        one for one in figures.figures(results, answers.outcomes(results)) if one.name == "weights"
-    ).figure.axes
+    (axes,) = (
+        next(one for one in figures.sketches(results, answers.outcomes(results)) if one.name == "weights").draw().axes
+    )
     assert [label.get_text() for label in axes.get_xticklabels()] == ["stem", "last.ff", "head"]
     assert [text.get_text() for text in axes.texts] == ["50", "25", "100"] * 2
 

@@ -178,7 +178,7 @@ def _check_held(found: Forecast, reader: Reader) -> None:
         raise DivergedError(
             f"The rollout exploded in {len(found.exploded)} of {reader.shape[0]} trajectories, first at step "
             f"{found.exploded[row]} of trajectory {row}: values left all bounds of the data. Take fewer steps, or "
-            "train with training.unroll or training.noise."
+            "train a network with training.unroll or training.noise."
         )
 
 

@@ -20,8 +20,9 @@ def exploded(scores: pd.DataFrame, total: int) -> Iterator[str]:
         step = "" if pd.isna(first["exploded_at"]) else f" at step {first['exploded_at']:.0f}"
         yield (
             f"The rollout exploded in {len(runs):,} of {counted(total, 'run')}, such as {first['id']}{step} on the "
-            f"{first['split']} set. The tables mark them with !!. Training with training.unroll or training.noise "
-            "may prevent it."
+            f"{first['split']} set. The tables mark them with !!."
+            + " Training with training.unroll or training.noise may prevent it."
+            * bool(runs["epochs"].notna().any())
         )
 
 
