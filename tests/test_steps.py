@@ -106,7 +106,7 @@ def test_score_prints_each_field_and_writes_its_steps(trained):
 def test_the_figures_show_each_field_by_name_with_its_own_values(trained):
     workspace, results = trained[0], Results(trained[0])
     with styles.house_style():
-        drawn = {one.name: one.figure for one in figures.figures(results, answers.outcomes(results))}
+        drawn = {one.name: one.draw() for one in figures.sketches(results, answers.outcomes(results))}
         drawn["spectra"].savefig("spectra.png")  # a name that is taken for a formula fails here
     truth, ours, still = rolled(workspace, workspace.runs[0], "validation")
 
