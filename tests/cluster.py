@@ -33,7 +33,8 @@ class Cluster:
 
     def start_strict(self, **settings):
         """Three nodes of one core, and an ordinary user with limits, in whose home the test then is."""
-        seen = [word for path in (sys.base_prefix, sys.prefix, REPOSITORY) for word in ("--reveal", path)]
+        ours = [REPOSITORY / name for name in ("prelowd_hpc", "jobs", "slurm", "tests")]  # the checkout may be closed
+        seen = [word for path in (sys.base_prefix, sys.prefix, *ours) for word in ("--reveal", path)]
         self.start("--nodes", 3, "--cpus", 1, "--user", USER, 2, 5, *seen, **settings)
         (home := self.folder / "home").mkdir()
         shutil.chown(home, USER)
