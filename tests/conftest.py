@@ -17,6 +17,8 @@ def isolated(request, tmp_path, monkeypatch):
     """Every test has its own folder and cache, and only those marked `cuda` see a GPU."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    # Importing netCDF4 sets it, which would lend its filters to the processes that later tests start.
+    monkeypatch.delenv("HDF5_PLUGIN_PATH", raising=False)
     if request.node.get_closest_marker("cuda"):
         if not torch.cuda.is_available():
             pytest.skip("needs a GPU")

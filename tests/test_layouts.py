@@ -48,7 +48,7 @@ def test_a_filter_of_a_plugin_is_read_and_without_the_extra_that_is_named(tmp_pa
         return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, **options)
 
     write = f"import sys, pathlib; sys.path[:0] = {sys.path}; import layouts; layouts.blosc(pathlib.Path())"
-    python(write, env={}, check=True)
+    python(write, check=True)
     command = "from prelowd_hpc.cli.main import main; main('data import blosc.h5 -o out'.split())"
     assert "prelowd-hpc[files]" in python(f"import sys; sys.modules['hdf5plugin'] = None; {command}").stderr
     assert python(command).returncode == 0
