@@ -9,7 +9,8 @@ BUILDS = {"default": ["-DLANES=4"]}
 if platform.machine() == "x86_64":
     BUILDS["avx2"] = ["-DLANES=8", "-mavx2", "-mfma"]
     BUILDS["avx512"] = ["-DLANES=16", "-mavx512f", "-mavx512dq", "-mfma", "-mprefer-vector-width=512"]
-    BUILDS["amx"] = [*BUILDS["avx512"], "-mavx512bw", "-mavx512bf16", "-mamx-tile", "-mamx-bf16"]
+    BUILDS["bf16"] = [*BUILDS["avx512"], "-mavx512bw", "-mavx512bf16"]
+    BUILDS["amx"] = [*BUILDS["bf16"], "-mamx-tile", "-mamx-bf16"]
 FOLDER = Path("prelowd_hpc/kernels")
 
 setup(

@@ -1,6 +1,8 @@
 """The CPU's kernels against the FFT formula and the plain modules, in double precision."""
 
 import copy
+import ctypes
+import gc
 import os
 import platform
 import subprocess
@@ -64,6 +66,50 @@ def test_any_shape_equals_the_fft_formula(grid, batch, threads, **settings):
         torch.set_num_threads(1)
     assert output < 1e-5
     assert max(gradients) < 5e-3  # a value at the ReLU's kink may fall on either side
+
+
+@given(
+    m=st.sampled_from([1, 5, 8, 33, 257, 300]),
+    n=st.sampled_from([16, 32, 48, 112, 288]),
+    k=st.sampled_from([1, 7, 32, 47, 256, 301]),
+    switches=st.lists(st.booleans(), min_size=5, max_size=5),
+)
+def test_a_product_of_small_whole_numbers_is_exact_in_either_precision(m, n, k, switches):
+    if not kernels.library():
+        cannot_run("the kernels were not built")
+    by_rows, has_start, has_bias, has_gate, relu = switches
+    torch.manual_seed(0)
+    a, b, start, gate, bias = (torch.randint(-9, 10, size).float() for size in [(m, k), (k, n), (m, n), (m, n), (n,)])
+    expected = a @ b + start * has_start + bias * has_bias
+    expected = (expected.relu() if relu else expected) * (gate > 0 if has_gate else 1)
+    a, strides = (a, (k, 1)) if by_rows else (a.T.contiguous(), (1, m))
+    for rounds in (False, True):
+        c = start.clone()
+        optional = [one if is_so else None for one, is_so in [(c, has_start), (bias, has_bias), (gate, has_gate)]]
+        product = kernels.words(m, n, k, a, *strides, b, n, c, n, *optional, relu, rounds)
+        kernels.call("product", ctypes.addressof(product))
+        assert torch.equal(c, expected)
+
+
+def test_large_room_is_lent_again_only_once_nothing_holds_it():
+    gc.collect()  # of earlier rooms
+    floats = 2**23
+    first = kernels.room(floats).fill_(1)
+    place, view = first.data_ptr(), first[1:]
+    del first
+    second = kernels.room(floats).fill_(2)
+    assert view.min() == view.max() == 1
+    del view
+    third = kernels.room(floats - 1)
+    assert third.data_ptr() == place
+    del third
+    assert len(kernels.room(4 * floats).fill_(3)) == 4 * floats
+    assert second.min() == second.max() == 2
+
+
+def test_room_beyond_any_memory_is_a_shortage_of_memory():
+    with pytest.raises(MemoryError):
+        kernels.room(2**50)
 
 
 @pytest.mark.parametrize("boundaries", [("wall",), ("wall", "periodic"), ("fixed", "wall"), ("open", "wall", "fixed")])

@@ -267,7 +267,8 @@ def test_a_step_never_reads_the_device_or_mixes_in_host_tensors(dims, precision,
     ("device", "flags", "change", "precision"),
     [
         ("cpu", "avx2", "name=a", "fp32"),
-        ("cpu", "avx512f avx512_bf16", "name=a", "fp32"),
+        ("cpu", "avx512f", "name=a", "fp32"),
+        ("cpu", "avx512f avx512_bf16", "name=a", "bf16"),
         ("cpu", "avx512f amx_bf16", "name=a", "bf16"),
         ("cuda", "", "name=a", "fp16"),
         ("cuda", "", "training.schedule=one-cycle", "fp32"),
@@ -281,7 +282,8 @@ def test_auto_takes_half_precision_only_with_units_for_it_and_where_it_was_measu
     device, flags, change, precision, monkeypatch
 ):
     monkeypatch.setattr(machine, "_cpu_fact", lambda name: flags)
-    monkeypatch.setattr(kernels, "library", lambda: kernels.Library("amx" if "amx" in flags else "avx512", 16, None))
+    build = "amx" if "amx" in flags else "bf16" if "bf16" in flags else "avx512"
+    monkeypatch.setattr(kernels, "library", lambda: kernels.Library(build, 16, None))
     run = tiny("w", "training.precision=auto", change).tasks[-1]
     assert execution.execution_for(run, torch.device(device)).precision == precision
 

@@ -6,6 +6,7 @@ They use nothing of Python or torch, so a build serves any version of either.
 import contextlib
 import ctypes
 import functools
+import mmap
 import os
 import weakref
 from pathlib import Path
@@ -13,12 +14,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 _LANES = {"avx512": 16, "avx2": 8, "default": 4}  # of each build, under torch's name for its instructions
-_FROM_THE_HEAP, _MOST_SPARE = 2**24, 2**29  # bytes
+_WITH_BF16 = ("amx", "bf16")  # builds for more than avx512, the best first
+_FROM_THE_HEAP = 2**24  # bytes
 
 
 class Library(NamedTuple):
@@ -34,9 +35,9 @@ def library() -> Library | None:
     name = name if name in _LANES else "default"
     if os.environ.get("PRELOWD_KERNELS") == "off":
         return None
-    # Linux grants the matrix units only where there are some, and the question takes no vector instruction.
-    if name == "avx512" and (tiled := _loaded("amx")) and tiled.has_tiles(0):
-        return Library("amx", _LANES[name], tiled)
+    for better in _WITH_BF16 if name == "avx512" else ():
+        if (functions := _loaded(better)) and functions.can_run(0):  # which itself takes no vector instruction
+            return Library(better, _LANES[name], functions)
     return Library(name, _LANES[name], functions) if (functions := _loaded(name)) else None
 
 
@@ -48,7 +49,7 @@ def _loaded(name: str) -> ctypes.CDLL | None:
 
 
 def has_bf16() -> bool:
-    return (built := library()) is not None and built.name == "amx"
+    return (built := library()) is not None and built.name in _WITH_BF16
 
 
 def can_take(x: Tensor) -> bool:
@@ -72,23 +73,33 @@ def lanes() -> int:
     return built.lanes
 
 
-_spare: list[NDArray[np.float32]] = []
+_spare: list[mmap.mmap] = []
 
 
 def room(floats: int) -> Tensor:
     """An empty tensor. The last large one is used again once it is dead, since the system would clear new pages."""
-    if not _FROM_THE_HEAP < 4 * floats <= _MOST_SPARE:
+    if 4 * floats <= _FROM_THE_HEAP:
         return torch.empty(floats, dtype=torch.float32, device="cpu")
     with contextlib.suppress(IndexError):
-        if len(whole := _spare.pop()) >= floats + 16:
-            return _lent(whole, floats)
-    return _lent(np.empty(floats + 16, np.float32), floats)
+        if len(pages := _spare.pop()) >= 4 * floats:
+            return _lent(pages, floats)
+    try:
+        return _lent(mmap.mmap(-1, 4 * floats, mmap.MAP_PRIVATE), floats)
+    except OSError as error:
+        raise MemoryError(f"Cannot allocate memory: {4 * floats / 1e9:.1f} GB for a backward pass.") from error
 
 
-def _lent(whole: NDArray[np.float32], floats: int) -> Tensor:
-    view = whole[-whole.ctypes.data % 64 // 4 :][:floats]  # from the start of a cache line
-    weakref.finalize(view, _spare.__setitem__, slice(None), [whole])
+def _lent(pages: mmap.mmap, floats: int) -> Tensor:
+    view = np.frombuffer(pages, np.float32, floats)
+    weakref.finalize(view, _put_aside, pages).atexit = False
     return torch.from_numpy(view)
+
+
+def _put_aside(pages: mmap.mmap) -> None:
+    """The system may take them back whenever it, or the job's cgroup, is short of memory."""
+    with contextlib.suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_FREE)
+        _spare[:] = [pages]
 
 
 def _word(value: Tensor | int | None) -> int | None:

@@ -35,8 +35,8 @@ typedef struct {
     const float *start; /* laid out like c */
     const float *bias;
     const float *gate; /* laid out like c, which becomes zero where this is not positive */
-    int relu;
-    int rounds; /* a and b may be rounded to bf16 */
+    long relu;
+    long rounds; /* a and b may be rounded to bf16 */
 } Product;
 
 void multiply(Product *p); /* which it uses up */
@@ -44,6 +44,16 @@ long multiply_rounded(const Product *p); /* returns how many of the columns it h
 #define MULTIPLY(...) multiply(&(Product){__VA_ARGS__})
 
 INLINE long least(long a, long b) { return a < b ? a : b; }
+
+/* Some rows, columns and terms. Later terms start from the sum of earlier ones, and the last ones finish it. */
+INLINE Product part_of(const Product *p, long row, long m, long column, long n, long term, long k) {
+    long at = row * p->c_row + column;
+    int ends = term + k == p->k;
+    return (Product){m, n, k, p->a + row * p->a_row + term * p->a_column, p->a_row, p->a_column,
+                     p->b + term * p->b_row + column, p->b_row, p->c + at, p->c_row,
+                     term ? p->c + at : p->start ? p->start + at : NULL, ends && p->bias ? p->bias + column : NULL,
+                     ends && p->gate ? p->gate + at : NULL, ends && p->relu};
+}
 
 /* As in torch, a NaN passes. */
 INLINE vec gated(vec x, vec gate) { return (vec)((bits)x & ~(gate <= 0)); }

@@ -2,9 +2,10 @@
 #include "kernels.h"
 
 #ifdef __AMX_BF16__
-#include <immintrin.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+
+#include "rounding.h"
 
 #define DEEPEST 256 /* terms, and columns, that are copied at once */
 #define WIDEST 256
@@ -15,19 +16,7 @@ typedef struct {
 } Tile;
 
 /* Linux hands the units out on request. */
-EXPORTED long has_tiles(long threads) { return !syscall(SYS_arch_prctl, 0x1023, 18); }
-
-INLINE __mmask16 first(long count) { return count >= 16 ? 0xffff : count > 0 ? (1 << count) - 1 : 0; }
-
-INLINE __m512i rounded(__m512 low, __m512 high) { return (__m512i)_mm512_cvtne2ps_pbh(high, low); }
-
-/* Of two rows that lie `step` apart, as far as there are any `left`. */
-INLINE __m512i paired(const float *row, long step, long left, __mmask16 mask) {
-    const __m512i order = _mm512_set_epi16(31, 15, 30, 14, 29, 13, 28, 12, 27, 11, 26, 10, 25, 9, 24, 8, 23, 7, 22, 6,
-                                           21, 5, 20, 4, 19, 3, 18, 2, 17, 1, 16, 0);
-    return _mm512_permutexvar_epi16(order, rounded(_mm512_maskz_loadu_ps(left > 0 ? mask : 0, row),
-                                                   _mm512_maskz_loadu_ps(left > 1 ? mask : 0, row + step)));
-}
+EXPORTED long can_run(long threads) { return !syscall(SYS_arch_prctl, 0x1023, 18); }
 
 /* Four perfect shuffles transpose 16 by 16. */
 INLINE void transpose(__m512i *v) {
@@ -49,9 +38,7 @@ static void copy_a(const Product *p, long row, Tile *to) {
     const float *a = p->a + row * a_row;
     for (long i = 0; a_column == 1 && i < 16; i++, a += a_row)
         for (long k = 0, left = i < m ? terms : 0; k < terms; k += 32, left -= 32)
-            to[k / 16].rows[i] = left >= 32 ? rounded(_mm512_loadu_ps(a + k), _mm512_loadu_ps(a + k + 16))
-                                            : rounded(_mm512_maskz_loadu_ps(first(left), a + k),
-                                                      _mm512_maskz_loadu_ps(first(left - 16), a + k + 16));
+            to[k / 16].rows[i] = of_a_row(a + k, left);
     for (long k = 0; a_column != 1 && k < terms; k += 32) {
         __m512i v[16];
         _Pragma("GCC unroll 16") for (int i = 0; i < 16; i++)
@@ -148,14 +135,9 @@ long multiply_rounded(const Product *p) {
     _tile_loadconfig(&shapes);
     for (long j = 0; j < n; j += WIDEST)
         for (long k = 0; k < p->k; k += DEEPEST) {
-            int ends = k + DEEPEST >= p->k;
-            in_one_go(&(Product){p->m, least(WIDEST, n - j), least(DEEPEST, p->k - k), p->a + k * p->a_column, p->a_row,
-                                 p->a_column, p->b + k * p->b_row + j, p->b_row, p->c + j, p->c_row,
-                                 k ? p->c + j : p->start ? p->start + j : NULL, ends && p->bias ? p->bias + j : NULL,
-                                 ends && p->gate ? p->gate + j : NULL, ends && p->relu});
+            Product part = part_of(p, 0, p->m, j, least(WIDEST, n - j), k, least(DEEPEST, p->k - k));
+            in_one_go(&part);
         }
     return n;
 }
-#else
-long multiply_rounded(const Product *p) { return 0; }
 #endif
