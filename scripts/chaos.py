@@ -30,15 +30,15 @@ from prelowd_hpc.workspace.state import Stored, look
 
 RESULTS = REPOSITORY / "results" / "chaos"
 KILLS, USER = 42, "daemon"
-BLOWS: tuple[str, ...] = (
+BLOWS = (
     "kill -9 of the worker",
     "node lost",
     "kill -9 of the job",
     "scancel",
     "preemption",
     "scontrol requeue",
+    "controller restarted",
 )
-BLOWS += ("controller restarted",)
 SETTINGS = [
     *["SlurmdTimeout=15", "PreemptType=preempt/partition_prio", "PreemptMode=REQUEUE"],
     "PartitionName=main Nodes=ALL Default=YES State=UP PriorityTier=1 GraceTime=10",

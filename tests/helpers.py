@@ -15,6 +15,7 @@ import pytest
 from click.testing import CliRunner
 
 from prelowd_hpc.cli.main import main
+from prelowd_hpc.data.dataset import Dataset
 from prelowd_hpc.data.generate import generate
 from prelowd_hpc.data.world import World
 from prelowd_hpc.loading import load_study
@@ -27,6 +28,7 @@ REPOSITORY = Path(__file__).resolve().parents[1]
 DATA = REPOSITORY / "tests" / "data"
 TINY = DATA / "tiny.yaml"
 PRELOWD = [sys.executable, "-m", "prelowd_hpc"]
+ONE = ["--workers", 1, "--threads", 1]
 EVERY_STEP = ["--set", "checkpoint_seconds=1e-6"]
 
 
@@ -56,6 +58,13 @@ def invoke(*arguments, expect=0):
     log.handlers, log.propagate = [], True
     assert expect in (None, result.exit_code), result.output
     return result
+
+
+def imported(*arguments):
+    invoke("data", "import", *arguments, "-o", "out")
+    dataset = Dataset(Path("out"))
+    assert not list(dataset.problems())
+    return dataset.read(range(dataset.shape[0]))
 
 
 def blocks_of(page, language):

@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 from helpers import (
+    ONE,
     TINY,
     flip_byte,
     flip_last_value,
@@ -22,8 +23,6 @@ from helpers import (
 import prelowd_hpc as pl
 from prelowd_hpc.errors import StopRequested
 from prelowd_hpc.training.run import execute
-
-ONE = ["--workers", 1, "--threads", 1]
 
 
 def cut(path):

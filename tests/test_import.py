@@ -8,20 +8,13 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-from helpers import flip_byte, flip_last_value, invoke, snapshot, waves
+from helpers import flip_byte, flip_last_value, imported, invoke, snapshot, waves
 
 from prelowd_hpc.data.dataset import Dataset
 from prelowd_hpc.data.outside import content, numpy_files, reader
 from prelowd_hpc.study.files import Files
 
 LINES, FIELDS = waves(6, 5, (16,)), waves(4, 5, (8, 12), channels=3)
-
-
-def imported(*arguments):
-    invoke("data", "import", *arguments, "-o", "out")
-    dataset = Dataset(Path("out"))
-    assert not list(dataset.problems())
-    return dataset.read(range(dataset.shape[0]))
 
 
 def hdf5(name="a.h5", **arrays):

@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 import pytest
 import xarray
-from helpers import invoke, results, run_in_process, tiny
+from helpers import imported, invoke, results, run_in_process, tiny
 from layouts import LAYOUTS, waves
 
 from prelowd_hpc.data.dataset import Dataset
@@ -23,12 +23,6 @@ REFUSED = {  # what the message must hold, and the options that it leads to
     "large_offset": (["--offset"], ["--offset", "1e5"]),
     "file_per_snapshot": (["--file-per-snapshot"], ["--file-per-snapshot"]),
 }
-
-
-def imported(*arguments):
-    invoke("data", "import", *arguments, "-o", "out")
-    dataset = Dataset(Path("out"))
-    return dataset.read(range(dataset.shape[0]))
 
 
 @pytest.mark.parametrize("name", sorted(LAYOUTS.keys() - {"blosc", "repeated_end_point"}))

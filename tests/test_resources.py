@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import TINY, invoke, log_of, numbers, prelowd, results, run_in_process, site, start, statuses, tiny
+from helpers import ONE, TINY, invoke, log_of, numbers, prelowd, results, run_in_process, site, start, statuses, tiny
 from same import assert_equal_to_rounding
 
 from prelowd_hpc.architectures.ffno.reference import reference_forward
@@ -25,8 +25,6 @@ from prelowd_hpc.models import gpus
 from prelowd_hpc.models.building import build
 from prelowd_hpc.training import caches
 from prelowd_hpc.workspace.causes import Cause
-
-ONE = ["--workers", 1, "--threads", 1]
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ import psutil
 import pytest
 from helpers import (
     EVERY_STEP,
+    ONE,
     TINY,
     completions,
     folder_of,
@@ -35,8 +36,6 @@ from prelowd_hpc.launch.status import Survey
 from prelowd_hpc.workspace import state
 from prelowd_hpc.workspace.causes import Cause, Ending
 from prelowd_hpc.workspace.claims import claim, read_attempts
-
-ONE = ["--workers", 1, "--threads", 1]
 
 
 def test_run_does_everything_prints_the_table_and_then_has_nothing_to_do(expected):

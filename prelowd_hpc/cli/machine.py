@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from prelowd_hpc.bench.suite import Row
     from prelowd_hpc.launch.slurm.doctor import Finding
 
-_SECTIONS: tuple[str, ...] = (
+_SECTIONS = (
     "steps",
     "frozen",
     "evaluation",
@@ -28,8 +28,10 @@ _SECTIONS: tuple[str, ...] = (
     "compile",
     "fno",
     "generation",
+    "shapes",
+    "grid",
+    "accuracy",
 )
-_SECTIONS += ("shapes", "grid", "accuracy")
 
 _study = click.option("--study", default="paper", show_default=True, help="The study whose model and sizes are timed.")
 

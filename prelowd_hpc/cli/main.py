@@ -35,8 +35,18 @@ _COMMANDS = [
 
 
 class _Messages(logging.Handler):
+    """A command gives each warning once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._warned: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        click.echo(("Warning: " if record.levelno == logging.WARNING else "") + record.getMessage(), file=sys.stderr)
+        if record.levelno != logging.WARNING:
+            click.echo(record.getMessage(), file=sys.stderr)
+        elif (message := record.getMessage()) not in self._warned:
+            self._warned.add(message)
+            click.echo(f"Warning: {message}", file=sys.stderr)
 
 
 class _Group(click.Group):

@@ -13,8 +13,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
-from prelowd_hpc.config.yaml_file import Document, Key
-from prelowd_hpc.errors import InputError
+from prelowd_hpc.config.yaml_file import Document, Key, Mistake
 
 T = TypeVar("T")
 S = TypeVar("S", bound="Settings")
@@ -29,10 +28,10 @@ class Conflict(ValueError):
         super().__init__(message)
         self.keys: list[Key] = [tuple(key.split(".")) if isinstance(key, str) else key for key in keys]
 
-    def located(self, document: Document, section: Key = ()) -> InputError:
+    def located(self, document: Document, section: Key = ()) -> Mistake:
         name = _dotted(section)
         place = document.place(*[section + key for key in self.keys])
-        return InputError(f"{place}: {f'in {name}, ' if name else ''}{self}")
+        return Mistake(place, f"in {name}, {self}" if name else str(self))
 
 
 def nearest(word: str, valid: Iterable[str]) -> str:
@@ -171,8 +170,8 @@ def validate(schema: type[S], document: Document, section: Key = ()) -> S:
     if isinstance(cause, Conflict):
         raise cause.located(document, key)
     if error["type"] == "missing":
-        raise InputError(f"{document.place(key)}: {name} is missing. Add it; `prelowd init paper` writes an example.")
-    raise InputError(f"{document.place(key)}: {name} is {str(error['input'])[:80]!r}.\n{advice(error)}")
+        raise Mistake(document.place(key), f"{name} is missing. Add it; `prelowd init paper` writes an example.")
+    raise Mistake(document.place(key), f"{name} is {str(error['input'])[:80]!r}.\n{advice(error)}")
 
 
 def advice(error: ErrorDetails) -> str:

@@ -18,6 +18,17 @@ MAX_DEPTH = 32
 Key = tuple[str | int, ...]
 
 
+class Mistake(InputError):
+    """In a setting, with the place where that was typed."""
+
+    def __init__(self, place: str, text: object) -> None:
+        super().__init__(place, text)
+        self.place, self.text = place, text
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.text}"
+
+
 @dataclass
 class Document:
     values: Any

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from prelowd_hpc.errors import InputError
 from prelowd_hpc.launch.status import Status
-from prelowd_hpc.storage.files import check_room
+from prelowd_hpc.storage.files import check_room, nearest_existing
 from prelowd_hpc.study.cost import disk_bytes
 from prelowd_hpc.workspace.layout import MODEL
 from prelowd_hpc.workspace.state import Stored
@@ -34,7 +34,7 @@ def check_disk(unfinished: list[Stored], *, weights: bool = False) -> None:
             sizes[stored.folder.parent] += disk_bytes(stored.task)
     needs: dict[int, tuple[Path, int]] = {}
     for folder, size in sizes.items():
-        place = next(path for path in (folder, *folder.parents) if path.exists())
+        place = nearest_existing(folder)
         device = place.stat().st_dev
         needs[device] = place, needs.get(device, (place, 0))[1] + size
     less = "Lower data.samples or the resolution" + ", set keep_weights to false" * weights

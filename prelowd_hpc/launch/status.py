@@ -145,8 +145,7 @@ class Survey:
         return Status(stored, "queued", note=note, allocation=job.allocation(index))
 
     def _from_files(self, stored: Stored) -> Status:
-        last = stored.last
-        allocation = last.allocation if last else None
+        last, allocation = stored.last, stored.allocation
         if last and last.ending is None:
             ending = Ending(Cause.KILLED, "its process ended without a word")
             return Status(stored, "failed", ending, allocation=allocation, inferred=True)

@@ -1,13 +1,11 @@
 """Loading a user's study, with a look at all the files that it names: their contents are part of its identity."""
 
-import contextlib
 import importlib.util
-import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from prelowd_hpc.config.settings import Conflict, validate
-from prelowd_hpc.config.yaml_file import Document
+from prelowd_hpc.config.yaml_file import Document, Mistake
 from prelowd_hpc.errors import InputError
 from prelowd_hpc.loading.completion import complete
 from prelowd_hpc.loading.own_parts import read_parts
@@ -23,16 +21,20 @@ def load_study(study: str | Path, overrides: Iterable[str] = ()) -> Study:
     overrides = [overrides] if isinstance(overrides, str) else [*overrides]
     try:
         return _loaded(study, overrides)
-    except InputError as error:
-        if not overrides or not (found := re.match(r"(?s)(?!--set).*?\.ya?ml(?:, line \d+)?: (.*)", str(error))):
-            raise
-        for count in reversed(range(len(overrides))):  # a file that is sound without them is not to blame
-            with contextlib.suppress(InputError):
-                _loaded(study, overrides[:count])
-                break
-        else:
-            raise
-        raise InputError(f"--set {overrides[count]}: {found[1]}") from None
+    except Mistake as mistake:
+        # An override can make a line wrong through any number of other settings. Only loading without it shows that.
+        for count in () if mistake.place.startswith("--set ") else reversed(range(len(overrides))):
+            if _is_sound(study, overrides[:count]):
+                raise Mistake(f"--set {overrides[count]}", mistake.text) from None
+        raise
+
+
+def _is_sound(study: str | Path, overrides: list[str]) -> bool:
+    try:
+        _loaded(study, overrides)
+    except InputError:
+        return False
+    return True
 
 
 def _loaded(study: str | Path, overrides: list[str]) -> Study:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from prelowd_hpc.config.settings import as_list, validate
-from prelowd_hpc.config.yaml_file import Document, Key
+from prelowd_hpc.config.yaml_file import Document, Key, Mistake
 from prelowd_hpc.errors import InputError
 from prelowd_hpc.loading.own_parts import read_parts
 from prelowd_hpc.study.datasets import LEAVE_ONE_OUT, Family, Lines
@@ -42,7 +42,7 @@ def _completed(document: Document, index: int) -> Family:
             elif isinstance(value, SavedModel):
                 described = _described_model(value, document.values)
         except InputError as error:
-            raise InputError(f"{document.place((*key, role))}: {error}") from error
+            raise Mistake(document.place((*key, role)), error) from error
         if described:
             entries[index] = entries[index] | {role: described}
     if family.rates:
@@ -58,7 +58,7 @@ def _described_rates(family: Family, document: Document, key: Key) -> Iterator[L
         try:
             described = lines.source and _described_files(lines.source, family, "source")
         except InputError as error:
-            raise InputError(f"{document.place((*key, 'rates', number))}: {error}") from error
+            raise Mistake(document.place((*key, "rates", number)), error) from error
         yield lines.model_copy(update={"source": described}) if described else lines
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from prelowd_hpc.config.settings import as_list, validate
-from prelowd_hpc.config.yaml_file import Document, Key
+from prelowd_hpc.config.yaml_file import Document, Key, Mistake
 from prelowd_hpc.errors import InputError
 from prelowd_hpc.specs.architecture import Architecture
 from prelowd_hpc.specs.code import Code
@@ -37,7 +37,7 @@ def read_parts(document: Document) -> None:
                 code = Code.read(given.path, given.package) if not given.code or Path(given.path).exists() else given
                 kind("", code).check_text()
             except InputError as error:
-                raise InputError(f"{document.place(key)}: {error}") from error
+                raise Mistake(document.place(key), error) from error
             parent[key[-1]] = code
 
 

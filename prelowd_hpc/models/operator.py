@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from prelowd_hpc.errors import InputError
 from prelowd_hpc.models.edges import Edges, cropped, per_channel
-from prelowd_hpc.specs.architecture import PREDICTIONS, SCALES
+from prelowd_hpc.specs.architecture import PREDICTIONS, SCALES, size_of
 from prelowd_hpc.specs.description import Description
 from prelowd_hpc.specs.domain import Domain
 from prelowd_hpc.specs.parts import Part
@@ -100,8 +100,7 @@ class Operator(nn.Module):
 
     def footprint(self, grid: Sequence[int], on_kernels: bool) -> int:
         """Values per sample that a layer passes on."""
-        width = self.options.get("width")
-        return (width if isinstance(width, int) else 32) * math.prod(self.period(grid))
+        return size_of(self.options)[0] * math.prod(self.period(grid))
 
     def period(self, grid: Sequence[int]) -> tuple[int, ...]:
         """The grid on which the network works."""

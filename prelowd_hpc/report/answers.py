@@ -14,7 +14,7 @@ from prelowd_hpc.report.frames import Results
 from prelowd_hpc.report.means import TEST, VALIDATION
 from prelowd_hpc.report.texts import MISSING, Table, cell_text, dataset_title, gain_text, no_change_text, swept_texts
 from prelowd_hpc.specs.method import baseline
-from prelowd_hpc.study.tasks import Run
+from prelowd_hpc.study.tasks import Adoption, Run
 
 FEW = 4  # samples: the smallest size in the paper's figures
 
@@ -39,6 +39,11 @@ class Outcome:
     @property
     def dataset(self) -> str:
         return self.runs[0].labels["dataset"]
+
+    @property
+    def pretraining(self) -> Run | Adoption | None:
+        """The first whose network a run starts from."""
+        return next((run.parent for run in self.runs if run.parent and not run.fits), None)
 
     @cached_property
     def sizes(self) -> list[int]:

@@ -78,7 +78,7 @@ def _sources(results: Results, section: str, outcome: Any, item: Any) -> Any:
     if not isinstance(outcome, Outcome):
         return [item.title, item.setting, results.reader.stamps]
     runs = outcome.runs if section == "errors" else [run for runs in outcome.few_runs.values() for run in runs]
-    parent = next((run.parent.id for run in outcome.runs if run.parent and not run.fits), None)
+    parent = outcome.pretraining and outcome.pretraining.id
     return [outcome.title, outcome.few, item[1], parent, [results.reader.stamps[run.id] for run in runs]]
 
 

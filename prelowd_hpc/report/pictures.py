@@ -67,4 +67,10 @@ def _save(sketch: Sketch, paths: Iterable[Path]) -> str:
                 with matplotlib.rc_context({"figure.constrained_layout.use": False}), atomic(path) as temporary:
                     figure.set_layout_engine(None)
                     figure.savefig(temporary, format=path.suffix[1:])
-    return "".join({chr(int(code)) for one in caught for code in re.findall(r"^Glyph (\d+)", str(one.message))})
+    letters = set()
+    for message in dict.fromkeys(str(one.message) for one in caught if one.category is UserWarning):
+        if glyph := re.match(r"Glyph (\d+)", message):
+            letters.add(chr(int(glyph[1])))
+        else:
+            log.warning("Of the figure %s, Matplotlib says: %s", sketch.name, message)
+    return "".join(letters)

@@ -35,7 +35,7 @@ def losses(views: list[View], looks: Looks) -> Figure:
 def source_losses(views: list[View], looks: Looks) -> Figure:
     figure, panels = drawing.panels([f"{view.outcome.title}\npretraining" for view in views])
     for axes, view in zip(panels, views, strict=True):
-        if parent := next((run.parent for run in view.outcome.runs if run.parent and not run.fits), None):
+        if parent := view.outcome.pretraining:
             _plot_loss(axes, _arrays(view, parent, HISTORY), {"color": _GREY})
         _label_steps(axes, "loss (%)")
     return figure

@@ -33,6 +33,12 @@ class Cost(NamedTuple):
     preparation: float = 0  # operations of a whole run's `prepare` or `pretrain`
 
 
+def size_of(options: Mapping[str, Any]) -> tuple[int, int]:
+    """The width and the layers. Those of a model that does not state them so are guessed."""
+    width, layers = options.get("width"), options.get("layers")
+    return width if isinstance(width, int) else 32, layers if isinstance(layers, int) else 4
+
+
 class Architecture(Part):
     folder, function, example = "architectures", "build", "build(domain, **options)"
 
@@ -60,8 +66,8 @@ class Architecture(Part):
 
     def cost(self, options: Mapping[str, Any], domain: Domain) -> Cost:
         """A guess, which serves to compare sizes of one architecture."""
-        width, layers = (options.get(key) for key in ("width", "layers"))
-        weights = 8 * (width if isinstance(width, int) else 32) ** 2 * (layers if isinstance(layers, int) else 4)
+        width, layers = size_of(options)
+        weights = 8 * width**2 * layers
         forward = 2.0 * weights * math.prod(domain.period(domain.grid) if self.facts.continued else domain.grid)
         return Cost(forward, 3 * forward, weights)
 

@@ -47,10 +47,13 @@ def check_room(folder: Path, size: int, way_out: str, what: str = "The data need
         raise InputError(f"{what} {size / 1e9:,.1f} GB, but {folder} has {free / 1e9:,.1f} GB free.\n{way_out}")
 
 
+def nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
+
+
 def why_closed(folder: Path) -> str | None:
     """What keeps this user from writing in a folder, or from making it."""
-    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
-    if not nearest.is_dir():
+    if not (nearest := nearest_existing(folder)).is_dir():
         return f"{nearest} is a file."
     return None if os.access(nearest, os.W_OK | os.X_OK) else f"you cannot write to {nearest}."
 

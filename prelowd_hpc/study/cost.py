@@ -3,7 +3,7 @@
 import functools
 import math
 
-from prelowd_hpc.specs.architecture import Blueprint, Cost
+from prelowd_hpc.specs.architecture import Blueprint, Cost, size_of
 from prelowd_hpc.specs.domain import Domain
 from prelowd_hpc.specs.method import Config
 from prelowd_hpc.study.tasks import Adoption, Exam, Run, Task
@@ -67,8 +67,8 @@ def memory_bytes(run: Run) -> int:
     if not run.config.method.facts.architecture:
         return _TORCH + _OWN_FIT + data
     model, domain, training = run.model, run.domain, run.training
-    width, layers = (model.options.get(key) for key in ("width", "layers"))
-    layer = (width if isinstance(width, int) else 32) * math.prod(domain.period(domain.grid))
+    width, layers = size_of(model.options)
+    layer = width * math.prod(domain.period(domain.grid))
     at_once = max(layer * training.unroll, min(layer * training.unroll * training.batch_size, _PIECE))
-    kept = (layers if isinstance(layers, int) else 4) * model.architecture.kept(model.options, domain)
+    kept = layers * model.architecture.kept(model.options, domain)
     return _TORCH + data + 9 * disk_bytes(run) + int(4 * at_once * (5 + kept * run.config.variant.steps))
