@@ -30,6 +30,7 @@ def vet(study: Study) -> None:
             if domain and files.are_there and (found := examine(files)).findings:
                 findings_of[role] = found.findings
                 notes += _check_channels(files, found.findings, domain) + _edge_notes(files, found, domain)
+                notes += _still_components(files, found.findings, domain) if role == "source" else []
         _check_apart(case, findings_of)
         notes += _repeats_within(case, findings_of["target"]) if "target" in findings_of else []
     for note in dict.fromkeys(notes):
@@ -58,6 +59,17 @@ def _check_channels(files: Files, findings: Findings, domain: Domain) -> list[st
                 f"list it under `{'static' if varies else 'parameters'}`; if a component, under `vectors`."
             )
     return notes
+
+
+def _still_components(files: Files, findings: Findings, domain: Domain) -> list[str]:
+    moves = dict(zip(domain.channels, findings.changes, strict=True))
+    return [
+        f"{name} never changes in {files.path[0]}, so the source does not show how the flow carries it. Start those "
+        "runs with all of the vector's components, as from lines cut out of later snapshots, or let R1 or C1 learn "
+        "that from samples."
+        for name in domain.predicted
+        if not moves[name] and len(domain.siblings(name)) > 1
+    ]
 
 
 def _edge_notes(files: Files, found: Examined, domain: Domain) -> list[str]:

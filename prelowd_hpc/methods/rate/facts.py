@@ -11,6 +11,7 @@ from prelowd_hpc.models.scales import by_vector, moments
 from prelowd_hpc.specs.domain import Domain
 
 _DRIFT = 1e-4  # of the typical change, up to which a mean counts as constant
+_SILENT = 1e-5  # of its scale, within which a channel has one value
 _PRESENT = 1e-4  # of the strongest wave's energy at the end, from which a wave may be one that grows
 _EMPTY = 1e-11  # and at any time, below which there is only rounding
 
@@ -48,6 +49,8 @@ def blank_rate(lines: Tensor, domain: Domain, degree: int, conserve: bool) -> tu
     for buffer, values in zip((rate.shift, rate.scale, rate.change), (*units(lines, domain), change), strict=True):
         buffer.copy_(values)
     rate.reach.copy_(torch.stack([lines.amin((0, 1, 3)), lines.amax((0, 1, 3))]))
+    spans = zip(domain.channels, (rate.reach[1] - rate.reach[0]) / rate.scale, strict=True)
+    rate.form = rate.form.but(silent=tuple(name for name, span in spans if span < _SILENT))
     typical, growing, highest = wavenumbers(lines, domain, rate.scale)
     rate.wavenumber.fill_(typical)
     rate.growing_below.fill_(growing)

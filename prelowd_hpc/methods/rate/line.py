@@ -35,6 +35,7 @@ class Form:
     order: int = 4  # of the time steps
     substeps: int = 1
     mimics: bool = False  # these very steps fit better than finer ones, so they are like the solver's own
+    silent: tuple[str, ...] = ()  # which had one value on all the lines. The rate neither sees nor changes them
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "Form":
@@ -46,7 +47,7 @@ class Form:
 
     def renamed(self, channels: tuple[str, ...]) -> "Form":
         new = dict(zip(self.channels, channels, strict=True)).__getitem__
-        keys = ("channels", "static", "parameters", "conserved")
+        keys = ("channels", "static", "parameters", "conserved", "silent")
         return self.but(**{key: tuple(map(new, getattr(self, key))) for key in keys})
 
     @property

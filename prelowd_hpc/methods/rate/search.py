@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from prelowd_hpc.methods.rate import facts
+from prelowd_hpc.methods.rate import facts, silence
 from prelowd_hpc.methods.rate.line import EVEN
-from prelowd_hpc.methods.rate.networks import train_networks
+from prelowd_hpc.methods.rate.networks import Networks
 from prelowd_hpc.methods.rate.pairs import draw
 from prelowd_hpc.methods.rate.progress import BUDGET, CLEARLY, CLOSE, EXACT, Progress, restore, snapshot
 from prelowd_hpc.methods.rate.solver import Solver
@@ -222,7 +222,9 @@ class Search:
         before, saved = error(), snapshot(self.model)
         self.rate.add_networks(self.settings.width)
         self.rate.form = self.rate.form.but(mirrored=mirror or self.settings.mirror is True)
-        train_networks(self.model.to(lines.device), lines, self.rate.change, self.progress, self.seed)
+        networks = Networks(self.model.to(lines.device), lines, self.rate.change, self.progress, self.seed)
+        silence.leave_out(self.rate)
+        networks.train(self.rate.pointwise if self.rate.reaction.columns else None)
         if not error() < CLEARLY * before:
             restore(self.model, saved)
 
@@ -257,6 +259,7 @@ class Search:
         rate.reaction.allow(torch.tensor(reaction))
         rate.symbol.allow((torch.arange(rate.symbol.free.shape[2]) < EVEN) | periodic)
         rate.stencil.allow(torch.tensor(flux))
+        silence.leave_out(rate)
 
     def _filters(self) -> list[dict[str, Any]]:
         """None, and the usual rules of spectral solvers. Short waves that the lines lack would only limit the step."""

@@ -63,8 +63,9 @@ class Term:
         self.rate, self.use, self.waves, self.kept = rate, use, waves, kept
         form, domain = rate.form, waves.domain
         view = domain.places([domain.swapped(use.axis)[name] for name in form.channels])
-        picks = torch.eye(u.shape[1], dtype=u.dtype, device=u.device)[view]
-        self._scaled, self._shift = picks / rate.scale[:, None], -(rate.shift / rate.scale)[:, None]
+        heard = u.new_tensor([name not in form.silent for name in form.channels])[:, None]
+        picks = torch.eye(u.shape[1], dtype=u.dtype, device=u.device)[view] * heard
+        self._scaled, self._shift = picks / rate.scale[:, None], -(rate.shift / rate.scale)[:, None] * heard
         self._fields, rows = rate.places(form.fields), rate.places(form.predicted)
         self._placed = picks[rows].T
         self._out = self._placed * (use.time * rate.change[rows])

@@ -7,9 +7,9 @@ import logging
 import torch
 from torch import Tensor
 
-from prelowd_hpc.methods.rate import facts
+from prelowd_hpc.methods.rate import facts, silence
 from prelowd_hpc.methods.rate.cross import Cross
-from prelowd_hpc.methods.rate.networks import train_networks
+from prelowd_hpc.methods.rate.networks import Networks
 from prelowd_hpc.methods.rate.pairs import draw, typical_change
 from prelowd_hpc.methods.rate.progress import BUDGET, CLEARLY, CLOSE, EXACT, Progress, Snapshot, restore, snapshot
 from prelowd_hpc.methods.rate.solver import Solver
@@ -52,6 +52,7 @@ class Tuning:
         self.cross.coupling.allow(predicted & others)
         for rate in self.model.each_rate:
             rate.symbol.allow(torch.tensor(True))
+            silence.admit(rate)
         error = self.solver.error(self.solver.pairs)
         for _ in range(_ROUNDS):
             earlier, error = error, self.solver.descend(_ITERATIONS)
@@ -67,7 +68,7 @@ class Tuning:
         if before > CLOSE and self.width:
             self.cross.set_network(self.width)
             self.model.to(self.trajectories.device)
-            train_networks(self.model, self.trajectories, self.cross.change, self.progress, self.seed)
+            Networks(self.model, self.trajectories, self.cross.change, self.progress, self.seed).train()
             self._keep_if_below(0.95 * before, saved, "The networks")
 
     def _keep_if_below(self, bound: float, saved: Snapshot, what: str) -> None:
