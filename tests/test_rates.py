@@ -193,6 +193,42 @@ def test_a_vector_in_a_box_is_swapped_from_axis_to_axis_and_its_mass_is_conserve
     assert pl.load_model(model_of("R0"))(u)[:, 0].mean().item() == pytest.approx(u[:, 0].mean().item(), abs=1e-6)
 
 
+WATER = {"channels": ["h", "hu", "hv"], "vectors": [["hu", "hv"]]}
+
+
+def water(u, across=1):
+    """Viscous shallow water. Without `across`, nothing acts on the flow across an axis."""
+    change = np.zeros_like(u)
+    for a in axes_of(u):
+        flux = u * u[:, a - 1 : a] / u[:, :1]
+        flux[:, a - 1] += u[:, 0] ** 2 / 2
+        along = 0.1 * curvature(u, a) - 0.5 * slope(flux, a)
+        along[:, 4 - a] *= across
+        change += along
+    return change
+
+
+def water_at_rest(count, grid, cross_flow=0.0):
+    h = 1 + 0.5 * fields(count, grid, 1)
+    return np.stack([h, 0 * h, cross_flow * fields(count, grid, 2)], 1)
+
+
+@pytest.mark.parametrize("cross_flow", [0, 1e-4])
+def test_a_component_that_the_lines_hardly_vary_is_left_out_and_named(cross_flow, caplog):
+    lines = solved(water, water_at_rest(40, [16], cross_flow))
+    without = solved(lambda u: water(u, across=0), water_at_rest(1, [16, 16]))
+    assert last_errors(study({"source": lines, "target": without}, WATER))["R0"] < 0.05
+    assert "Left out, as they hardly vary on the lines: hv." in learned("own")["summary"]
+    assert ("hv never changes in" in caplog.text) == (cross_flow == 0)
+
+
+@pytest.mark.slow
+def test_r1_learns_how_the_flow_carries_a_component_that_the_lines_left_out():
+    files = {"source": solved(water, water_at_rest(40, [16])), "target": solved(water, water_at_rest(3, [16, 16]))}
+    errors = last_errors(study(files, WATER, ("R0", "R1")))
+    assert errors["R1"] < min(0.02, errors["R0"] / 5)
+
+
 def test_a_rotation_is_not_cancelled_by_swapping_components():
     def turning(u):
         return 0.2 * np.stack([u[:, 1], -u[:, 0]], 1) + sum(0.1 * curvature(u, a) for a in axes_of(u))
@@ -344,6 +380,21 @@ def test_a_network_takes_over_where_no_cubic_fits():
     run_in_process(workspace)
     without, with_network = (results("own")[run.id]["errors"]["8"]["error_percent"] for run in workspace.runs)
     assert with_network < without / 4
+
+
+@pytest.mark.slow
+def test_a_reaction_that_saturates_is_learned_where_rollouts_start_though_the_lines_soon_leave_those_states():
+    def feeding(u):
+        food, cells = u[:, 0], u[:, 1]
+        eaten = 0.15 * food * cells / (0.3 + food)
+        reaction = np.stack([0.025 * (1 - food) - eaten, eaten - 0.04 * cells], 1)
+        return sum(0.1 * curvature(u, a) for a in axes_of(u)) + reaction
+
+    def start(count, grid):
+        return np.stack([0.6 + 0.5 * fields(count, grid, 1), 0.5 + 0.45 * fields(count, grid, 2)], 1)
+
+    files = {"source": solved(feeding, start(100, [24]), steps=60), "target": solved(feeding, start(1, [24, 24]))}
+    assert last_errors(study(files, {"channels": ["food", "cells"]}, rate={"effort": 0.5}))["R0"] < 8e-3
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from prelowd_hpc.models.scales import by_vector, moments
 from prelowd_hpc.specs.domain import Domain
 
 _DRIFT = 1e-4  # of the typical change, up to which a mean counts as constant
-_SILENT = 1e-5  # of its scale, within which a channel has one value
+_FLAT, _FAINT = 1e-5, 0.03  # spans that show nothing: of a channel's scale, and of its vector's widest component
 _PRESENT = 1e-4  # of the strongest wave's energy at the end, from which a wave may be one that grows
 _EMPTY = 1e-11  # and at any time, below which there is only rounding
 
@@ -25,6 +25,13 @@ def conserved(trajectories: Tensor, domain: Domain, change: Tensor) -> tuple[str
     even = torch.tensor([domain.signs(axis) for axis in range(domain.dims)]).amin(0) > 0
     steady = dict(zip(domain.channels, (even & (drift <= _DRIFT * change + rounding)).tolist(), strict=True))
     return tuple(name for name in domain.predicted if steady[name])
+
+
+def silent(spans: Tensor, domain: Domain) -> tuple[str, ...]:
+    """The channels that hardly vary. `spans` are their ranges over their scales."""
+    widest = [spans[domain.places(domain.siblings(name))].max() for name in domain.channels]
+    rows = zip(domain.channels, spans, widest, strict=True)
+    return tuple(name for name, span, most in rows if span < _FLAT + _FAINT * most)
 
 
 def mirrored(u: Tensor, domain: Domain) -> Tensor:
@@ -49,8 +56,7 @@ def blank_rate(lines: Tensor, domain: Domain, degree: int, conserve: bool) -> tu
     for buffer, values in zip((rate.shift, rate.scale, rate.change), (*units(lines, domain), change), strict=True):
         buffer.copy_(values)
     rate.reach.copy_(torch.stack([lines.amin((0, 1, 3)), lines.amax((0, 1, 3))]))
-    spans = zip(domain.channels, (rate.reach[1] - rate.reach[0]) / rate.scale, strict=True)
-    rate.form = rate.form.but(silent=tuple(name for name, span in spans if span < _SILENT))
+    rate.form = rate.form.but(silent=silent((rate.reach[1] - rate.reach[0]) / rate.scale, domain))
     typical, growing, highest = wavenumbers(lines, domain, rate.scale)
     rate.wavenumber.fill_(typical)
     rate.growing_below.fill_(growing)

@@ -35,7 +35,7 @@ class Form:
     order: int = 4  # of the time steps
     substeps: int = 1
     mimics: bool = False  # these very steps fit better than finer ones, so they are like the solver's own
-    silent: tuple[str, ...] = ()  # which had one value on all the lines. The rate neither sees nor changes them
+    silent: tuple[str, ...] = ()  # which hardly varied on the lines. The rate neither sees nor changes them
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "Form":

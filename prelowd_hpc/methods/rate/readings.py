@@ -43,9 +43,11 @@ def _summary(rate: Rate) -> str:
     terms = ", ".join(f"{int(one.free.sum())} {name}" for name, one in counts.items())
     networks = f"networks of width {form.width}{', trained on mirror images too' * form.mirrored}"
     cut = f" Its polynomials see the lowest {form.cutoff / math.pi:.0%} of the spectrum." * (form.cutoff < math.pi)
+    left_out = f" Left out, as they hardly vary on the lines: {', '.join(form.silent)}." * bool(form.silent)
     return (
         f"Terms: {terms}; {networks if form.width else 'no network'}. "
         f"Conserved: {', '.join(form.conserved) or 'nothing'}. Substeps: {form.substeps}, of order {form.order}.{cut}"
+        + left_out
     )
 
 

@@ -1,4 +1,4 @@
-"""Channels that have one value on all the lines, as the flow across them has when they start from rest.
+"""Channels that hardly vary on the lines, like the flow across them when they start from rest.
 
 Nothing there would hold the weights that concern such a channel, so these stay zero until samples show them.
 """
