@@ -112,3 +112,17 @@ def test_dates_and_units_come_back_and_a_bare_array_gets_plain_names(model):
     invoke("predict", model, "bare.npy", "--steps", 2, "-o", "bare.nc")
     with xarray.open_dataset("bare.nc") as found:
         assert dict(found["u"].sizes) == {"sample": 3, "time": 3, "x": 16, "y": 16}
+
+
+@pytest.mark.parametrize("name", ["netcdf4_time_first", "netcdf3"])
+def test_one_trajectory_comes_back_with_time_first_and_no_dimension_that_paraview_lacks(name, model, tmp_path):
+    path, truth = LAYOUTS[name](tmp_path)
+    invoke("predict", model, path, "--steps", 2, "-o", "all.npy")
+    for out in ("one.nc", "one.npy"):
+        invoke("predict", model, path, "--steps", 2, "--trajectory", 2, "-o", out)
+    np.testing.assert_array_equal(np.load("one.npy"), np.load("all.npy")[2:])
+    with xarray.open_dataset("one.nc") as found:
+        assert (found["u"].dims, found["time"].axis) == (("time", "y", "x"), "T")
+        np.testing.assert_array_equal(found["u"][0].T, truth[2, 0, 0])
+        np.testing.assert_array_equal(found["u"].transpose("time", "x", "y"), np.load("one.npy")[0, :, 0])
+    assert "0 to 2" in invoke("predict", model, path, "--steps", 2, "--trajectory", 3, "-o", "a.nc", expect=2).stderr

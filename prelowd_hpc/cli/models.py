@@ -40,11 +40,21 @@ def _model_and_input(command: options.Command) -> options.Command:
 @click.option(
     "--out", "-o", type=_FILE, required=True, help="A .nc, .npy or .h5 file: the start, then the predictions."
 )
+@click.option(
+    "--trajectory", type=click.IntRange(min=0), help="Only this one, from 0. ParaView needs that for a .nc file."
+)
 @click.option("--picture", type=_FILE, help="Draw the first trajectory: .png, .pdf, or .gif to animate.")
 @click.option("--channel", metavar="NAME", help="The one to draw. [default: the first]")
 @_model_and_input
 def predict(
-    files: Files, model: Path, steps: int, out: Path, picture: Path | None, channel: str | None, **given: Any
+    files: Files,
+    model: Path,
+    steps: int,
+    out: Path,
+    trajectory: int | None,
+    picture: Path | None,
+    channel: str | None,
+    **given: Any,
 ) -> None:
     """Roll a saved model forward from each trajectory of INPUT. Where INPUT has later snapshots, print the errors."""
     _check_output(out, "-o", (".nc", ".npy", ".h5", ".hdf5"), [model, *map(Path, files.path)])
@@ -58,18 +68,21 @@ def predict(
     names = operator.domain.channels
     if (channel := channel or operator.domain.predicted[0]) not in names:
         raise InputError(f"--channel is {channel!r}. {nearest(channel, names)}")
+    if (trajectory or 0) >= reader.shape[0]:
+        raise InputError(f"--trajectory is {trajectory}, but the input has trajectories 0 to {reader.shape[0] - 1}.")
+    count = reader.shape[0] if trajectory is None else 1
     times, drawn = range(start, start + steps + 1), names.index(channel) if picture else None
-    found = forecast(operator, training, reader, times, [Metric.find("nrmse")], out, drawn)
+    found = forecast(operator, training, reader, times, [Metric.find("nrmse")], out, drawn, trajectory)
     if found.tally.steps:
         _print_by_step(found)
-    text.log.info("Wrote %s, of shape %s.", text.argument(out), (reader.shape[0], steps + 1, *reader.shape[2:]))
+    text.log.info("Wrote %s, of shape %s.", text.argument(out), (count, steps + 1, *reader.shape[2:]))
     if picture:
         import numpy as np
 
         from prelowd_hpc.report.fields import save_rollout
 
         save_rollout(picture, np.stack(found.predictions), np.stack(found.truths) if found.tally.steps else None)
-    _check_held(found, reader)
+    _check_held(found, count)
 
 
 @click.command()
@@ -92,7 +105,7 @@ def score(files: Files, model: Path, steps: int | None, metrics: str | None, out
         raise InputError(f"{files.path[0]} has {counted(most, 'snapshot')} after the start. Lower --steps or --start.")
     found = forecast(operator, training, reader, range(start, start + steps + 1), chosen)
     text.print_rows(*one_model(found.tally.entry(), operator.domain.predicted, out))
-    _check_held(found, reader)
+    _check_held(found, reader.shape[0])
 
 
 @click.command()
@@ -172,11 +185,11 @@ def _shown(percent: float) -> str:
     return "undefined" if math.isnan(percent) else f"{percent:.3f}" if percent < 1e6 else f"{percent:.2g}"
 
 
-def _check_held(found: Forecast, reader: Reader) -> None:
+def _check_held(found: Forecast, count: int) -> None:
     if found.exploded:
         row = min(found.exploded, key=found.exploded.__getitem__)
         raise DivergedError(
-            f"The rollout exploded in {len(found.exploded)} of {reader.shape[0]} trajectories, first at step "
+            f"The rollout exploded in {len(found.exploded)} of {count} trajectories, first at step "
             f"{found.exploded[row]} of trajectory {row}: values left all bounds of the data. Take fewer steps, or "
             "train a network with training.unroll or training.noise."
         )

@@ -44,8 +44,12 @@ def forecast(
     metrics: Sequence[Metric],
     out: Path | None = None,
     drawn: int | None = None,
+    only: int | None = None,
 ) -> Forecast:
-    """From the input's snapshot `times[0]`. `out` gets (trajectories, len(times), channels, *grid), the start first."""
+    """From the snapshot `times[0]` of all trajectories, or `only` of one.
+
+    `out` gets (trajectories, len(times), channels, *grid), the start first.
+    """
     _, snapshots, channels, *grid = reader.shape
     domain, device = model.domain, default_device()
     if (len(grid), channels) != (domain.dims, len(domain.channels)):
@@ -57,9 +61,10 @@ def forecast(
         )
     found = Forecast(Tally(min(len(times), snapshots - times.start) - 1, domain, metrics))
     known = torch.tensor(training.get("largest") or [0.0], device=device)
-    with exact_float32(), _writer(out, reader, times) as write:
+    with exact_float32(), _writer(out, reader, times, only is not None) as write:
         predict = predictor(model.float().to(device), grid)
-        for row, blocks in enumerate(reader.trajectories(slice(times.start, times.stop))):
+        each = enumerate(reader.trajectories(slice(times.start, times.stop)))
+        for place, (row, blocks) in enumerate(each if only is None else itertools.islice(each, only, only + 1)):
             truths = (torch.from_numpy(one)[None].to(device) for block in blocks for one in block)
             state = start = next(truths)
             largest = torch.maximum(sizes(start, domain), known)
@@ -74,21 +79,22 @@ def forecast(
                         found.exploded.setdefault(row, step)
                     if truth is not None:
                         found.tally.add(step, state, truth, start, exploded)
-                write((row, step), state[0].cpu().numpy())
-                if row == 0 and drawn is not None:
+                write((place, step), state[0].cpu().numpy())
+                if place == 0 and drawn is not None:
                     found.predictions.append(state[0, drawn].cpu().numpy().copy())
                     found.truths += [] if truth is None else [truth[0, drawn].cpu().numpy().copy()]
     return found
 
 
 @contextlib.contextmanager
-def _writer(path: Path | None, reader: Reader, times: range) -> Iterator[Write]:
+def _writer(path: Path | None, reader: Reader, times: range, of_one: bool) -> Iterator[Write]:
     """Values that get an offset back need double precision."""
-    shape, kind = (reader.shape[0], len(times), *reader.shape[2:]), "<f8" if reader.files.offset else "<f4"
+    shape = (1 if of_one else reader.shape[0], len(times), *reader.shape[2:])
+    kind = "<f8" if reader.files.offset else "<f4"
     if path is None:
         yield lambda place, values: None
     elif path.suffix.lower() == ".nc":
-        with netcdf.writer(path, reader, times) as write:
+        with netcdf.writer(path, reader, times, of_one) as write:
             yield lambda place, values: write(place, reader.as_in_the_files(values))
     elif path.suffix.lower() == ".npy":
         with atomic(path) as temporary, temporary.open("wb") as file:

@@ -20,11 +20,16 @@ _NAMES = {"n": "sample", "t": "time"}
 
 
 @contextlib.contextmanager
-def writer(path: Path, reader: Reader, times: range) -> Iterator[Callable[[tuple[int, int], NDArray[Any]], None]]:
-    """It takes a snapshot with the channels in the files' order, at (trajectory, step)."""
+def writer(
+    path: Path, reader: Reader, times: range, of_one: bool
+) -> Iterator[Callable[[tuple[int, int], NDArray[Any]], None]]:
+    """It takes a snapshot with the channels in the files' order, at (trajectory, step).
+
+    A file `of_one` trajectory has (time, z, y, x) for each channel, since ParaView reads no other dimension.
+    """
     import h5netcdf
 
-    sizes = {"n": reader.shape[0], "t": len(times)} | dict(zip(SPACE, reader.shape[3:], strict=False))
+    sizes = {"n": 1 if of_one else reader.shape[0], "t": len(times)} | dict(zip(SPACE, reader.shape[3:], strict=False))
     axes = {letter: _axis(reader, letter, size, times) for letter, size in sizes.items()}
     with atomic(path) as temporary, temporary.open("w+b") as raw, h5netcdf.File(raw, "w") as file:
         file.attrs.update(Conventions=np.bytes_("CF-1.8"), source=np.bytes_(f"predicted by prelowd-hpc {__version__}"))
@@ -36,7 +41,7 @@ def writer(path: Path, reader: Reader, times: range) -> Iterator[Callable[[tuple
             return made
 
         outputs = []
-        for field, channels in _fields(reader):
+        for field, channels in _fields(reader, of_one):
             letters = field.axes if "n" in field.axes or sizes["n"] == 1 else "n" + field.axes
             stated = dict(zip(field.axes, field.labels, strict=False))
             names = [_word(stated[axis]) if axis == "c" else axes[axis].name for axis in letters]
@@ -63,7 +68,7 @@ def _word(name: str) -> str:
     return name.rpartition("/")[2]
 
 
-def _fields(reader: Reader) -> Iterator[tuple[Variable, list[int]]]:
+def _fields(reader: Reader, of_one: bool) -> Iterator[tuple[Variable, list[int]]]:
     """A field that names its dimensions keeps them. Any other becomes a variable for each of its channels."""
     stack = reader.first
     names = reader.for_model.channels if reader.for_model and not stack.fields[0].name else stack.names
@@ -71,10 +76,10 @@ def _fields(reader: Reader) -> Iterator[tuple[Variable, list[int]]]:
     ends = itertools.accumulate(field.size("c") for field in stack.fields)
     for field, end in zip(stack.fields, ends, strict=True):
         channels = list(range(end - field.size("c"), end))
-        if field.labels and "t" in field.axes and field.axes.count("c") < 2:
+        if field.labels and "t" in field.axes and field.axes.count("c") < 2 and not of_one:
             yield field, channels
             continue
-        letters = "n" * ("n" in field.axes) + "t" + "".join(stack.space)
+        letters = "t" + "".join(reversed(stack.space) if of_one else stack.space)
         for channel in channels:
             yield Variable(names[channel], field.array, letters, attributes=field.attributes), [channel]
 
