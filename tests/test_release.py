@@ -3,13 +3,15 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
-from helpers import DATA, REPOSITORY, folder_of, invoke, log_of, numbers, prelowd, results
+from helpers import DATA, REPOSITORY, folder_of, invoke, log_of, numbers, prelowd, results, states
 
 import prelowd_hpc as pl
 from prelowd_hpc.study.expansion import expand
 from prelowd_hpc.study.tasks import short_hash
+from prelowd_hpc.workspace.layout import Workspace
 
 DIGESTS = {
     "beyond": "526f0a62148b",
@@ -95,6 +97,36 @@ def test_a_workspace_of_format_1_opens_and_continues_from_its_checkpoint(stored)
         name: result["errors"]["5"]["error_percent"] for name, result in results(stored).items() if result["config"]
     }
     assert errors == pytest.approx(expected, rel=1e-2, abs=1e-3)  # processors round differently
+
+
+@pytest.fixture
+def second(tmp_path):
+    """Walls, vectors, imported files, a method of the user's own, and every architecture."""
+    shutil.unpack_archive(DATA / "format-2.tar.xz", tmp_path)
+    return tmp_path / "format-2"
+
+
+def test_the_models_of_format_2_give_the_outputs_that_they_gave(second):
+    kinds = set()
+    for name, (u, expected) in np.load(second / "outputs.npz").items():
+        model = pl.load_model(second / "run" / "tasks" / name / "model.safetensors")
+        np.testing.assert_allclose(model(torch.from_numpy(u)[None])[0].detach(), expected, atol=1e-5, err_msg=name)
+        kinds.add(model.kind)
+    assert kinds == {"ffno", "fno", "attention", "resnet", "rate"}
+
+
+def test_a_workspace_of_format_2_opens_and_continues_from_its_checkpoints(second):
+    before = numbers(root := second / "run")
+    invoke("data", "verify", root)
+    invoke("collate", root)
+    prelowd("resume", root, "--local")
+    assert set(states(root).values()) == {"done"}
+    logs = [path.read_text() for path in root.glob("tasks/*/log.txt")]
+    assert [sum(words in log for log in logs) for words in ("from step 7", "after stage 1", "Wrote the")] == [1, 1, 4]
+    assert before.items() < numbers(root).items()
+    for name, expected in json.loads((second / "undisturbed.json").read_text()).items():
+        assert results(root)[name]["errors"]["5"]["error_percent"] == pytest.approx(expected, rel=1e-2)
+    assert Workspace.open(root).site().train.ranks == 2
 
 
 @pytest.mark.parametrize("name", ["study.yaml", "result.json", "manifest.json"])
