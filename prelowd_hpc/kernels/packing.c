@@ -2,8 +2,8 @@
 #include "network.h"
 
 /* `weight` is (outputs, inputs), and `bias` may be NULL. */
-EXPORTED void pack_dense(long threads, const Block *block, long outputs, long inputs, const float *weight,
-                         const float *bias, float *packed, float *backwards) {
+static void pack_dense(const Block *block, long outputs, long inputs, const float *weight, const float *bias,
+                       float *packed, float *backwards) {
     packed += block->at, backwards += block->at;
     if (bias) memcpy(packed, bias, 4 * outputs);
     for (long o = 0; o < outputs; o++) memcpy(backwards + o * block->inputs, weight + o * inputs, 4 * inputs);
@@ -11,8 +11,8 @@ EXPORTED void pack_dense(long threads, const Block *block, long outputs, long in
         for (long o = 0; o < outputs; o++) packed[(1 + i) * block->outputs + o] = weight[o * inputs + i];
 }
 
-EXPORTED void unpack_dense(long threads, const Block *block, long outputs, long inputs, float *weight, float *bias,
-                           const float *packed) {
+static void unpack_dense(const Block *block, long outputs, long inputs, float *weight, float *bias,
+                         const float *packed) {
     packed += block->at;
     if (bias) memcpy(bias, packed, 4 * outputs);
     for (long o = 0; o < outputs; o++)
@@ -20,8 +20,8 @@ EXPORTED void unpack_dense(long threads, const Block *block, long outputs, long 
 }
 
 /* `weight` is (width, width, modes, 2). To take a gradient `back`, the factors are those of its adjoint. */
-EXPORTED void pack_fourier(long threads, const Block *block, long width, long modes, const float *weight,
-                           float *packed, long back) {
+static void pack_fourier(long threads, const Block *block, long width, long modes, const float *weight,
+                         float *packed, long back) {
     long size = block->inputs * block->outputs, each = 2 * modes;
 #pragma omp parallel num_threads(threads)
     {
@@ -43,8 +43,8 @@ EXPORTED void pack_fourier(long threads, const Block *block, long width, long mo
 }
 
 /* Of a gradient. */
-EXPORTED void unpack_fourier(long threads, const Block *block, long width, long modes, float *weight,
-                             const float *packed) {
+static void unpack_fourier(long threads, const Block *block, long width, long modes, float *weight,
+                           const float *packed) {
     long size = block->inputs * block->outputs;
 #pragma omp parallel for num_threads(threads) schedule(static)
     for (long row = 0; row < width; row++)
@@ -54,4 +54,30 @@ EXPORTED void unpack_fourier(long threads, const Block *block, long width, long 
             for (long j = 0; j < width; j++, to += 2 * modes)
                 to[0] = from[j] - from[size + j] - from[2 * size + j], to[1] = from[2 * size + j] - from[size + j];
         }
+}
+
+/* Of a weight in torch. A dense one has no modes. */
+typedef struct {
+    long outputs, inputs, modes;
+} Shape;
+
+/* `tensors` has a weight and a bias for each block, or NULL. Without `back`, no Fourier weights go to `backwards`. */
+EXPORTED void pack(long threads, long count, const Block *blocks, const Shape *shapes, float *const *tensors,
+                   float *packed, float *backwards, long back) {
+    for (; count--; blocks++, shapes++, tensors += 2) {
+        if (!tensors[0]) continue;
+        if (!shapes->modes)
+            pack_dense(blocks, shapes->outputs, shapes->inputs, tensors[0], tensors[1], packed, backwards);
+        for (long way = 0; shapes->modes && way <= back; way++)
+            pack_fourier(threads, blocks, shapes->inputs, shapes->modes, tensors[0], way ? backwards : packed, way);
+    }
+}
+
+EXPORTED void unpack(long threads, long count, const Block *blocks, const Shape *shapes, float *const *tensors,
+                     const float *packed) {
+    for (; count--; blocks++, shapes++, tensors += 2) {
+        if (!tensors[0]) continue;
+        if (shapes->modes) unpack_fourier(threads, blocks, shapes->inputs, shapes->modes, tensors[0], packed);
+        else unpack_dense(blocks, shapes->outputs, shapes->inputs, tensors[0], tensors[1], packed);
+    }
 }

@@ -1,5 +1,6 @@
 """An FFNO's weights in one tensor, laid out for the kernels. Widths are filled up with zeros to whole vectors."""
 
+import ctypes
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,13 +12,16 @@ from prelowd_hpc import kernels
 
 Entry = tuple[Tensor | None, Tensor | None]  # a weight and its bias. A block that is missing has neither
 
-_BYTES_OF_A_BLOCK = 40
-
 
 class Layout(NamedTuple):
     blocks: Tensor  # the `Block`s of kernels/network.h
+    shapes: Tensor  # the `Shape`s of kernels/packing.c
     dense_size: int  # floats. The dense blocks come first
     size: int
+
+    def call(self, name: str, tensors: Sequence[Tensor | None], *others: Tensor | int) -> None:
+        places = kernels.words(*tensors)
+        kernels.call(name, len(tensors) // 2, self.blocks, self.shapes, ctypes.addressof(places), *others)
 
 
 @functools.lru_cache(maxsize=64)
@@ -30,7 +34,9 @@ def _layout(shapes: tuple[Sequence[int] | None, ...], flags: tuple[tuple[bool, b
                 blocks[place] = [at, inputs, outputs, *flags[place]]
                 at += (1 + inputs) * outputs if axes == 2 else 3 * shape[2] * inputs * outputs
         ends.append(at)
-    return Layout(torch.tensor(blocks, dtype=torch.int64, device="cpu"), *ends)
+    sizes = [(*(shape or ()), 0, 0, 0)[:3] for shape in shapes]
+    first, second = (torch.tensor(table, dtype=torch.int64, device="cpu") for table in (blocks, sizes))
+    return Layout(first, second, *ends)
 
 
 class _Pack(torch.autograd.Function):
@@ -38,14 +44,8 @@ class _Pack(torch.autograd.Function):
     def forward(ctx: Any, layout: Layout, with_gradient: bool, *flat: Tensor | None) -> tuple[Tensor, Tensor]:
         weights = torch.zeros(layout.size, dtype=torch.float32, device="cpu")
         backwards = weights.new_zeros(layout.size if with_gradient else layout.dense_size)
-        for place, (weight, bias) in enumerate(zip(flat[::2], flat[1::2], strict=True)):
-            block = layout.blocks.data_ptr() + place * _BYTES_OF_A_BLOCK
-            if weight is not None and weight.ndim == 2:
-                given = weight.contiguous(), None if bias is None else bias.contiguous()
-                kernels.call("pack_dense", block, *weight.shape, *given, weights, backwards)
-            elif weight is not None:
-                for back, packed in enumerate([weights, backwards][: 1 + with_gradient]):
-                    kernels.call("pack_fourier", block, *weight.shape[1:3], weight.contiguous(), packed, back)
+        given = [None if one is None else one.contiguous() for one in flat]
+        layout.call("pack", given, weights, backwards, with_gradient)
         ctx.layout, ctx.shapes = layout, [None if one is None else one.shape for one in flat]
         ctx.mark_non_differentiable(backwards)
         ctx.set_materialize_grads(False)
@@ -54,14 +54,11 @@ class _Pack(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         found: list[Tensor | None] = [None] * len(ctx.shapes)
-        for at in range(0, len(found), 2):
-            if gradient is not None and any(ctx.needs_input_grad[2 + at : 4 + at]):
-                block, shape = ctx.layout.blocks.data_ptr() + at // 2 * _BYTES_OF_A_BLOCK, ctx.shapes[at]
-                found[at : at + 2] = (one and gradient.new_empty(one) for one in ctx.shapes[at : at + 2])
-                if len(shape) == 2:
-                    kernels.call("unpack_dense", block, *shape, *found[at : at + 2], gradient.contiguous())
-                else:
-                    kernels.call("unpack_fourier", block, *shape[1:3], found[at], gradient.contiguous())
+        if gradient is not None:
+            for at in range(0, len(found), 2):
+                if any(ctx.needs_input_grad[2 + at : 4 + at]):
+                    found[at : at + 2] = (one and gradient.new_empty(one) for one in ctx.shapes[at : at + 2])
+            ctx.layout.call("unpack", found, gradient.contiguous())
         return None, None, *found
 
 
