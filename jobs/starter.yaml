@@ -1,5 +1,5 @@
 # A first real experiment, in a few minutes on two cores: both of the paper's equations and all nine configurations.
-# It is `quick` with a recipe under which even a briefly trained model is better than doing nothing.
+# It is `quick` with a recipe that suits brief training. On four trajectories, a mostly frozen model may still fail.
 name: starter
 extends: quick
 

@@ -1,6 +1,7 @@
 format_version: 2
 name: compose
 keep_weights: true
+tensorboard: false
 checkpoint_seconds: 120.0
 datasets:
 - name: advected
@@ -51,5 +52,6 @@ sweep: {}
 evaluation:
   rollout: 50
   starts: all
+  stride: 1
   metrics: [nrmse]
   useful_below: 0.3

@@ -1,6 +1,7 @@
 format_version: 2
 name: rates-allen-cahn
 keep_weights: true
+tensorboard: false
 checkpoint_seconds: 120.0
 datasets:
 - pde: allen-cahn
@@ -36,5 +37,6 @@ sweep:
 evaluation:
   rollout: 20
   starts: all
+  stride: 1
   metrics: [nrmse]
   useful_below: 0.3

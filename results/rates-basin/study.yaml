@@ -1,6 +1,7 @@
 format_version: 2
 name: rates-basin
 keep_weights: true
+tensorboard: false
 checkpoint_seconds: 120.0
 datasets:
 - pde: shallow-water
@@ -35,5 +36,6 @@ sweep: {}
 evaluation:
   rollout: 50
   starts: all
+  stride: 1
   metrics: [nrmse, vrmse]
   useful_below: 0.3
