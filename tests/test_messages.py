@@ -1,5 +1,6 @@
 """Messages that must not send a user the wrong way."""
 
+import pickle
 import signal
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 from helpers import TINY, invoke, prelowd, start, wait_for
 from made_up import TWO_FIELDS, Page, entry, made_up
 
+import prelowd_hpc as pl
 from prelowd_hpc.report.styles import house_style
 
 
@@ -31,6 +33,12 @@ def test_a_wrong_override_is_blamed_and_not_the_study(study, setting):
 def test_a_wrong_line_is_still_blamed_beside_a_sound_override():
     Path("a.yaml").write_text("extends: paper\nmodel: {modes: 99}")
     assert "a.yaml, line 2" in invoke("plan", "a.yaml", "--set", "name=b", expect=2).stderr
+
+
+def test_a_mistake_has_its_message_as_its_one_argument_in_any_process():
+    with pytest.raises(pl.PrelowdError, match=r"^--set model\.modes=99: .*99") as caught:
+        pl.load_study("paper", ["model.modes=99"])
+    assert pickle.loads(pickle.dumps(caught.value)).args == caught.value.args == (str(caught.value),)
 
 
 def test_a_solver_step_that_divides_but_is_absurdly_small_is_called_that():

@@ -22,11 +22,11 @@ class Mistake(InputError):
     """In a setting, with the place where that was typed."""
 
     def __init__(self, place: str, text: object) -> None:
-        super().__init__(place, text)
-        self.place, self.text = place, text
+        super().__init__(f"{place}: {text}")
+        self.place, self.text = place, str(text)
 
-    def __str__(self) -> str:
-        return f"{self.place}: {self.text}"
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mistake, (self.place, self.text)
 
 
 @dataclass

@@ -22,8 +22,10 @@ def load_study(study: str | Path, overrides: Iterable[str] = ()) -> Study:
     try:
         return _loaded(study, overrides)
     except Mistake as mistake:
+        if mistake.place.startswith("--set "):
+            raise
         # An override can make a line wrong through any number of other settings. Only loading without it shows that.
-        for count in () if mistake.place.startswith("--set ") else reversed(range(len(overrides))):
+        for count in reversed(range(len(overrides))):
             if _is_sound(study, overrides[:count]):
                 raise Mistake(f"--set {overrides[count]}", mistake.text) from None
         raise

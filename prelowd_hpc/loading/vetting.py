@@ -29,15 +29,14 @@ def vet(study: Study) -> None:
             domain = case.source_domain if role == "source" else case.domain
             if domain and files.are_there and (found := examine(files)).findings:
                 findings_of[role] = found.findings
-                notes += _check_channels(files, found.findings, domain) + _edge_notes(files, found, domain)
-                notes += _still_components(files, found.findings, domain) if role == "source" else []
+                notes += _check_channels(files, role, found.findings, domain) + _edge_notes(files, found, domain)
         _check_apart(case, findings_of)
         notes += _repeats_within(case, findings_of["target"]) if "target" in findings_of else []
     for note in dict.fromkeys(notes):
         log.warning("%s", note)
 
 
-def _check_channels(files: Files, findings: Findings, domain: Domain) -> list[str]:
+def _check_channels(files: Files, role: str, findings: Findings, domain: Domain) -> list[str]:
     notes, own = [], files.supplied.channels if files.supplied else ()
     if own != domain.channels and sorted(own) == sorted(domain.channels):
         notes.append(
@@ -53,23 +52,20 @@ def _check_channels(files: Files, findings: Findings, domain: Domain) -> list[st
             )
         if name in domain.parameters and varies:
             raise Conflict(f"the parameter {name} varies over the grid.\nList it under `static` instead.", "datasets")
-        if name in domain.predicted and not changes and len(domain.siblings(name)) == 1:
+        if changes or name not in domain.predicted:
+            continue
+        if len(domain.siblings(name)) == 1:
             notes.append(
                 f"{name} never changes in {files.path[0]}, yet it will be predicted and scored. If it is an input, "
                 f"list it under `{'static' if varies else 'parameters'}`; if a component, under `vectors`."
             )
+        elif role == "source":
+            notes.append(
+                f"{name} never changes in {files.path[0]}, so the source does not show how the flow carries it. Start "
+                "those runs with all of the vector's components, as from lines cut out of later snapshots, or let R1 "
+                "or C1 learn that from samples."
+            )
     return notes
-
-
-def _still_components(files: Files, findings: Findings, domain: Domain) -> list[str]:
-    moves = dict(zip(domain.channels, findings.changes, strict=True))
-    return [
-        f"{name} never changes in {files.path[0]}, so the source does not show how the flow carries it. Start those "
-        "runs with all of the vector's components, as from lines cut out of later snapshots, or let R1 or C1 learn "
-        "that from samples."
-        for name in domain.predicted
-        if not moves[name] and len(domain.siblings(name)) > 1
-    ]
 
 
 def _edge_notes(files: Files, found: Examined, domain: Domain) -> list[str]:
