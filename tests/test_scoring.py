@@ -195,12 +195,6 @@ def test_a_held_out_file_that_repeats_a_training_trajectory_is_refused(study, ro
         study(f"{role}: b.npy")
 
 
-def test_a_repeat_within_the_target_is_warned_of(study, caplog):
-    np.save("a", np.load("a.npy")[[0, 1, 2, 0]])
-    study("validation: 1")
-    assert "trajectory 0 is held out and repeats snapshots of trajectory 3" in caplog.text
-
-
 def test_score_gives_a_saved_models_errors_on_other_data(finished):
     path, u = folder_of(finished, "C1-n2-s0") / "model.safetensors", waves(2, 4, (12, 12))
     np.save("u.npy", u[:, :, 0])

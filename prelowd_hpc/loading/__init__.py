@@ -47,7 +47,8 @@ def _loaded(study: str | Path, overrides: list[str]) -> Study:
 def _vet(study: Study) -> None:
     if study.tensorboard and importlib.util.find_spec("tensorboard") is None:
         raise Conflict("tensorboard is not installed.\nRun `pip install 'prelowd-hpc[tensorboard]'`.", "tensorboard")
-    if any(family.has_files for family in study.datasets):  # most studies need neither numpy nor h5py to load
+    # Most studies need neither numpy nor h5py to load.
+    if any(family.has_files or family.pretrained for family in study.datasets):
         from prelowd_hpc.loading.vetting import vet
 
         vet(study)

@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from prelowd_hpc.data.digests import TrainingData
 from prelowd_hpc.errors import DamagedError, InputError
 from prelowd_hpc.models.building import build, build_own, part_of, rebuilt, weights_of
 from prelowd_hpc.models.operator import Operator
@@ -73,14 +74,24 @@ def open_model(path: str | Path, code: str | Path | Iterable[str | Path]) -> tup
     return load_with_history(Path(path), [Code.read(one) for one in ([code] if isinstance(code, str | Path) else code)])
 
 
+def training_data(model: Operator) -> TrainingData:
+    """What the model and its sources have trained on, as far as that was recorded. It is saved with the model."""
+    return vars(model).get("trained_on", TrainingData(complete=False))
+
+
+def set_training_data(model: Operator, record: TrainingData) -> None:
+    vars(model)["trained_on"] = record
+
+
 def save_with_history(model: Operator, path: Path, training: dict[str, Any] | None) -> None:
     about = {"kind": model.kind, "arguments": model.arguments, **model.description.stored(), "training": training}
-    save_tensors(path, weights_of(model), about)
+    save_tensors(path, weights_of(model), about | {"trained_on": training_data(model).to_json()})
 
 
 def load_with_history(path: Path, named: Iterable[Code] = ()) -> tuple[Operator, dict[str, Any]]:
     tensors, about = load_tensors(path)
     model = _from(Description.of(about, path), tensors, lambda described: _part(described, path, list(named)))
+    set_training_data(model, TrainingData.from_json(about.get("trained_on")))
     return model.eval() if model.part else model, about["training"] or {}
 
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,16 @@ Between = Callable[[float, Callable[[], None], str], None]  # hears the share th
 class Sitting:
     """One model in one exam."""
 
-    def __init__(self, model: Operator, domain: Domain, exam: Exam, dataset: Dataset, device: torch.device) -> None:
+    def __init__(
+        self,
+        model: Operator,
+        domain: Domain,
+        exam: Exam,
+        dataset: Dataset,
+        device: torch.device,
+        left_out: Collection[int] = (),
+    ) -> None:
+        self.rows = tuple(row for row in exam.rows if row not in left_out)
         self.domain, self.exam, self.dataset, self.device = domain, exam, dataset, device
         self.predict: Predictor = predictor(model.to(device), exam.data.grid)
         self._snapshot = exam.data.channels * math.prod(exam.data.grid)
@@ -43,6 +52,7 @@ class Sitting:
         """The errors by their keys, and the seconds that they took. `flops` are those of one prediction."""
         exam, started, scores, saved = self.exam, time.monotonic(), self._blank(), {}
         name = [exam.key(exam.rollout), *(metric.key for metric in exam.metrics), *[exam.stride] * (exam.stride > 1)]
+        name += [f"{len(self.rows)} rows"] * (len(self.rows) < len(exam.rows))
         with contextlib.suppress(FileNotFoundError, DamagedError):
             saved = read_record(checkpoint)
         if saved := team.leaders(saved if saved.get("exam") == name else {}):
@@ -62,7 +72,7 @@ class Sitting:
             for state in team.everyones(own.state()) if team.size > 1 else ():
                 scores.take_in(state)
             role = "test" if exam.is_test else "validation"
-            between(scores.count / len(exam.rows), save, f"{role} trajectory {scores.count}")
+            between(scores.count / len(self.rows), save, f"{role} trajectory {scores.count}")
         thinned = {"stride": exam.stride} if exam.stride > 1 else {}
         errors = {exam.key(length): entry | thinned for length, entry in scores.errors().items()}
         return errors, earlier + time.monotonic() - started
@@ -73,7 +83,7 @@ class Sitting:
     def _blocks(self, size: int, done: int) -> Iterator[range]:
         """Places among the trajectories, but for the first `done`. Those with the same starts go together."""
         for turn in range(self.exam.stride):
-            places = range(turn, len(self.exam.rows), self.exam.stride)
+            places = range(turn, len(self.rows), self.exam.stride)
             yield from (places[first : first + size] for first in range(done, len(places), size))
             done = max(0, done - len(places))
 
@@ -92,12 +102,12 @@ class Sitting:
     @contextlib.contextmanager
     def _reading(self, places: range) -> Iterator[Snapshots]:
         picked = slice(places.start, places.stop, places.step)
-        rows = self.exam.rows[picked]
+        rows = self.rows[picked]
         if not self._is_small:
             with self.dataset.opened(rows[0]) as trajectory:
                 yield lambda times: torch.from_numpy(trajectory(times))[None].to(self.device)
             return
-        held = _held_on_gpu(self.dataset.folder, self.exam.rows) if self.device.type == "cuda" else None
+        held = _held_on_gpu(self.dataset.folder, self.rows) if self.device.type == "cuda" else None
         block = torch.from_numpy(self.dataset.read(rows)).to(self.device) if held is None else held[picked]
         yield lambda times: block[:, times]
 
@@ -117,7 +127,7 @@ class Sitting:
 
 
 @functools.lru_cache(maxsize=2)
-def _held_on_gpu(folder: Path, indices: range) -> torch.Tensor | None:
+def _held_on_gpu(folder: Path, indices: tuple[int, ...]) -> torch.Tensor | None:
     """The trajectories, kept for the next runs of a pack if they take a small part of the free memory."""
     dataset = Dataset(folder)
     if 4 * len(indices) * math.prod(dataset.shape[1:]) > torch.cuda.mem_get_info()[0] / 8:

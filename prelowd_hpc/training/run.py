@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from prelowd_hpc.data.dataset import Dataset
-from prelowd_hpc.errors import DamagedError
+from prelowd_hpc.errors import DamagedError, InputError
+from prelowd_hpc.loading.leaks import Leaks, could_leak, training_rows
 from prelowd_hpc.models.machine import default_device, exact_float32
 from prelowd_hpc.models.operator import Operator
 from prelowd_hpc.models.team import ALONE, Team
@@ -34,6 +35,7 @@ def execute(workspace: Workspace, run: Run, keep_going: KeepGoing = lambda share
     """Train unless the model is there, score it, and write the result. The team's leader holds the task's claim."""
     folder, device = workspace.folder(run), default_device()
     pace = Pace(keep_going, workspace.study.checkpoint_seconds, team.anyones)
+    repeated = check_held_out(workspace, run)
     with exact_float32():
         saved = saved_model(workspace, run) if team.leads else None
         if team.leaders(saved is not None):
@@ -52,7 +54,7 @@ def execute(workspace: Workspace, run: Run, keep_going: KeepGoing = lambda share
         earlier = (before["errors"], before["evaluation_seconds"]) if before and is_ours else ({}, 0.0)
         errors, seconds = team.leaders(earlier)
         for exam in [exam for exam in run.exams if not exam.is_in(errors)]:
-            scored, taken = _sit(workspace, run, exam, model, pace, team)
+            scored, taken = _sit(workspace, run, exam, model, pace, team, repeated)
             errors, seconds = errors | scored, seconds + taken
     if not team.leads:
         return
@@ -63,6 +65,7 @@ def execute(workspace: Workspace, run: Run, keep_going: KeepGoing = lambda share
         "stage": run.stage,
         **run.coordinates,
         "errors": errors,
+        **({"left_out": repeated} if repeated else {}),
         **training,
         "code": "+".join(sorted({*training["code"].split("+"), numerical_code()})),
         "evaluation_seconds": seconds,
@@ -79,15 +82,36 @@ def execute(workspace: Workspace, run: Run, keep_going: KeepGoing = lambda share
         path.unlink(missing_ok=True)
 
 
+def check_held_out(workspace: Workspace, run: Run) -> list[int]:
+    """Refuse a fine-tuning whose held-out trajectories are trained on. A pretraining's are returned, to be left out."""
+    if not could_leak(run):
+        return []
+    leaks = Leaks(workspace)
+    if run.stage == "finetune":
+        for leak in leaks.among([run]).values():
+            raise InputError(" ".join(leak.splitlines()))
+        return []
+    if repeated := sorted(leaks.repeats(run.exams[0], run.data, training_rows(run))):
+        log.warning(
+            "%d of the source's %d held-out trajectories repeat ones that it trains on, and do not count in its error.",
+            *(len(repeated), len(run.held_out)),
+        )
+    if len(repeated) == len(run.held_out):
+        raise InputError(
+            "Every held-out trajectory of the source repeats snapshots of one that it trains on. Take the repeats out."
+        )
+    return repeated
+
+
 def _sit(
-    workspace: Workspace, run: Run, exam: Exam, model: Operator, pace: Pace, team: Team
+    workspace: Workspace, run: Run, exam: Exam, model: Operator, pace: Pace, team: Team, left_out: list[int]
 ) -> tuple[dict[str, Any], float]:
     def between(share: float, save: Callable[[], None], position: str) -> None:
         share = (run.exams.index(exam) + share) / len(run.exams)
         pace.between_steps(TRAINING_SHARE + (1 - TRAINING_SHARE) * share, save, position)
 
     folder = workspace.folder(run)
-    sitting = Sitting(model, run.domain, exam, Dataset(workspace.folder(exam.data)), default_device())
+    sitting = Sitting(model, run.domain, exam, Dataset(workspace.folder(exam.data)), default_device(), left_out)
     checkpoint = folder / ("test-" * exam.is_test + SCORING)
     scored = sitting.score(checkpoint, sample_cost(run).forward, between, team)
     if team.leads and not exam.is_test:

@@ -7,16 +7,19 @@ from typing import Any
 from torch import Tensor
 
 from prelowd_hpc.config.settings import Conflict
+from prelowd_hpc.data.digests import Digests, TrainingData
 from prelowd_hpc.errors import DamagedError, InputError
+from prelowd_hpc.loading.leaks import seed_digests
 from prelowd_hpc.models.building import copy_for, weights_of
-from prelowd_hpc.models.files import check_storable, load_with_history
+from prelowd_hpc.models.files import check_storable, load_with_history, set_training_data, training_data
 from prelowd_hpc.models.operator import Operator
 from prelowd_hpc.models.start import Checkpoint, Source, Start
 from prelowd_hpc.specs.code import Code
 from prelowd_hpc.specs.method import Fit
 from prelowd_hpc.storage.files import set_aside
 from prelowd_hpc.study.domains import saved_domain
-from prelowd_hpc.study.tasks import Run
+from prelowd_hpc.study.tasks import Generation, Run
+from prelowd_hpc.training.batches import training_indices
 
 
 def initial_model(run: Run, sources: Sequence[Operator], trajectories: Tensor, checkpoint: Checkpoint) -> Operator:
@@ -27,6 +30,7 @@ def initial_model(run: Run, sources: Sequence[Operator], trajectories: Tensor, c
     domains = [parent.domain or model.domain for parent, model in zip(run.parents, models, strict=True)]
     given = tuple(map(Source, models, fits, domains))
     start = Start(run.domain, trajectories, given, run.model, config, run.seed, checkpoint)
+    record = _training_data(run, sources, trajectories)  # before a method can change the samples
     function = "pretrain" if run.stage == "pretrain" and method.pretrains else "prepare"
     model = getattr(method.load(), function)(start, **config.options)
     if not isinstance(model, Operator):
@@ -34,8 +38,19 @@ def initial_model(run: Run, sources: Sequence[Operator], trajectories: Tensor, c
             f"{function} of {method.name} returned {type(model).__name__}. It must return start.new(), "
             "start.moved(), or start.own() for a model that its own build(domain, source) makes."
         )
+    set_training_data(model, record)
     # Find out now, and not after the training, whether it could be loaded again.
     return check_storable(model) if method.digest or run.model.architecture.digest else model
+
+
+def _training_data(run: Run, sources: Sequence[Operator], trajectories: Tensor) -> TrainingData:
+    """Sources of a lower dimension are left out: no model that descends from this one can be given their data."""
+    own = [Digests.of(one.numpy() for one in trajectories)] if run.samples else []
+    if own and isinstance(run.data, Generation):
+        rows = training_indices(run.data.samples - run.reserved, run.held_out, run.samples, run.seed)
+        own.append(seed_digests(run.data, rows))
+    inherited = (training_data(source) for source in sources if source.domain.dims == run.domain.dims)
+    return sum(inherited, TrainingData(tuple(own)))
 
 
 def _as_source_of(run: Run, source: Operator) -> Operator:

@@ -13,7 +13,7 @@ from torch import Tensor
 from prelowd_hpc.models.machine import default_device, exact_float32
 from prelowd_hpc.study.tasks import Run
 from prelowd_hpc.training.fit import Fitting, Steps, own_randomness
-from prelowd_hpc.training.run import saved_model
+from prelowd_hpc.training.run import check_held_out, saved_model
 from prelowd_hpc.training.stack import Batch, shape_of, stacked_losses
 from prelowd_hpc.workspace.layout import Workspace
 from prelowd_hpc.workspace.pace import Pace
@@ -73,6 +73,7 @@ class Together:
             member.steps.close()
 
     def _begin(self, member: _Member, count: int) -> None:
+        check_held_out(self._workspace, member.run)
         if saved_model(self._workspace, member.run):
             self._leave(member)
             return

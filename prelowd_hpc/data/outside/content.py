@@ -48,7 +48,7 @@ class Examined(NamedTuple):
     content: Content
     supplied: Supplied
     periodic: bool  # False if the files say that they are not
-    findings: Findings | None  # a large folder that format 1 imported has none
+    findings: Findings
 
 
 _examined: dict[str, Examined] = {}  # by the study that is being loaded
@@ -87,8 +87,7 @@ def _examine(files: Files) -> Examined:
     size = sum(stat.st_size for stat in stats)
     if dataset := imported_as_is(files):
         content = Content(sha256=dataset.manifest["sha256"], shape=dataset.shape)
-        findings = _saved_findings(dataset.folder / FINDINGS, dataset.shape)
-        if findings or size > _WORTH_REMEMBERING:
+        if findings := _saved_findings(dataset.folder / FINDINGS, dataset.shape):
             return Examined(content, Supplied(**dataset.manifest.get("supplied", {})), True, findings)
     signature = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
     memory = cache_folder() / f"content-{short_hash([files.reading.model_dump(), signature])}.json"

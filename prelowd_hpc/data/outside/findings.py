@@ -1,13 +1,12 @@
 """What one pass over outside data finds besides its digest, for the checks of a study that names it."""
 
 import math
-import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
+from prelowd_hpc.data.digests import hash_snapshots
 from prelowd_hpc.data.shards import Blocks
 from prelowd_hpc.errors import check_format
 from prelowd_hpc.storage.files import atomic
@@ -20,7 +19,7 @@ class Findings:
     def __init__(self, shape: tuple[int, ...]) -> None:
         count, snapshots, channels, *grid = shape
         kept = min(count, _SAMPLE_SNAPSHOTS, max(1, _SAMPLE_VALUES // math.prod(shape[2:])))
-        self.checksums = np.zeros((count, snapshots), np.uint32)  # of each snapshot
+        self.hashes = np.zeros((count, snapshots), np.uint64)  # of each snapshot
         self.changes = np.zeros(channels, bool)  # whether the channel does, in any trajectory
         self.varies = np.zeros(channels, bool)  # likewise over space
         self.sample = np.zeros((kept, channels, *grid), np.float32)  # the last snapshots of the first trajectories
@@ -33,7 +32,7 @@ class Findings:
         for block in blocks:
             block = np.ascontiguousarray(block)
             first = block[0].copy() if first is None else first
-            self.checksums[row, done : (done := done + len(block))] = [zlib.crc32(one.data) for one in block]
+            self.hashes[row, done : (done := done + len(block))] = hash_snapshots(block)
             for channel in np.flatnonzero(~self.changes):
                 self.changes[channel] = (block[:, channel] != first[channel]).any()
             for channel in np.flatnonzero(~self.varies):
@@ -41,11 +40,6 @@ class Findings:
             if row < len(self.sample):
                 self.sample[row] = block[-1]
             yield block
-
-    def steps(self) -> NDArray[np.uint64]:
-        """A number for each pair of consecutive snapshots, and 0 for one in which nothing happens."""
-        before, after = self.checksums[:, :-1].astype(np.uint64), self.checksums[:, 1:]
-        return np.where(before == after, np.uint64(0), before << np.uint64(32) | after)
 
     def save(self, path: Path) -> None:
         with atomic(path) as temporary, temporary.open("wb") as file:

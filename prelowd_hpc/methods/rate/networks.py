@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from prelowd_hpc.methods.rate.pairs import draw
+from prelowd_hpc.methods.rate.pairs import Pairs, draw
 from prelowd_hpc.methods.rate.progress import BUDGET, Progress
 from prelowd_hpc.methods.rate.solver import work_of
 from prelowd_hpc.methods.rate.summed import Summed
@@ -20,10 +20,18 @@ _OF_THE_REACTION = 0.35  # its share of the steps
 class Networks:
     """They train for as many steps as the rest of the budget pays for."""
 
-    def __init__(self, model: Summed, trajectories: Tensor, change: Tensor, progress: Progress, seed: int) -> None:
+    def __init__(
+        self,
+        model: Summed,
+        trajectories: Tensor,
+        change: Tensor,
+        progress: Progress,
+        seed: int,
+        held_out: Pairs | None = None,
+    ) -> None:
         self.model, self.progress, points = model, progress, trajectories[0, 0, 0].numel()
         self.batch = max(_LEAST_BATCH, _POINTS // points)
-        self.pairs = draw(trajectories, max(16, _POOL // points), change, seed)
+        self.pairs = draw(trajectories, max(16, _POOL // points), change, seed, without=held_out)
         self.work = 3 * work_of(model, self.batch * points)
         affordable = max((progress.budget - progress.spent) / self.work, _LEAST_STEPS)
         self.steps = int(min(affordable, _MOST_STEPS * progress.budget / BUDGET))

@@ -18,6 +18,7 @@ class Pairs(NamedTuple):
     before: Tensor
     after: Tensor
     weights: Tensor  # (pairs, channels, 1, ...)
+    indices: Tensor  # among all the pairs of the trajectories that they were drawn from
 
     def residuals(self, step: Callable[[Tensor], Tensor]) -> Tensor:
         return ((step(self.before) - self.after) * self.weights).flatten(1)
@@ -39,12 +40,21 @@ def typical_change(trajectories: Tensor, domain: Domain) -> Tensor:
     return torch.where(change > 1e-6 * size, change, _QUIET * size.where(size > 0, 1)) * predicted
 
 
-def draw(trajectories: Tensor, count: int, change: Tensor, seed: int, ahead: int = 1) -> Pairs:
-    """Without repeats, and more often where more happens. `after` is `ahead` snapshots later."""
+def draw(
+    trajectories: Tensor, count: int, change: Tensor, seed: int, ahead: int = 1, without: Pairs | None = None
+) -> Pairs:
+    """Without repeats, and more often where more happens. `after` is `ahead` snapshots later.
+
+    The pairs `without`, of an earlier draw from the same trajectories, are never drawn.
+    """
     inverse = per_channel(torch.where(change > 0, 1 / change, 0), trajectories[0])
     sizes = torch.stack([((u[ahead:] - u[:-ahead]) * inverse).flatten(1).square().mean(1).sqrt() for u in trajectories])
     odds, generator = sizes.flatten().sqrt() + 1e-12, torch.Generator().manual_seed(seed)
-    picked = torch.multinomial(odds.cpu(), min(count, len(odds)), generator=generator)
+    if without is not None:
+        odds[without.indices] = 0
+    picked = torch.multinomial(odds.cpu(), min(count, int(odds.count_nonzero())), generator=generator)
     row, time, size = picked // sizes.shape[1], picked % sizes.shape[1], sizes.flatten()[picked]
     unit = (size + _QUIET * size.mean()).clamp_min(1e-3).view(-1, *[1] * inverse.ndim)
-    return Pairs(trajectories[row, time], trajectories[row, time + ahead], inverse / unit)
+    return Pairs(
+        trajectories[row, time], trajectories[row, time + ahead], inverse / unit, picked.to(trajectories.device)
+    )

@@ -1,5 +1,5 @@
 """R1: the summed rate, fitted further on a few target trajectories. A stage is kept if it helps on pairs that it has
-not seen.
+not seen. A single pair cannot be split: it fits and judges the coefficients, and trains no network.
 """
 
 import logging
@@ -63,12 +63,12 @@ class Tuning:
         self._keep_if_below(before, saved, "The coefficients")
 
     def fit_network(self) -> None:
-        """The held-out pairs are few, and are not kept from its batches: it is too small to learn them by heart."""
         before, saved = self.solver.error(self.held), snapshot(self.model)
-        if before > CLOSE and self.width:
+        has_several_pairs = len(self.trajectories) * (self.trajectories.shape[1] - 1) > 1
+        if before > CLOSE and self.width and has_several_pairs:
             self.cross.set_network(self.width)
             self.model.to(self.trajectories.device)
-            Networks(self.model, self.trajectories, self.cross.change, self.progress, self.seed).train()
+            Networks(self.model, self.trajectories, self.cross.change, self.progress, self.seed, self.held).train()
             self._keep_if_below(0.95 * before, saved, "The networks")
 
     def _keep_if_below(self, bound: float, saved: Snapshot, what: str) -> None:
