@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import re
 import sys
 from typing import Any
 
@@ -71,6 +72,8 @@ class _Group(click.Group):
 def _explain(error: Exception) -> str:
     if isinstance(error, PrelowdError):
         return str(error)
+    if isinstance(error, MemoryError) or re.search("can't allocate memory|out of memory", str(error)):
+        return f"There is not enough memory: {error}\nUse a smaller grid or less data, or a machine with more memory."
     if isinstance(error, OSError):
         return f"{error}\nFinished work is kept. Check the path, its permissions and the free space, and try again."
     if isinstance(error, UnicodeEncodeError) and error.encoding != "utf-8":

@@ -11,6 +11,9 @@ import click
 
 from prelowd_hpc.cli import options, text
 from prelowd_hpc.errors import DivergedError, InputError
+from prelowd_hpc.launch.signals import exiting_on_signals
+from prelowd_hpc.storage.files import check_room_for_file
+from prelowd_hpc.storage.outputs import OutputFile
 from prelowd_hpc.words import counted
 
 if TYPE_CHECKING:
@@ -24,7 +27,9 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 
 def _model_and_input(command: options.Command) -> options.Command:
     for decorate in (
+        exiting_on_signals(),
         options.files,
+        options.overwrite,
         click.option("--code", multiple=True, type=_FILE, help="The Python file of a model that is not built in."),
         click.option("--parameter", "parameters", multiple=True, metavar="NAME=VALUE", help="If INPUT lacks it."),
         click.option("--start", default=0, show_default=True, help="The snapshot to start from; -1 is the last."),
@@ -54,12 +59,13 @@ def predict(
     trajectory: int | None,
     picture: Path | None,
     channel: str | None,
+    overwrite: bool,
     **given: Any,
 ) -> None:
     """Roll a saved model forward from each trajectory of INPUT. Where INPUT has later snapshots, print the errors."""
-    _check_output(out, "-o", (".nc", ".npy", ".h5", ".hdf5"), [model, *map(Path, files.path)])
-    if picture:
-        _check_output(picture, "--picture", (".png", ".pdf", ".gif"), [])
+    inputs = [model, *map(Path, files.path)]
+    output = _output(out, "-o", (".nc", ".npy", ".h5", ".hdf5"), overwrite, inputs)
+    drawing = _output(picture, "--picture", (".png", ".pdf", ".gif"), overwrite, inputs) if picture else None
     from prelowd_hpc.config.settings import nearest
     from prelowd_hpc.scoring.forecast import forecast
     from prelowd_hpc.specs.metric import Metric
@@ -71,17 +77,21 @@ def predict(
     if (trajectory or 0) >= reader.shape[0]:
         raise InputError(f"--trajectory is {trajectory}, but the input has trajectories 0 to {reader.shape[0] - 1}.")
     count = reader.shape[0] if trajectory is None else 1
+    size = (8 if files.offset else 4) * count * (steps + 1) * math.prod(reader.shape[2:])
+    check_room_for_file(out, size, "Take fewer --steps or one --trajectory, or write to a larger disk.")
+    if picture:  # one channel of the predictions and the truths, as lists and again as arrays
+        _check_memory(16 * (steps + 1) * math.prod(reader.shape[3:]), "The picture", "Take fewer --steps.")
     times, drawn = range(start, start + steps + 1), names.index(channel) if picture else None
-    found = forecast(operator, training, reader, times, [Metric.find("nrmse")], out, drawn, trajectory)
+    found = forecast(operator, training, reader, times, [Metric.find("nrmse")], output, drawn, trajectory)
     if found.tally.steps:
         _print_by_step(found)
     text.log.info("Wrote %s, of shape %s.", text.argument(out), (count, steps + 1, *reader.shape[2:]))
-    if picture:
+    if drawing:
         import numpy as np
 
         from prelowd_hpc.report.fields import save_rollout
 
-        save_rollout(picture, np.stack(found.predictions), np.stack(found.truths) if found.tally.steps else None)
+        save_rollout(drawing, np.stack(found.predictions), np.stack(found.truths) if found.tally.steps else None)
     _check_held(found, count)
 
 
@@ -90,10 +100,11 @@ def predict(
 @click.option("--metrics", metavar="NAMES", help="As in nrmse,vrmse,mine.py. [default: all that are built in]")
 @click.option("--out", "-o", type=_FILE, help="A .csv file with every channel, step and metric.")
 @_model_and_input
-def score(files: Files, model: Path, steps: int | None, metrics: str | None, out: Path | None, **given: Any) -> None:
+def score(
+    files: Files, model: Path, steps: int | None, metrics: str | None, out: Path | None, overwrite: bool, **given: Any
+) -> None:
     """Score a saved model on each trajectory of INPUT, channel by channel. Nothing is trained."""
-    if out:
-        _check_output(out, "-o", (".csv",), [])
+    output = _output(out, "-o", (".csv",), overwrite, [model, *map(Path, files.path)]) if out else None
     from prelowd_hpc.loading import load_metrics
     from prelowd_hpc.report.steps import one_model
     from prelowd_hpc.scoring.forecast import forecast
@@ -104,7 +115,7 @@ def score(files: Files, model: Path, steps: int | None, metrics: str | None, out
     if not 1 <= (steps := steps or most) <= most:
         raise InputError(f"{files.path[0]} has {counted(most, 'snapshot')} after the start. Lower --steps or --start.")
     found = forecast(operator, training, reader, range(start, start + steps + 1), chosen)
-    text.print_rows(*one_model(found.tally.entry(), operator.domain.predicted, out))
+    text.print_rows(*one_model(found.tally.entry(), operator.domain.predicted, output))
     _check_held(found, reader.shape[0])
 
 
@@ -113,9 +124,11 @@ def score(files: Files, model: Path, steps: int | None, metrics: str | None, out
 @click.option("--out", "-o", type=_FILE, required=True, help="A .pt2 file, for torch.export.load.")
 @click.option("--grid", metavar="SIZES", help="The points of each axis, as in 64,64. [default: those it trained on]")
 @click.option("--code", multiple=True, type=_FILE, help="The Python file of a model that is not built in.")
-def export(model: Path, out: Path, grid: str | None, code: tuple[Path, ...]) -> None:
-    """Write a saved model as a program that needs torch alone, for one grid and any batch."""
-    _check_output(out, "-o", (".pt2",), [model])
+@options.overwrite
+@exiting_on_signals()
+def export(model: Path, out: Path, grid: str | None, code: tuple[Path, ...], overwrite: bool) -> None:
+    """Write a saved model as a program that needs torch alone, for one grid, any batch and any device."""
+    output = _output(out, "-o", (".pt2",), overwrite, [model])
     from prelowd_hpc.models.exporting import export
     from prelowd_hpc.models.files import open_model
 
@@ -124,7 +137,9 @@ def export(model: Path, out: Path, grid: str | None, code: tuple[Path, ...]) -> 
     if len(words) not in (1, dims) or not all(str(word).isdecimal() and int(word) > 1 for word in words):
         raise InputError(f"The model is {dims}D. Give the points of each axis, as in --grid {','.join(['64'] * dims)}.")
     sizes = [int(word) for word in words] * (dims // len(words))
-    difference = export(operator, sizes, out)
+    # The trial holds a layer's input and output for three samples, in float32.
+    _check_memory(24 * operator.footprint(sizes, False), "Trying the program on this grid", "Give a smaller --grid.")
+    difference = export(operator, sizes, output)
     shape = ", ".join(map(str, ("batch", len(operator.domain.channels), *sizes)))
     click.echo(
         f"Wrote {text.argument(out)}. It maps ({shape}) to the next snapshot, with the channels "
@@ -195,8 +210,16 @@ def _check_held(found: Forecast, count: int) -> None:
         )
 
 
-def _check_output(path: Path, option: str, suffixes: tuple[str, ...], inputs: list[Path]) -> None:
+def _check_memory(size: int, what: str, way_out: str) -> None:
+    from prelowd_hpc.launch.hardware import memory
+
+    if size > (there := memory()):
+        raise InputError(
+            f"{what} needs at least {size // 10**9:,} GB of memory, and there are {there / 1e9:,.1f} GB. {way_out}"
+        )
+
+
+def _output(path: Path, option: str, suffixes: tuple[str, ...], overwrite: bool, inputs: list[Path]) -> OutputFile:
     if path.suffix.lower() not in suffixes:
         raise InputError(f"{option} is {path}. End its name in one of {', '.join(suffixes)}.")
-    if any(path.resolve().is_relative_to(given.resolve()) for given in inputs):
-        raise InputError(f"{option} is {path}, which would change an input. Give another path.")
+    return OutputFile(path, overwrite, inputs)

@@ -14,6 +14,9 @@ overrides = click.option(
     "--set", "overrides", multiple=True, metavar="KEY=VALUE", help="As in training.iterations=200."
 )
 replace = click.option("--replace", is_flag=True, help="Change the settings of the workspace's study; deletes nothing.")
+overwrite = click.option(
+    "--overwrite", is_flag=True, help="Replace files that prelowd did not write, or that you changed."
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 workers = click.option("--workers", type=click.IntRange(min=1), help="Runs at once. [default: one per core or GPU]")
 threads = click.option("--threads", type=click.IntRange(min=1), help="Threads per run. [default: cores / workers]")

@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 
@@ -19,6 +20,21 @@ def noting_signals() -> Iterator[list[int]]:
                 handlers[number] = signal.signal(number, lambda number, frame: received.append(number))
     try:
         yield received
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def exiting_on_signals() -> Iterator[None]:
+    """Inside the block, SIGTERM and its kin unwind the stack as Ctrl-C does, so that temporary files are removed."""
+    handlers = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in STOP_SIGNALS:
+            if signal.getsignal(number) == signal.SIG_DFL:
+                handlers[number] = signal.signal(number, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)

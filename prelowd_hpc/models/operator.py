@@ -67,6 +67,8 @@ class Operator(nn.Module):
 
     def forward(self, u: Tensor) -> Tensor:
         self.check_input(u)
+        if u.shape[0] == 0:  # FFTs refuse an empty batch. One sample that is dropped again leaves gradients of zero
+            return self.forward(torch.cat([u, u.new_ones(1, *u.shape[1:])]))[:0]
         if self.edges is None and not self.has_inputs and self.scale == "none" and self.predicts == "state":
             return self.advance(u)
         ramp = 0.0 if self.edges is None else self.edges.ramp(u)

@@ -1,5 +1,6 @@
 """Pictures of fields: a prediction beside the truth, and a whole rollout as a strip or an animation."""
 
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from prelowd_hpc.report.styles import house_style
-from prelowd_hpc.storage.files import atomic
+from prelowd_hpc.storage.outputs import OutputFile
 
 Values = NDArray[Any]
 
@@ -47,7 +48,7 @@ def draw_comparison(
     _draw(panels[2], "difference", prediction - truth, (-largest, largest), "RdBu_r")
 
 
-def save_rollout(path: Path, predictions: Values, truths: Values | None) -> None:
+def save_rollout(out: OutputFile, predictions: Values, truths: Values | None) -> None:
     """Of (steps + 1, *grid): an animation for .gif, and otherwise up to five steps, one under another."""
     last = len(predictions) - 1
 
@@ -58,16 +59,18 @@ def save_rollout(path: Path, predictions: Values, truths: Values | None) -> None
         else:
             _draw(row.subplots(), "prediction", predictions[step], _limits(predictions))
 
-    width, kind = 4.0 if truths is None else 9.0, path.suffix.lower()[1:]
-    with house_style(), atomic(path) as temporary:
+    width, kind = 4.0 if truths is None else 9.0, out.suffix[1:]
+    with house_style(), out.writing() as temporary:
         if kind == "gif":
-            figure, draft = Figure(figsize=(width, 2.9)), temporary.with_suffix(".gif")
-            with (writer := PillowWriter(fps=4)).saving(figure, draft, dpi=90):
+            figure, writer = Figure(figsize=(width, 2.9)), PillowWriter(fps=4)
+            with tempfile.TemporaryDirectory() as folder:  # Pillow goes by the name's suffix
+                writer.setup(figure, draft := Path(folder, "rollout.gif"), dpi=90)
                 for step in _spread(last, 200):
                     figure.clear()
                     draw_step(figure, step)
                     writer.grab_frame()
-            draft.replace(temporary)
+                writer.finish()
+                temporary.write_bytes(draft.read_bytes())
         else:
             steps = _spread(last, 5)
             figure = Figure(figsize=(width, 2.7 * len(steps)))

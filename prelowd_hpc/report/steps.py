@@ -12,7 +12,8 @@ from prelowd_hpc.report.frames import Results
 from prelowd_hpc.report.sheets import csv_cell, csv_cells
 from prelowd_hpc.specs.code import Code
 from prelowd_hpc.specs.metric import has_diverged
-from prelowd_hpc.storage.files import atomic, write_text
+from prelowd_hpc.storage.files import atomic
+from prelowd_hpc.storage.outputs import OutputFile
 from prelowd_hpc.study.sections import Evaluation
 from prelowd_hpc.study.tasks import Run
 from prelowd_hpc.workspace.memo import MANY, stamp
@@ -72,11 +73,12 @@ def _among(entry: Entry, channels: Sequence[str], listed: Collection[str]) -> li
     return [name for name in metric_names(entry, channels) if owner(name) in listed]
 
 
-def one_model(entry: Entry, channels: Sequence[str], out: Path | None) -> tuple[list[str], list[list[str]]]:
+def one_model(entry: Entry, channels: Sequence[str], out: OutputFile | None) -> tuple[list[str], list[list[str]]]:
     """A header and rows to print: one for each channel and metric. `out` gets every step."""
     below, metrics = Evaluation().useful_below, metric_names(entry, channels)
     if out:
-        write_text(out, f"{_COLUMNS}\n" + "".join(_lines(entry, channels, metrics, below)))
+        with out.writing() as temporary:
+            temporary.write_text(f"{_COLUMNS}\n" + "".join(_lines(entry, channels, metrics, below)), encoding="utf-8")
     useful = [useful_steps(entry, channels, below, of_no_change=side) for side in (False, True)]
     rows: dict[str, list[list[str]]] = {channel: [] for channel in channels}
     for metric in metrics:

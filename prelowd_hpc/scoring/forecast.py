@@ -4,23 +4,23 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
+import h5py
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from prelowd_hpc.data.outside import netcdf
 from prelowd_hpc.data.outside.reader import Reader
-from prelowd_hpc.data.shards import new_hdf5
 from prelowd_hpc.errors import InputError
 from prelowd_hpc.models.machine import default_device, exact_float32
 from prelowd_hpc.models.operator import Operator
 from prelowd_hpc.scoring.rollouts import predictor
 from prelowd_hpc.scoring.tally import Tally, has_exploded, sizes
 from prelowd_hpc.specs.metric import Metric
-from prelowd_hpc.storage.files import atomic
+from prelowd_hpc.storage.hdf5 import shielded
+from prelowd_hpc.storage.outputs import OutputFile
 
 Values = NDArray[np.float32]
 Write = Callable[[tuple[int, int], Values], object]  # one snapshot, at (trajectory, step)
@@ -42,7 +42,7 @@ def forecast(
     reader: Reader,
     times: range,
     metrics: Sequence[Metric],
-    out: Path | None = None,
+    out: OutputFile | None = None,
     drawn: int | None = None,
     only: int | None = None,
 ) -> Forecast:
@@ -87,20 +87,25 @@ def forecast(
 
 
 @contextlib.contextmanager
-def _writer(path: Path | None, reader: Reader, times: range, of_one: bool) -> Iterator[Write]:
+def _writer(out: OutputFile | None, reader: Reader, times: range, of_one: bool) -> Iterator[Write]:
     """Values that get an offset back need double precision."""
     shape = (1 if of_one else reader.shape[0], len(times), *reader.shape[2:])
     kind = "<f8" if reader.files.offset else "<f4"
-    if path is None:
+    if out is None:
         yield lambda place, values: None
-    elif path.suffix.lower() == ".nc":
-        with netcdf.writer(path, reader, times, of_one) as write:
+    elif out.suffix == ".nc":
+        with out.writing() as temporary, netcdf.writer(temporary, reader, times, of_one) as write:
             yield lambda place, values: write(place, reader.as_in_the_files(values))
-    elif path.suffix.lower() == ".npy":
-        with atomic(path) as temporary, temporary.open("wb") as file:
+    elif out.suffix == ".npy":
+        with out.writing() as temporary, temporary.open("wb") as file:
             np.lib.format.write_array_header_1_0(file, {"descr": kind, "fortran_order": False, "shape": shape})
             yield lambda place, values: file.write(reader.with_offsets(values).astype(kind).tobytes())
     else:
-        with new_hdf5(path) as hdf5:
+        with out.writing() as temporary, shielded(temporary) as stream, h5py.File(stream, "w") as hdf5:
             dataset = hdf5.create_dataset("u", shape, dtype=kind)
-            yield lambda place, values: dataset.__setitem__(place, reader.with_offsets(values))
+
+            def write_snapshot(place: tuple[int, int], values: Values) -> None:
+                dataset[place] = reader.with_offsets(values)
+                stream.check()
+
+            yield write_snapshot

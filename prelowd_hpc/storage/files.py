@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -45,6 +46,14 @@ def check_room(folder: Path, size: int, way_out: str, what: str = "The data need
     """Refuse data of `size` bytes that would not fit in `folder`, which exists."""
     if size > (free := shutil.disk_usage(folder).free):
         raise InputError(f"{what} {size / 1e9:,.1f} GB, but {folder} has {free / 1e9:,.1f} GB free.\n{way_out}")
+
+
+def check_room_for_file(path: Path, size: int, way_out: str) -> None:
+    """Refuse one file of `size` bytes that the disk, or this process's limit on a file's size, would cut short."""
+    check_room(nearest_existing(path.parent), size, way_out, f"{path} would need")
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    if limit != resource.RLIM_INFINITY and size > limit:
+        raise InputError(f"{path} would need {size:,} bytes, but `ulimit -f` allows {limit:,}.\n{way_out}")
 
 
 def nearest_existing(folder: Path) -> Path:

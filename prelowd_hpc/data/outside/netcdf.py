@@ -13,7 +13,7 @@ from prelowd_hpc.data.outside.axes import SPACE
 from prelowd_hpc.data.outside.layout import Coordinate
 from prelowd_hpc.data.outside.reader import Reader
 from prelowd_hpc.data.outside.stack import Variable
-from prelowd_hpc.storage.files import atomic
+from prelowd_hpc.storage.hdf5 import shielded
 from prelowd_hpc.version import __version__
 
 _NAMES = {"n": "sample", "t": "time"}
@@ -31,7 +31,7 @@ def writer(
 
     sizes = {"n": 1 if of_one else reader.shape[0], "t": len(times)} | dict(zip(SPACE, reader.shape[3:], strict=False))
     axes = {letter: _axis(reader, letter, size, times) for letter, size in sizes.items()}
-    with atomic(path) as temporary, temporary.open("w+b") as raw, h5netcdf.File(raw, "w") as file:
+    with shielded(path) as stream, h5netcdf.File(stream, "w") as file:
         file.attrs.update(Conventions=np.bytes_("CF-1.8"), source=np.bytes_(f"predicted by prelowd-hpc {__version__}"))
 
         def variable(name: str, dimensions: dict[str, int], dtype: Any, attributes: Any) -> Any:
@@ -60,6 +60,7 @@ def writer(
                 block = values[channels] if "c" in letters else values[channels[0]]
                 order = [sorted(inner).index(axis) for axis in inner]
                 made[tuple(at.get(axis, slice(None)) for axis in letters)] = block.transpose(order)
+            stream.check()
 
         yield write
 
