@@ -29,11 +29,13 @@ lint: install
 	$(BIN)/lint-imports --no-cache
 
 # On a machine with a GPU: its tests and the benchmark, with their output in results/gpu/.
+# The benchmark is written even if a test fails, and a failure of either fails the target.
 gpu: install
 	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch sees no GPU')"
 	mkdir -p results/gpu
-	$(BIN)/pytest -m cuda --junitxml results/gpu/tests.xml
-	$(BIN)/prelowd bench steps frozen evaluation run overhead precision compile fno --json > results/gpu/bench.json
+	$(BIN)/pytest -m cuda --junitxml results/gpu/tests.xml; tests=$$?; \
+	$(BIN)/prelowd bench steps frozen evaluation run overhead precision compile fno --json > results/gpu/bench.json \
+	&& exit $$tests
 
 install: $(VENV)/.installed
 
