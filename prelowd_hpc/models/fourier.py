@@ -95,4 +95,7 @@ class _MixingBlocks(torch.autograd.Function):
 
 def mixing_blocks(weight: Tensor) -> Tensor:
     """Complex (in, out, modes, 2) weights as one real [[Re, Im], [-Im, Re]] matrix per mode."""
+    if torch.compiler.is_compiling():  # the compiler fuses the copies, and cannot trace such a function under vmap
+        real, imaginary = weight.permute(3, 2, 0, 1)
+        return torch.cat([torch.cat([real, imaginary], 2), torch.cat([-imaginary, real], 2)], 1)
     return _MixingBlocks.apply(weight)

@@ -19,6 +19,7 @@ from prelowd_hpc.study.tasks import short_hash
 log = logging.getLogger(__name__)
 
 _unpacked: set[Path] = set()
+_archived: set[tuple[Path, str]] = set()  # the runs of a stack all see the same new files
 _KINDS_LEFT_OUT = (".lock", ".tmp", ".gch", ".pch")
 
 
@@ -36,7 +37,8 @@ def compile_cache(root: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        if new := sorted(_files_in(local) - before):
+        if new := sorted(name for name in _files_in(local) - before if (shared, name) not in _archived):
+            _archived.update((shared, name) for name in new)
             _unpacked.add(path := shared / f"{short_hash(new)}.zip")
             with contextlib.suppress(OSError), atomic(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
                 for name in new:

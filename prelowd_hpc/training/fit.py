@@ -53,10 +53,9 @@ def fit(
         fitting = Fitting(workspace, run, device, pace, team)
         if run.config.variant.steps:
             with contextlib.closing(Steps(fitting)) as steps:
-                with compile_cache(workspace.root) if steps.trainer.gradients.compiled else contextlib.nullcontext():
-                    while not steps.are_over():
-                        steps.trainer.step()
-                        steps.after_one()
+                while not steps.are_over():
+                    steps.trainer.step()
+                    steps.after_one()
                 return fitting.finish(steps)
         return fitting.finish(None)
 
@@ -142,7 +141,6 @@ class Steps:
         endings = [attempt.ending for attempt in read_attempts(fitting.folder)]
         shortages = sum(ending is not None and ending.cause is Cause.GPU_OUT_OF_MEMORY for ending in endings)
         execution = dataclasses.replace(execution_for(run, device), shrink=fitting.team.leaders(4**shortages))
-        execution = dataclasses.replace(execution, compile=False) if sharers > 1 else execution
         near = samples.nearest_to(device, fitting.trajectories, sharers)
         self.trainer = Trainer(model.to(device), near, run.training, run.seed, execution, fitting.team)
         self._curve = Curve(fitting.dataset, run.held_out, run.training.iterations, device)
@@ -154,6 +152,9 @@ class Steps:
         log.info("Training on %s in %s from step %d.", device_name(device), execution.precision, self.trainer.steps)
         if shortages:
             log.info("GPU memory ran out before, so batches go in pieces of %d.", self.trainer.gradients.piece)
+        self._cache = contextlib.ExitStack()
+        if execution.compile:
+            self._cache.enter_context(compile_cache(fitting.workspace.root))
 
     def are_over(self) -> bool:
         done, total = self.trainer.steps, self.trainer.training.iterations
@@ -175,6 +176,7 @@ class Steps:
         self.fitting.save(state, self.fitting.conditions.spent(self.trainer))
 
     def close(self) -> None:
+        self._cache.close()
         if self._board:
             self._board.close()
 

@@ -1,7 +1,6 @@
 """The loss of a batch and its gradients, computed piece by piece, eagerly or compiled."""
 
 import contextlib
-import functools
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -9,30 +8,43 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from prelowd_hpc.errors import InputError, PrelowdError
 from prelowd_hpc.models.operator import Operator
-from prelowd_hpc.models.shortcuts import autocast, foldable, form_for, holding, piece_size
+from prelowd_hpc.models.shortcuts import Foldable, autocast, foldable, form_for, holding, piece_size
+from prelowd_hpc.training.compiling import call_compiled, may_be_the_compilers, report_failure
 from prelowd_hpc.training.execution import DTYPES, Execution
 from prelowd_hpc.training.losses import Objective, rollout_loss
 
 log = logging.getLogger(__name__)
 
 
-def _piece_loss(objective: Objective, model: nn.Module, inputs: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
-    return (rollout_loss(objective, model, inputs, targets) * shares).sum()
+def _weighted_loss(
+    objective: Objective,
+    model: nn.Module,
+    modules: Sequence[Foldable],
+    folded: Sequence[Any],
+    inputs: Tensor,
+    targets: Tensor,
+    shares: Tensor,
+) -> Tensor:
+    """What is compiled. The folded weights are new at every step, so they reach their modules only in here."""
+    with holding(dict(zip(modules, folded, strict=True))):
+        return (rollout_loss(objective, model, inputs, targets) * shares).sum()
 
 
-@functools.cache
-def _compiled_loss(cuda_graphs: bool) -> Callable[..., Tensor]:
-    """One compiled function per process, with a graph for each frozen set and piece size that it has met.
+class _WholeLoss(nn.Module):
+    """What DistributedDataParallel wraps: it cannot be compiled itself, so it must surround the compiled loss."""
 
-    Shapes are static: a dynamic kernel is tuned to the first shape seen, and results would depend on earlier runs.
-    """
-    config = torch._dynamo.config
-    config.recompile_limit = config.accumulated_recompile_limit = 4096
-    return torch.compile(_piece_loss, fullgraph=True, dynamic=False, mode="reduce-overhead" if cuda_graphs else None)
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, loss: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        # Cutting the graph at each bucket of gradients would overlap nothing, since they arrive through the fold.
+        with torch._dynamo.config.patch(optimize_ddp=False):
+            return loss(*arguments)
 
 
 def operator_in(model: nn.Module) -> Operator:
@@ -43,11 +55,18 @@ def operator_in(model: nn.Module) -> Operator:
 class Gradients:
     """Calling it with a batch sets `.grad` of the weights that train, and returns the batch's mean loss.
 
-    Every piece goes through the model's own `__call__`, so hooks and wrappers see it.
+    Every piece goes through the model's own `__call__`, so hooks and wrappers see it. With `distributed` the
+    gradients are averaged over the ranks of the process group, all of which must make the same calls.
     """
 
     def __init__(
-        self, model: nn.Module, grid: Sequence[int], batch_size: int, execution: Execution, objective: Objective
+        self,
+        model: nn.Module,
+        grid: Sequence[int],
+        batch_size: int,
+        execution: Execution,
+        objective: Objective,
+        distributed: bool = False,
     ) -> None:
         self.model, self.execution, self.objective = model, execution, objective
         self.compiled = execution.compile
@@ -61,6 +80,12 @@ class Gradients:
         # Batch statistics would see the pieces, and the padding of compiled ones.
         self.is_coupled = any(isinstance(one, nn.modules.batchnorm._BatchNorm) for one in model.modules())
         self.piece = batch_size if self.is_coupled else self.piece
+        self._parallel = None
+        if distributed:
+            self._parallel = DistributedDataParallel(
+                _WholeLoss(model), find_unused_parameters=operator.part is not None
+            )
+        self._no_sync = getattr(self._parallel or model, "no_sync", contextlib.nullcontext)
 
     def __call__(self, inputs: Tensor, targets: Tensor, scale: Callable[[Tensor], Tensor]) -> Tensor:
         """`targets` is (batch, steps, channels, *grid)."""
@@ -74,21 +99,19 @@ class Gradients:
                 self.piece = math.ceil(self.piece / 2)
                 log.warning("GPU memory is short: batches are now split into pieces of %d.", self.piece)
             except Exception as error:
-                if not self.compiled or isinstance(error, MemoryError | InputError):
+                if not (self.compiled and may_be_the_compilers(error)):
                     raise
-                self._fall_back(error)
+                self.fall_back(error)
+            if self._parallel:  # the buffers have been broadcast for this step, and the other ranks will not repeat it
+                self._parallel.require_forward_param_sync = False
 
     def clear(self) -> None:
         for weight in self._weights:
             weight.grad = None
 
-    def _fall_back(self, error: Exception) -> None:
-        summary = (str(error).strip() or type(error).__name__).splitlines()[0]
-        if not self.execution.may_fall_back:
-            raise PrelowdError(
-                f"torch.compile failed ({summary}). Install a C++ compiler, or set training.compile to auto or false."
-            ) from error
-        log.warning("torch.compile failed, so this run goes on in eager mode: %s", summary)
+    def fall_back(self, error: Exception) -> None:
+        """Go on in eager mode after this error of the compiler, if the run may."""
+        report_failure(error, self.execution)
         self.compiled = False
 
     def _accumulate(self, inputs: Tensor, targets: Tensor, scale: Callable[[Tensor], Tensor]) -> Tensor:
@@ -108,31 +131,34 @@ class Gradients:
             for weight in (*(leaf for _, leaf in pairs), *self.model.parameters()):
                 weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
         total: Any = 0
-        with holding(cut), getattr(self.model, "no_sync", contextlib.nullcontext)():
+        with self._no_sync():
             for start in earlier:
-                loss = self._loss(inputs, targets, start, piece)
+                loss = self._loss(cut, inputs, targets, start, piece)
                 scale(loss).backward()
                 total = total + loss.detach()
-        with holding(folded):
-            loss = self._loss(inputs, targets, last, piece)
+        loss = self._loss(folded, inputs, targets, last, piece)
         reached = [(weight, leaf.grad) for weight, leaf in pairs if leaf.grad is not None]
         torch.autograd.backward([scale(loss), *(w for w, _ in reached)], [None, *(sums for _, sums in reached)])
         return total + loss.detach()
 
-    def _loss(self, inputs: Tensor, targets: Tensor, start: int, piece: int) -> Tensor:
+    def _loss(self, *piece: Any) -> Tensor:
+        return self._parallel(self._local_loss, *piece) if self._parallel else self._local_loss(*piece)
+
+    def _local_loss(
+        self, folded: dict[Foldable, Any], inputs: Tensor, targets: Tensor, start: int, piece: int
+    ) -> Tensor:
         """A piece's share of the mean. Compiled pieces are padded with idle samples to one of four sizes."""
-        count, graphs = min(piece, len(inputs) - start), self.compiled and inputs.is_cuda
-        if not self.compiled:
-            with autocast(inputs.device, self._dtype) if self._dtype else contextlib.nullcontext():
-                these = inputs[start : start + count], targets[start : start + count]
-                return rollout_loss(self.objective, self.model, *these).sum() / len(inputs)
-        unit = 1 if self.is_coupled else math.ceil(piece / 4)
-        slots = torch.arange(min(piece, unit * math.ceil(count / unit)), device=inputs.device)
-        rows, shares = start + slots % count, (slots < count).to(inputs.dtype) / len(inputs)
-        if graphs:
-            torch.compiler.cudagraph_mark_step_begin()
+        count = min(piece, len(inputs) - start)
         with autocast(inputs.device, self._dtype) if self._dtype else contextlib.nullcontext():
-            return _compiled_loss(graphs)(self.objective, self.model, inputs[rows], targets[rows], shares)
+            if not self.compiled:
+                with holding(folded):
+                    these = inputs[start : start + count], targets[start : start + count]
+                    return rollout_loss(self.objective, self.model, *these).sum() / len(inputs)
+            unit = 1 if self.is_coupled else math.ceil(piece / 4)
+            slots = torch.arange(min(piece, unit * math.ceil(count / unit)), device=inputs.device)
+            rows, shares = start + slots % count, (slots < count).to(inputs.dtype) / len(inputs)
+            weights, batch = (list(folded), list(folded.values())), (inputs[rows], targets[rows], shares)
+            return call_compiled(_weighted_loss, inputs.device, self.objective, self.model, *weights, *batch)
 
 
 def _as_leaf(weight: Tensor) -> Tensor:

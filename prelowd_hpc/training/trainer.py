@@ -4,7 +4,6 @@ from functools import cached_property
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from prelowd_hpc.errors import DivergedError, InputError
 from prelowd_hpc.models.building import weights_of
@@ -37,10 +36,8 @@ class Trainer:
         self.model, self.training, self._trajectories, self._seed = model.train(), training, trajectories, seed
         self.operator, self._team = operator_in(model), team
         objective = Objective.of(training.loss, self.operator, lambda: self._spread)
-        shared = model
-        if team.size > 1:
-            shared = DistributedDataParallel(model, find_unused_parameters=self.operator.part is not None)
-        self.gradients = Gradients(shared, trajectories.shape[3:], training.batch_size, execution, objective)
+        grid = trajectories.shape[3:]
+        self.gradients = Gradients(model, grid, training.batch_size, execution, objective, distributed=team.size > 1)
         self.schedule = SCHEDULES[training.schedule](training, device)
         self.steps = 0
         self.losses = torch.zeros(training.iterations, device=device)
