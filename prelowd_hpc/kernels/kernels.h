@@ -6,6 +6,12 @@
 #include <string.h>
 #include <sys/mman.h>
 
+/* A script in front of the compiler can add flags that setup.py never sees. Without this build torch does the work. */
+#if (LANES < 8 && defined(__SSE4_1__)) || (LANES < 16 && defined(__AVX512F__)) || \
+    (!defined(__AVX512BF16__) && defined(__AVX512VL__)) || defined(__BMI2__)
+#error "The compiler adds instructions of its own, which older nodes may lack. Set CC to a plain gcc or clang."
+#endif
+
 #ifdef _OPENMP
 #include <omp.h>
 #define THREAD omp_get_thread_num()
