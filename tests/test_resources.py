@@ -11,7 +11,21 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import ONE, TINY, invoke, log_of, numbers, prelowd, results, run_in_process, site, start, statuses, tiny
+from helpers import (
+    ONE,
+    TINY,
+    invoke,
+    log_of,
+    numbers,
+    prelowd,
+    results,
+    run_in_process,
+    site,
+    start,
+    statuses,
+    tiny,
+    wait_for,
+)
 from same import assert_equal_to_rounding
 
 from prelowd_hpc.architectures.ffno.reference import reference_forward
@@ -64,22 +78,60 @@ def test_runs_share_one_process_on_a_card_that_takes_only_one(card, pretrained, 
     assert_equal_to_rounding(pretrained, expected)
 
 
+CUDA, ROCR, HIP = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
+
+
+def cards_seen(variables, rocm):
+    """Of a node's eight, by the vendors' manuals: ROCm filters twice, and HIP's variable overrides CUDA's."""
+    seen = list(range(8))
+    for name in (ROCR, HIP if HIP in variables else CUDA) if rocm else (CUDA,):
+        if name in variables:
+            seen = [seen[int(place)] for place in variables[name].split(",") if place and int(place) < len(seen)]
+    return seen
+
+
+def cards_of_workers_and_ranks(variables, rocm, monkeypatch):
+    monkeypatch.setattr(hardware, "_torch_is_for_rocm", lambda: rocm)
+    monkeypatch.setattr(os, "environ", variables)
+    names = hardware.gpus()
+    of_workers = [cards_seen(variables | hardware.seeing([name]), rocm) for name in names]
+    return of_workers, cards_seen(variables | hardware.seeing(names), rocm)
+
+
 @pytest.mark.parametrize(
-    ("variables", "names", "last_sees"),
+    ("rocm", "variables", "given"),
     [
-        ({"CUDA_VISIBLE_DEVICES": "2,5"}, ["2", "5"], {"CUDA_VISIBLE_DEVICES": "5"}),
-        ({"ROCR_VISIBLE_DEVICES": "2,5"}, ["2", "5"], {"ROCR_VISIBLE_DEVICES": "5", "HIP_VISIBLE_DEVICES": "0"}),
-        ({"SLURM_JOB_ID": "1"}, [], {"CUDA_VISIBLE_DEVICES": ""}),
-        ({}, ["GPU-a"], {"CUDA_VISIBLE_DEVICES": "GPU-a"}),
+        (False, {CUDA: "2,5"}, [2, 5]),
+        (False, {CUDA: "5", ROCR: "2,5", HIP: "0"}, [5]),
+        (False, {"SLURM_JOB_ID": "1"}, []),
+        (True, {"SLURM_JOB_ID": "1"}, []),
+        (True, {ROCR: "2,5"}, [2, 5]),
+        (True, {HIP: "2,5"}, [2, 5]),
+        (True, {CUDA: "2,5"}, [2, 5]),
+        (True, {ROCR: "2,5", HIP: "1"}, [5]),
     ],
 )
-def test_only_the_devices_that_were_given_count(variables, names, last_sees, card, monkeypatch):
+def test_only_the_devices_that_were_given_count(rocm, variables, given, monkeypatch):
+    assert cards_of_workers_and_ranks(variables, rocm, monkeypatch) == ([[card] for card in given], given)
+
+
+def test_without_any_variable_the_cards_are_those_of_the_vendors_tool(card, monkeypatch):
     card(uuid="GPU-a")
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-    assert hardware.gpus() == names
-    assert last_sees.items() <= hardware.seeing(names[-1] if names else None).items()
+    monkeypatch.delenv(CUDA)
+    assert hardware.gpus() == ["GPU-a"]
+    assert hardware._torch_is_for_rocm() == bool(torch.version.hip)
+
+
+def test_a_job_keeps_to_its_own_cards_with_the_variables_of_a_real_slurmd(slurm, monkeypatch):
+    slurm.start("--gpus", 4)
+    slurm.call("sbatch", "--gres=gpu:2", "--wrap", "sleep 600")
+    wait_for(lambda: slurm.queue("--states=RUNNING"))
+    lines = slurm.call("srun", "--gres=gpu:2", "env", "--null").split("\0")
+    variables = dict(line.split("=", 1) for line in lines if line)
+    assert variables[CUDA] == variables[ROCR] == "2,3"
+    for rocm in (False, True):
+        with monkeypatch.context() as patch:
+            assert cards_of_workers_and_ranks(variables, rocm, patch) == ([[2], [3]], [2, 3])
 
 
 @pytest.mark.parametrize(

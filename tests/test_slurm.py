@@ -20,6 +20,7 @@ from helpers import (
     start,
     states,
     statuses,
+    wait_for,
 )
 
 
@@ -111,10 +112,13 @@ def test_cancel_spares_other_jobs_and_the_study_can_be_finished_locally(slurm, p
 def test_runs_share_a_gpu_at_once(slurm, pretrained, faults, expected, monkeypatch):
     monkeypatch.setenv("PRETEND_THE_GPU_WORKS", "1")
     slurm.start("--gpus", 2)
+    other = slurm.call("sbatch", "--parsable", "--gres=gpu:1", "--wrap", "sleep 600").strip()
+    wait_for(lambda: slurm.queue("--states=RUNNING"))
     faults.plant("C0", "step 2", "hold")
     prelowd("submit", TINY, *site(train={"gpus": 1, "cpus": 2, "runs_at_once": 2, "stack": 1}), "--out", pretrained)
     for pid in faults.wait(count=2):
-        assert b"CUDA_VISIBLE_DEVICES=0\0" in Path(f"/proc/{pid}/environ").read_bytes()
+        assert b"CUDA_VISIBLE_DEVICES=1\0" in Path(f"/proc/{pid}/environ").read_bytes()  # card 0 is the other job's
+    slurm.call("scancel", other)
     assert list(states(pretrained).values())[4:] == ["running", "running", "queued", "queued"]
     assert len(slurm.queue("--states=RUNNING")) == 1
     faults.clear()

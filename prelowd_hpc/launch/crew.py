@@ -40,7 +40,7 @@ def joined(threads: int, needs_gpu: bool) -> Iterator["Team"]:
     """Entered by every rank, before torch is imported. Ranks that still wait at the end are sent home."""
     with tempfile.TemporaryDirectory(prefix="prelowd-", ignore_cleanup_errors=True) as scratch:
         os.environ |= environment.for_training(threads, int(os.environ["LOCAL_WORLD_SIZE"]), Path(scratch))
-        os.environ |= {} if hardware.gpus() else hardware.seeing(None)
+        os.environ |= hardware.seeing(hardware.gpus())
         prepare_to_train(threads, bool(hardware.gpus()), needs_gpu)
         from prelowd_hpc.models.team import join
 

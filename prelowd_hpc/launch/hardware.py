@@ -1,9 +1,12 @@
 """What this process was given, by the machine, its control groups and its Slurm job. Found without importing torch."""
 
 import contextlib
+import functools
+import importlib.util
 import math
 import os
-from collections.abc import Iterator
+import runpy
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import psutil
@@ -11,7 +14,7 @@ import psutil
 from prelowd_hpc import cards
 
 _GROUPS, _MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-_NVIDIA, _AMD, _HIP = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
+_CUDA, _ROCR, _HIP = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
 
 
 def _limits(*files: str) -> Iterator[list[int]]:
@@ -57,12 +60,34 @@ def _listed(variable: str) -> list[str] | None:
     return None if names is None else [name for name in names.split(",") if name not in ("", "-1", "NoDevFiles")]
 
 
+@functools.cache
+def _torch_is_for_rocm() -> bool:
+    """`torch.version.hip`, read without the seconds that importing torch takes."""
+    spec = importlib.util.find_spec("torch")
+    return bool(spec and spec.origin and runpy.run_path(str(Path(spec.origin).with_name("version.py"))).get("hip"))
+
+
+def _named_for_rocm() -> list[str] | None:
+    """ROCR_VISIBLE_DEVICES picks among the node's GPUs, and HIP's variable, or else CUDA's, among those."""
+    outer, inner = _listed(_ROCR), _listed(_HIP) or _listed(_CUDA)
+    if outer is None or inner is None or inner == outer:  # Slurm writes one list into all of them
+        return inner if outer is None else outer
+    return [name for place, name in enumerate(outer) if str(place) in inner]
+
+
 def gpus() -> list[str]:
-    """A name for each. A job may see all of its node's, but has only those that Slurm lists."""
-    for variable in (_AMD, _HIP, _NVIDIA):
-        if (names := _listed(variable)) is not None:
-            return [] if _listed(_NVIDIA) == [] else names
-    if "SLURM_JOB_ID" in os.environ and not _number_in("SLURM_GPUS_ON_NODE"):
+    """A name for each GPU that this process was given. A job may see all of its node's, but has only Slurm's.
+
+    Unless gres.conf says otherwise Slurm sets every vendor's variable, so torch's build decides which one counts.
+    """
+    in_job = "SLURM_JOB_ID" in os.environ
+    if _listed(_CUDA) == []:
+        return []
+    if (names := _named_for_rocm() if _torch_is_for_rocm() else _listed(_CUDA)) is not None:
+        return names
+    if in_job and (names := _listed(_ROCR)):  # given, though this torch cannot use them, which the run will report
+        return names
+    if in_job and not _number_in("SLURM_GPUS_ON_NODE"):
         return []
     return cards.ask("uuid")[: _number_in("SLURM_GPUS_ON_NODE")]
 
@@ -71,13 +96,18 @@ def job_has_gpus() -> bool:
     return "SLURM_JOB_ID" in os.environ and bool(gpus())
 
 
-def seeing(gpu: str | None) -> dict[str, str]:
-    """The variables with which a process sees this GPU alone, or in a job that has none, none."""
-    if gpu is None:
-        return dict.fromkeys((_NVIDIA, _HIP), "") if "SLURM_JOB_ID" in os.environ else {}
-    if _listed(_AMD):  # the other two count among those that this one leaves
-        return {_AMD: gpu, _HIP: "0", _NVIDIA: "0"}
-    return {_NVIDIA: gpu} | ({_HIP: gpu} if _listed(_HIP) else {})
+def seeing(names: Sequence[str]) -> dict[str, str]:
+    """The variables with which a process sees just these of `gpus()`. Outside a job, no names leave it to torch."""
+    in_job, listed = "SLURM_JOB_ID" in os.environ, ",".join(names)
+    if not names:
+        return dict.fromkeys((_CUDA, _HIP), "") if in_job else {}
+    if not _torch_is_for_rocm():
+        # Slurm numbers cards by their bus, and CUDA by default puts the fastest first.
+        order = {"CUDA_DEVICE_ORDER": os.environ.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID")} if in_job else {}
+        return {_CUDA: listed} | order
+    if _listed(_ROCR):
+        return {_ROCR: listed} | dict.fromkeys((_HIP, _CUDA), ",".join(map(str, range(len(names)))))
+    return dict.fromkeys((_HIP, _CUDA), listed)
 
 
 def takes_one_process() -> bool:

@@ -32,7 +32,7 @@ class Slot:
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-m", "prelowd_hpc.launch.worker", str(theirs.fileno()), str(share.threads)],
                 cwd=PACKAGE.parent,  # `-m` looks here first, so the worker runs this very code
-                env=variables | hardware.seeing(gpu),
+                env=variables | hardware.seeing([gpu] if gpu else []),
                 stdin=subprocess.DEVNULL,
                 stdout=2,
                 pass_fds=[theirs.fileno()],

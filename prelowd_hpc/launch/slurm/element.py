@@ -61,7 +61,7 @@ def main(folder: Path, stops: list[int]) -> int:
     if stage.wants_gpus:  # a site that hands out whole nodes may not say which GPUs a job has
         os.environ.setdefault("SLURM_GPUS_ON_NODE", str(stage.gpus or 1))
     else:  # a node's GPUs may be visible to a job that was not given them
-        os.environ |= hardware.seeing(None)
+        os.environ |= hardware.seeing([])
     given, grace = (_Log(), job.frozen.seen, job.allocation(index)), 0.75 * warning_seconds(job.batch.minutes)
     pool: Pool | crew.Crew
     if stage.ranks == 1:
