@@ -37,8 +37,10 @@ def test_any_set_of_ranges_is_expanded(ranges):
 
 def test_replies_of_squeue_and_sacct():
     queue = (
-        "CLUSTER: a\nx|12|3|PENDING|ReqNodeNotAvail, Reserved|y\nz|13|N/A|COMPLETING|None\nx|12|4|TIMEOUT|TimeLimit\n"
+        "CLUSTER: a\nx|12|3|PENDING|ReqNodeNotAvail, Reserved|y|a,b|afterany:7_*(unfulfilled),afterany:9\n"
+        "z|13|N/A|COMPLETING|None|a|(null)\nx|12|4|TIMEOUT|TimeLimit|a|(null)\n"
     )
+    assert [(e.partition, e.after) for e in parse_queue(queue)] == [("a,b", ("7", "9")), ("a", ()), ("a", ())]
     assert [(e.job_id, e.element, e.alive) for e in parse_queue(queue)] == [
         ("12", 3, True),
         ("13", 0, True),
@@ -54,15 +56,14 @@ def test_replies_of_squeue_and_sacct():
 
 
 STATES = st.sampled_from(["PENDING", "RUNNING", "COMPLETED", "NODE_FAIL", "A_LATER_STATE"])
-ENTRIES = st.lists(
-    st.builds(Entry, st.just("a-1"), st.integers(1, 2**32).map(str), st.integers(0, 4 * 10**6), STATES, st.just(""))
-)
+FIELDS = st.tuples(st.just("a-1"), st.integers(1, 2**32).map(str), st.integers(0, 4 * 10**6), STATES)
+ENTRIES = st.lists(FIELDS.map(lambda fields: Entry(*fields)))
 NOISE = st.sampled_from(["", "\n", "CLUSTER: big\n", "Maintenance on Friday | see the wiki\n"])
 
 
 @given(ENTRIES, NOISE, st.text("abc (),|:[]-", max_size=20).map(str.strip))
 def test_any_reply_gives_back_its_jobs_whatever_else_a_site_prints(entries, noise, reason):
-    queue = "".join(f"{noise}{e.name}|{e.job_id}|{e.element}|{e.state}|{reason}\n" for e in entries)
+    queue = "".join(f"{noise}{e.name}|{e.job_id}|{e.element}|{e.state}|{reason}||\n" for e in entries)
     assert list(parse_queue(queue)) == [entry._replace(reason=reason) for entry in entries]
     lines = [f"{e.job_id}_{e.element}{step}|{e.name}|{e.state} by 7\n" for e in entries for step in ("", ".extern")]
     assert list(parse_history(noise.join(lines))) == entries

@@ -9,10 +9,12 @@ from prelowd_hpc.cli.logs_view import failures
 from prelowd_hpc.launch.estimate import Estimator
 from prelowd_hpc.launch.status import STATES, Survey
 from prelowd_hpc.study.tasks import STAGES
+from prelowd_hpc.words import counted
 
 # Worst first: a cell of the grid shows the worst state among its seeds.
 _MARKS = {
     "failed": ("F", "red"),
+    "stuck": ("S", "magenta"),
     "blocked": ("b", "yellow"),
     "running": ("R", "cyan"),
     "queued": ("q", "blue"),
@@ -31,6 +33,10 @@ def print_json(survey: Survey) -> None:
             "counts": {state: counts[state] for state in STATES},
             "seconds_remaining": _seconds_remaining(survey),
             "scheduler_problem": survey.cluster.problem,
+            "stuck_jobs": [
+                stuck.as_json(text.argument(survey.workspace.root)) | {"tasks": count}
+                for stuck, count in survey.stuck_jobs()
+            ],
             "tasks": [status.as_json() | {"asked": name in asked} for name, status in survey.statuses.items()],
         }
     )
@@ -48,8 +54,13 @@ def print_overview(survey: Survey) -> None:
     if len(groups) > 10:
         click.echo(f"       and {len(groups) - 10} more causes")
 
+    print_stuck_jobs(survey)
+    waits = Counter(status.reason for status in statuses if status.state == "queued")
+    if waits:
+        click.echo("Queued: " + ", ".join(f"{count:,} ({reason})" for reason, count in waits.most_common(5)) + ".")
+
     asked = survey.of(survey.workspace.asked())
-    if any(status.alive for status in statuses):
+    if any(status.alive and not status.stuck for status in statuses):
         seconds = _seconds_remaining(survey)
         click.echo(
             f"About {text.duration(seconds)} left, not counting waits in the queue."
@@ -60,11 +71,19 @@ def print_overview(survey: Survey) -> None:
         click.echo(f"`prelowd logs {where} --failed` says more, and `prelowd resume {where}` tries again.")
     elif any(status.state == "todo" for status in asked):
         click.echo(f"`prelowd resume {where}` starts what is left to do.")
-    elif all(status.state == "done" for status in asked):
+    elif all(status.state == "done" for status in asked) and not survey.stuck_jobs():
         rest = any(status.state != "done" for status in statuses)
         click.echo(
             f"All that was asked for is done. `prelowd resume {where} --all` starts the rest." if rest else "All done."
         )
+
+
+def print_stuck_jobs(survey: Survey) -> None:
+    """Say of each job that can never start why not, and what to change."""
+    for stuck, count in survey.stuck_jobs():
+        held_up = counted(count, "task") if count else "the tables"
+        click.secho(f"Stuck, holding up {held_up}: {stuck.why}.", bold=True)
+        click.echo(stuck.way_out(text.argument(survey.workspace.root)))
 
 
 def _print_grid(survey: Survey) -> None:
@@ -93,7 +112,10 @@ def _seconds_remaining(survey: Survey) -> float | None:
     statuses, site = survey.statuses.values(), survey.workspace.site()
     running = [status for status in statuses if status.state == "running"]
     local = any(status.allocation is None for status in running)
-    left = [s.task for s in survey.of(survey.workspace.asked()) if s.alive or (local and s.state == "todo")]
+    coming = ("running", "queued", "todo") if local else ("running", "queued")
+    left = [status.task for status in survey.of(survey.workspace.asked()) if status.state in coming]
+    if not left and survey.stuck_jobs():
+        return None
     seconds = Estimator(survey, site).total(left)
     allowed = (site.max_parallel or len(left)) * site.train.runs_at_once if site else 1
     at_once = sum(status.task.stage == "finetune" for status in running) or (len(running) if local else allowed)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 @click.option("--watch", is_flag=True, help="Show it again and again, until nothing is queued or running.")
 @options.interval
 def status(workspace: Workspace, as_json: bool, watch: bool, interval: float) -> None:
-    """Show what is done, running, waiting and failed, and why."""
+    """Show what is done, running, waiting, stuck and failed, and why."""
     from prelowd_hpc.cli import status_view
     from prelowd_hpc.launch.status import Survey
     from prelowd_hpc.workspace.finished import recall
@@ -34,10 +34,10 @@ def status(workspace: Workspace, as_json: bool, watch: bool, interval: float) ->
             text.log.warning("%s", words)
         if survey.cluster.problem:
             text.log.warning("Slurm cannot be asked, so submitted tasks show as queued. %s", survey.cluster.problem)
-        if not (watch and any(status.alive for status in survey.statuses.values())):
+        if not (watch and any(status.alive and not status.stuck for status in survey.statuses.values())):
             break
         time.sleep(interval)
-    if any(status.state == "failed" for status in survey.statuses.values()):
+    if survey.stuck_jobs() or any(status.state == "failed" for status in survey.statuses.values()):
         raise click.exceptions.Exit(1)
 
 
@@ -50,7 +50,7 @@ def logs(workspace: Workspace, task: str | None, failed: bool) -> None:
 
     TASK is a task's id, or any part of it that no other has.
     """
-    from prelowd_hpc.cli import logs_view
+    from prelowd_hpc.cli import logs_view, status_view
     from prelowd_hpc.launch.status import Survey
     from prelowd_hpc.workspace.finished import recall
 
@@ -61,6 +61,7 @@ def logs(workspace: Workspace, task: str | None, failed: bool) -> None:
         raise InputError(f"No task's id contains {task!r}. `prelowd status --json` lists them.")
     if failed or not task:
         logs_view.print_failures(survey, matches)
+        status_view.print_stuck_jobs(survey)
     elif len(matches) > 1:
         listed = "\n  ".join(status.task.id for status in matches[:10])
         raise InputError(f"{len(matches)} tasks match {task!r}. Give more of the id:\n  {listed}")

@@ -47,19 +47,26 @@ class Choice:
     held_back: Counter[str] = field(default_factory=Counter)  # by reason
 
 
-def choose(survey: Survey, tasks: list[Task], retries: Retries) -> Choice:
-    """Of `tasks`, those that are neither done nor alive, and whose inputs will be there."""
+def choose(survey: Survey, tasks: list[Task], retries: Retries, site: Site | None = None) -> Choice:
+    """Of `tasks`, those that are neither done, queued nor running, and whose inputs will be there.
+
+    Stuck tasks are among them, unless they would go to a `site` that cannot help.
+    """
     choice = Choice()
     chosen: set[str] = set()
     lacking: set[str] = set()
     statuses = survey.of(tasks)
     unwanted = _unwanted_inputs(statuses)
+    is_helped = {stuck.job.number: site and stuck.is_helped_by(site) for stuck, _ in survey.stuck_jobs()}
     for status in statuses:
         name, parents = status.task.id, {parent.id for parent in status.stored.inputs}
         if status.state == "done" or name in unwanted:
             continue
+        if status.stuck and site and not is_helped[status.stuck.job.number]:
+            choice.held_back["whose jobs are stuck"] += 1
+            lacking.add(name)
         # A queued child would reach the front before a parent that is only sent now.
-        if status.alive and not (status.state == "queued" and parents & chosen):
+        elif status.alive and not (status.stuck or (status.state == "queued" and parents & chosen)):
             choice.alive += 1
         elif objection := Cause.BLOCKED.value if parents & lacking else retries.objection(status):
             choice.held_back[objection] += 1

@@ -1,6 +1,7 @@
 """From a request to running or queued work: the steps that `run`, `submit` and `resume` share."""
 
 import logging
+import shlex
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -35,11 +36,11 @@ class Request:
     retries: Retries = field(default_factory=Retries)
     replace: bool = False
 
-    def consider(self, *, trust_silence: bool = False) -> tuple[Survey, Choice]:
+    def consider(self, site: Site | None = None, *, trust_silence: bool = False) -> tuple[Survey, Choice]:
         """Decide what would run, or refuse. Nothing is written."""
         self.workspace.check_compatible(replace=self.replace)
         survey = Survey(self.workspace, trust_silence=trust_silence)
-        choice = choose(survey, self.tasks, self.retries)
+        choice = choose(survey, self.tasks, self.retries, site)
         if not self.replace:
             check_no_retraining(choice.chosen)
         check_disk([status.stored for status in choice.chosen])
@@ -81,14 +82,20 @@ def start_on_slurm(request: Request, site: Site) -> Choice:
     except SchedulerError as error:
         raise SchedulerError(f"Slurm cannot be asked, so nothing was submitted. {error}") from error
     with submit.alone(workspace.root):
-        survey, choice = request.consider()
+        survey, choice = request.consider(site)
         survey.cluster.require_queue()
         if survey.cluster.elsewhere:
             log.warning("%s", [*survey.cluster.whereabouts()][-1])
         request.note(survey)
         workspace.remember_site(site)
         _mention(workspace, choice)
-        if choice.chosen:
+        helped = False
+        for stuck, _ in survey.stuck_jobs():
+            if stuck.is_helped_by(site):
+                helped = True
+            else:
+                log.warning("Stuck: %s. %s", stuck.why, stuck.way_out(shlex.quote(str(workspace.root))))
+        if choice.chosen or helped:
             submit.submit(survey, choice.chosen, site, max_array_size)
     return choice
 

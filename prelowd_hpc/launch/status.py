@@ -1,17 +1,19 @@
 """How every task stands: its files, joined with what Slurm says of its job."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 from prelowd_hpc.launch.slurm.cluster import Cluster
 from prelowd_hpc.launch.slurm.jobs import Job
+from prelowd_hpc.launch.slurm.stuck import Stuck
 from prelowd_hpc.study.tasks import Task
 from prelowd_hpc.workspace.causes import Cause, Ending
 from prelowd_hpc.workspace.claims import Allocation, record_ending
 from prelowd_hpc.workspace.layout import Workspace
 from prelowd_hpc.workspace.state import Stored, look, look_at
 
-STATES = ("done", "running", "queued", "todo", "blocked", "failed")
+STATES = ("done", "running", "queued", "todo", "blocked", "stuck", "failed")
 
 
 @dataclass
@@ -22,6 +24,7 @@ class Status:
     note: str | None = None
     allocation: Allocation | None = None
     inferred: bool = False  # the ending is not in the task's files yet
+    stuck: Stuck | None = None  # the job that cannot start: its own, or one that it waits for
 
     @property
     def task(self) -> Task:
@@ -29,7 +32,8 @@ class Status:
 
     @property
     def alive(self) -> bool:
-        return self.state in ("running", "queued")
+        """Whether a process or a job has the task. A stuck job may yet be released."""
+        return self.state in ("running", "queued", "stuck")
 
     @property
     def reason(self) -> str | None:
@@ -66,6 +70,9 @@ class Survey:
             self.cluster.ask()
             # A task whose job has just left the queue may have finished since the first look.
             self._stored |= look_at(workspace, [s.task for s in self._stored.values() if not s.usable])
+        elif self._is_yet_to_collate():
+            self.cluster.ask()
+            self.cluster.problem = None  # no task depends on the answer
         self._jobs = {job.name: job for job in self.cluster.jobs}
         self._places = {} if trust_silence and self.cluster.problem else self._last_places()
         others = [*self.cluster.elsewhere, *(job for job in self.cluster.live_jobs() if job.is_stranded)]
@@ -77,6 +84,16 @@ class Survey:
 
     def of(self, tasks: list[Task]) -> list[Status]:
         return [self.statuses[task.id] for task in tasks]
+
+    def stuck_jobs(self) -> list[tuple[Stuck, int]]:
+        """Each job that cannot start and is still needed, with the number of tasks that it holds up."""
+        counts = Counter(status.stuck.job.number for status in self.statuses.values() if status.stuck)
+        found = {stuck.job.number: stuck for stuck in self.cluster.stuck.values()}
+        return [(stuck, counts[number]) for number, stuck in found.items() if counts[number] or stuck.job.closes]
+
+    def _is_yet_to_collate(self) -> bool:
+        closer = next((job for job in reversed(self.cluster.jobs) if job.closes), None)
+        return bool(closer and closer.submitted_from_here and not (closer.cancelled or closer.log(0).exists()))
 
     def settle(self, status: Status) -> None:
         """Write an inferred ending down before the task runs again, since Slurm forgets."""
@@ -120,7 +137,11 @@ class Survey:
             # An attempt that is newer than the submission, and is not this job's, was made by another command.
             attempts_before = job.frozen.seen.get(stored.task.id, 0)
             tried_elsewhere = last is not None and not tried_here and last.number > attempts_before
-            if self.cluster.problem or self.cluster.entry(job, index):
+            if stuck := self.cluster.stuck.get((job.number, index)):
+                if not ((tried_here or tried_elsewhere) and last and last.ending and last.ending.cause.is_failure):
+                    note = stuck.why if stuck.job is job else f"its job waits for another: {stuck.why}"
+                    return Status(stored, "stuck", note=note, allocation=job.allocation(index), stuck=stuck)
+            elif self.cluster.problem or self.cluster.entry(job, index):
                 if not (tried_here and last and last.ending and last.ending.cause is not Cause.INTERRUPTED):
                     return self._queued(stored, job, index)
             elif tried_here:

@@ -7,11 +7,13 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from prelowd_hpc.config.site import Site
 from prelowd_hpc.errors import SchedulerError
 from prelowd_hpc.launch.failures import ON_THE_GPU
 from prelowd_hpc.launch.slurm import queries
 from prelowd_hpc.launch.slurm.jobs import Job, read_jobs
 from prelowd_hpc.launch.slurm.queries import Entry
+from prelowd_hpc.launch.slurm.stuck import Diagnosis, Stuck
 from prelowd_hpc.storage.files import tail
 from prelowd_hpc.workspace.causes import Cause, Ending
 
@@ -45,11 +47,12 @@ class Cluster:
         self.twins: list[Job] = []  # live, and sent twice because the controller's answer was lost
         self.elsewhere: list[Job] = []  # live, and those of the workspace that this is a copy of
         self._entries: dict[int, dict[int, Entry]] = defaultdict(dict)  # by job number and element
+        self.stuck: dict[tuple[int, int], Stuck] = {}  # likewise: what each element that cannot start waits for
         self._verdicts: dict[tuple[int, int], Ending | None] = {}
 
     def ask(self) -> None:
         self._entries.clear()
-        self.twins, self.elsewhere = [], []
+        self.twins, self.elsewhere, self.stuck = [], [], {}
         try:
             for cluster, jobs in self._by_cluster(self.jobs).items():
                 named = {job.name: job for job in jobs}
@@ -59,6 +62,37 @@ class Cluster:
                         self._note(job, entry)
         except SchedulerError as error:
             self.problem = str(error)
+        else:
+            self._find_stuck()
+
+    def _find_stuck(self) -> None:
+        """A job waits only for earlier ones, except that a closing job is sent before its arrays."""
+        by_id: dict[str, Stuck] = {}
+        diagnoses = {cluster: Diagnosis(cluster) for cluster in self._by_cluster(self.jobs)}
+        for job in sorted(self.live_jobs(), key=lambda job: (job.frozen.number, job.closes, job.number)):
+            if not job.submitted_from_here or self.is_abandoned(job):
+                continue
+            for index, entry in self._entries[job.number].items():
+                ahead = next((by_id[name] for name in entry.after if name in by_id), None)
+                own = diagnoses[job.origin.cluster].of(entry, job.batch.minutes)
+                if entry.alive and (stuck := Stuck(job, *own) if own else ahead):
+                    self.stuck[job.number, index] = stuck
+                    by_id.setdefault(entry.job_id, stuck)
+
+    def cancel_stuck(self, site: Site) -> int:
+        """Cancel the waiting jobs that this profile may help, and return their number. What runs, runs on."""
+        helped = {stuck.job.number: stuck for stuck in self.stuck.values()}
+        helped = {number: stuck for number, stuck in helped.items() if stuck.is_helped_by(site)}
+        numbers = {number for (number, _), stuck in self.stuck.items() if stuck.job.number in helped}
+        # Last first, or the end of one would release the next.
+        jobs = sorted(
+            (job for job in self.jobs if job.number in numbers), key=lambda job: (not job.closes, -job.number)
+        )
+        for job in jobs:
+            queries.call("scancel", "--state=PENDING", str(job.job_id), cluster=job.origin.cluster)
+        if jobs:
+            self.ask()
+        return len(jobs)
 
     def _note(self, job: Job, entry: Entry) -> None:
         job.job_id = job.job_id or entry.job_id  # its submitter died before it could note the id

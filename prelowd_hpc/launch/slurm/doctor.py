@@ -16,6 +16,7 @@ from prelowd_hpc.launch.slurm import queries
 from prelowd_hpc.launch.slurm.jobs import CLOSING
 from prelowd_hpc.launch.slurm.sbatch import Script, check_path, python_module
 from prelowd_hpc.launch.slurm.sending import outside_any_job, send
+from prelowd_hpc.launch.slurm.stuck import Diagnosis
 from prelowd_hpc.storage.files import tail
 from prelowd_hpc.storage.records import read_record, write_record
 from prelowd_hpc.study.loading import dump
@@ -35,15 +36,12 @@ def check_site(site: Site) -> Iterator[Finding]:
     """Ask Slurm about every stage's script. Nothing is submitted."""
     try:
         yield Finding("ok", f"Slurm answers; arrays hold up to {queries.max_array_size():,} elements")
-        partitions = queries.call("sinfo", "--all", "--noheader", "--format=%P|%l")
+        partitions = queries.partitions()
     except SchedulerError as error:
         yield Finding("error", str(error))
         return
-    limits = dict(line.strip().split("|") for line in partitions.splitlines() if line.count("|") == 1)
-    default = next((name.rstrip("*") for name in limits if name.endswith("*")), "")
-    limits = {name.rstrip("*"): limit for name, limit in limits.items()}
     for name in (*STAGES, CLOSING):
-        yield from _check_stage(site, name, limits, default)
+        yield from _check_stage(site, name, partitions)
     if site.generate.ranks > 1:
         offered = _mpi_plugins()
         if site.generate.mpi in offered:
@@ -52,22 +50,20 @@ def check_site(site: Site) -> Iterator[Finding]:
             yield Finding("error", f"generate.mpi is {site.generate.mpi!r}, but srun offers: {', '.join(offered)}.")
 
 
-def _check_stage(site: Site, name: str, limits: dict[str, str], default: str) -> Iterator[Finding]:
+def _check_stage(site: Site, name: str, partitions: dict[str, queries.Partition]) -> Iterator[Finding]:
     stage = site.stage(name)
-    for partition in (stage.partition or default).split(","):
-        if partition and partition not in limits:
-            yield Finding(
-                "error", f"{name}: there is no partition {partition!r}. The cluster has: {', '.join(limits)}."
-            )
+    defaults = [label for label, partition in partitions.items() if partition.is_default]
+    for label in stage.partition.split(",") if stage.partition else defaults:
+        if label not in partitions:
+            known = ", ".join(partitions)
+            yield Finding("error", f"{name}: there is no partition {label!r}. The cluster has: {known}.")
             return
-        if re.fullmatch(r"[\d:-]+", limit := limits.get(partition, "")):
-            if parse_minutes(stage.minutes) > parse_minutes(limit):
-                yield Finding("error", f"{name}: minutes is {stage.minutes}, but {partition} allows {limit}. Lower it.")
-                return
-            if name == "finetune" and parse_minutes(site.limits.minutes) > parse_minutes(limit):
-                yield Finding(
-                    "warning", f"`resume` may ask for more time than {partition}'s {limit}. Lower limits.minutes."
-                )
+        limit = partitions[label].time_limit
+        if partitions[label].is_too_short_for(parse_minutes(stage.minutes)):
+            yield Finding("error", f"{name}: minutes is {stage.minutes}, but {label} allows {limit}. Lower it.")
+            return
+        if name == "finetune" and partitions[label].is_too_short_for(parse_minutes(site.limits.minutes)):
+            yield Finding("warning", f"`resume` may ask for more time than {label}'s {limit}. Lower limits.minutes.")
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "script.sh")
         script.write_text(Script(Path(folder), "prelowd-doctor", stage, "true", PACKAGE.parent).text)
@@ -94,14 +90,22 @@ def probe(site: Site, study: Study) -> Iterator[Finding]:
     train = site.stage("finetune")
     assert isinstance(train, Train)
     arguments = {"generate": [], "finetune": [int(train.wants_gpus), train.threads, train.runs_at_once]}
+    minutes = {name: min(_PROBE_MINUTES, parse_minutes(site.stage(name).minutes)) for name in arguments}
     jobs: dict[str, str] = {}
     try:
         for name, numbers in arguments.items():
             stage, command = site.stage(name), python_module("prelowd_hpc.bench.readiness", folder, name, *numbers)
             script = Script(folder, f"{folder.name}-{name}", stage, command, PACKAGE.parent)
-            jobs[name] = send(script.ask_for(min(_PROBE_MINUTES, parse_minutes(stage.minutes)), stage.gigabytes))
+            jobs[name] = send(script.ask_for(minutes[name], stage.gigabytes))
         yield Finding("ok", f"waiting for the probe's jobs, {' and '.join(jobs.values())}")
-        while any(entry.alive for entry in queries.queue([f"{folder.name}-{name}" for name in jobs])):
+        names = {f"{folder.name}-{name}": name for name in jobs}
+        while alive := [entry for entry in queries.queue(names) if entry.alive]:
+            for entry in alive:
+                if found := Diagnosis().of(entry, minutes[names[entry.name]]):
+                    raise SchedulerError(
+                        f"The probe's {names[entry.name]} job can never start: Slurm says {found[0].reason}. "
+                        "Change what the profile asks for in that stage."
+                    )
             time.sleep(3)
     except BaseException:
         with contextlib.suppress(SchedulerError):

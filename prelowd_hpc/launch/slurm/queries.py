@@ -6,6 +6,7 @@ import subprocess
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from prelowd_hpc.config.site import parse_minutes
 from prelowd_hpc.errors import SchedulerError
 
 # Any other state, also one of a later Slurm, may still run.
@@ -23,15 +24,26 @@ class Entry(NamedTuple):
     element: int
     state: str
     reason: str = ""
+    partition: str = ""  # or several, with commas
+    after: tuple[str, ...] = ()  # ids of the jobs that it still waits for
 
     @property
     def alive(self) -> bool:
         return self.state not in _ENDED
 
 
+class Partition(NamedTuple):
+    time_limit: str = "infinite"  # or a Slurm time
+    is_default: bool = False
+    is_up: bool = True
+
+    def is_too_short_for(self, minutes: int) -> bool:
+        return bool(re.fullmatch(r"[\d:-]+", self.time_limit)) and minutes > parse_minutes(self.time_limit)
+
+
 def call(*command: str, cluster: str | None = None) -> str:
     """Run one of Slurm's commands, free of the variables with which users set its filters and formats."""
-    prefixes = ("SQUEUE_", "SACCT_", "SCANCEL_", "SCONTROL_")
+    prefixes = ("SQUEUE_", "SINFO_", "SACCT_", "SCANCEL_", "SCONTROL_")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
     environment["SLURM_BITSTR_LEN"] = "0"  # by default a list of array indices is cut at 64 characters
     if cluster is not None:
@@ -62,7 +74,7 @@ def queue(names: Collection[str], users: Collection[int] = (), cluster: str | No
     """
     if not names:
         return []
-    options = ["--all", "--array", "--noheader", "--states=all", "--format=%j|%F|%K|%T|%r"]
+    options = ["--all", "--array", "--noheader", "--states=all", "--format=%j|%F|%K|%T|%r|%P|%E"]
     options += [f"--name={','.join(names)}", f"--user={','.join(map(str, sorted(users or [os.getuid()])))}"]
     return list(parse_queue(call("squeue", *options, cluster=cluster)))
 
@@ -95,12 +107,38 @@ def max_array_size() -> int:
     return size
 
 
+def partitions(cluster: str | None = None) -> dict[str, Partition]:
+    """By name."""
+    listing = call("sinfo", "--all", "--noheader", "--format=%P|%l|%a", cluster=cluster)
+    rows = [line.strip().split("|") for line in listing.splitlines() if line.count("|") == 2]
+    return {name.rstrip("*"): Partition(limit, name.endswith("*"), state == "up") for name, limit, state in rows}
+
+
+def exceeds_its_qos(job_id: str, cluster: str | None = None) -> bool:
+    """Whether this job alone asks for more than its QOS lets one user, or all users, have at a time."""
+    job = call("scontrol", "--oneliner", "show", "job", job_id, cluster=cluster)
+    qos, request = re.search(r" QOS=(\S+)", job), re.search(r" (?:Req)?TRES=(\S+)", job)
+    if not (qos and request):
+        return False
+    limits = call("sacctmgr", "--noheader", "--parsable2", "show", "qos", qos[1], "format=MaxTRESPerUser,GrpTRES")
+    asked = dict(_amounts(request[1]))
+    return any(asked.get(name, 0) > limit for name, limit in _amounts(limits))
+
+
+def _amounts(text: str) -> Iterator[tuple[str, float]]:
+    """From a list of resources such as `cpu=8,mem=1.50G,gres/gpu=2`."""
+    for name, number, unit in re.findall(r"([\w/:.-]+)=([\d.]+)([KMGTP]?)", text):
+        yield name, float(number) * 1024 ** " KMGTP".index(unit or " ")
+
+
 def parse_queue(text: str) -> Iterator[Entry]:
     for line in text.splitlines():
-        fields = line.strip().split("|", 4)
-        if len(fields) == 5:
-            name, job_id, indices, state, reason = fields
-            yield from (Entry(name, job_id, index, state, reason) for index in parse_indices(indices))
+        fields = line.strip().split("|")
+        if len(fields) >= 7:
+            name, job_id, indices, state, *reason, partition, dependencies = fields
+            after = tuple(re.findall(r":(\d+)", dependencies))  # as in afterany:12_*(unfulfilled),afterany:13
+            for index in parse_indices(indices):
+                yield Entry(name, job_id, index, state, "|".join(reason), partition, after)
 
 
 def parse_history(text: str) -> Iterator[Entry]:

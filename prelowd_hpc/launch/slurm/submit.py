@@ -20,6 +20,7 @@ from prelowd_hpc.launch.slurm.sbatch import Script, python_module
 from prelowd_hpc.launch.slurm.sending import ClusterFull, NoRoom, send
 from prelowd_hpc.launch.status import Status, Survey
 from prelowd_hpc.study.tasks import STAGES
+from prelowd_hpc.words import counted
 from prelowd_hpc.workspace.claims import exclusively
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,8 @@ def submit(survey: Survey, chosen: list[Status], site: Site, max_array_size: int
     for status in chosen:
         survey.settle(status)
     freeze_code(root)
+    if count := survey.cluster.cancel_stuck(site):
+        log.info("Cancelled %s that could not start.", counted(count, "job"))
     _send(root, survey.cluster, _freeze(survey, chosen, site), pack(chosen, site), max_array_size, waits=0)
 
 
@@ -138,9 +141,9 @@ def _send(root: Path, cluster: Cluster, frozen: Frozen, batches: list[Batch], ma
         queries.call("scancel", str(closer.job_id))
         raise SchedulerError("There was no room under the submit limit for a week. Use `prelowd resume` when there is.")
     when = "Dependency=afterany:" + ":".join(str(job.job_id) for job in before)
-    queries.call(
-        "scontrol", "update", f"JobId={closer.job_id}", when if before else f"StartTime=now+{_WAIT_MINUTES}minutes"
-    )
+    if before or closer.backlog:
+        when = when if before else f"StartTime=now+{_WAIT_MINUTES}minutes"
+        queries.call("scontrol", "update", f"JobId={closer.job_id}", when)
     queries.call("scontrol", "release", str(closer.job_id))
     with contextlib.suppress(SchedulerError):
         (cluster := Cluster(root)).ask()
