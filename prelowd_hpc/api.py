@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 from prelowd_hpc.errors import PrelowdError
 from prelowd_hpc.launch.share import share_cores
 from prelowd_hpc.launch.start import Request, start_here
+from prelowd_hpc.launch.vacancy import check_vacant
 from prelowd_hpc.storage.files import why_closed
+from prelowd_hpc.storage.outputs import InTheWayError
 from prelowd_hpc.study.schema import Study
 from prelowd_hpc.study.selection import select
 from prelowd_hpc.words import counted
@@ -32,6 +34,7 @@ def run(
 ) -> "pd.DataFrame":
     """Do what `prelowd run` does, and return `collate(out)`. Raises PrelowdError if a task failed."""
     workspace = Workspace.of(study, out)
+    check_vacant(workspace)
     tasks = select(workspace.runs, [only] if isinstance(only, str) else only)
     _, endings = start_here(Request(workspace, tasks, replace=replace), share_cores(tasks, workers, threads, stack))
     frame = collate(workspace.root)
@@ -40,16 +43,23 @@ def run(
     return frame
 
 
-def collate(workspace: str | Path) -> "pd.DataFrame":
-    """Write the workspace's tables, and return the rows of results.csv."""
+def collate(workspace: str | Path, *, overwrite: bool = False) -> "pd.DataFrame":
+    """Write the workspace's tables, and return the rows of results.csv.
+
+    If the tables would replace a file that is yours, or that you edited, they are written only with `overwrite`.
+    """
     from prelowd_hpc.report.collate import write_tables
+    from prelowd_hpc.report.destinations import tables_folder
     from prelowd_hpc.report.frames import Results
 
     results = Results(Workspace.open(workspace))
     if reason := why_closed(results.workspace.root / "tables"):
         log.warning("The tables were not written: %s", reason)
     else:
-        write_tables(results)
+        try:
+            write_tables(results, tables_folder(results.workspace, overwrite=overwrite))
+        except InTheWayError as error:
+            log.warning("The tables were not written. %s", error)
     for warning in results.warnings():
         log.warning("%s", warning)
     return results.runs

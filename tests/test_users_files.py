@@ -1,13 +1,15 @@
 """Every command that writes or deletes, with a stranger's files in the way; and outputs that cannot be finished."""
 
 import resource
+import shutil
 import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import invoke, prelowd, start, wait_for, waves
+from helpers import TINY, folder_of, invoke, prelowd, run_in_process, start, tiny, wait_for, waves
+from made_up import entry, made_up
 
 import prelowd_hpc as pl
 
@@ -23,6 +25,163 @@ def given():
     pl.save_model(pl.FFNO(dims=2, width=4, modes=3, layers=1), "model.safetensors")
     np.save("u.npy", waves(2, grid=(12, 12)))
     return ["model.safetensors", "u.npy", "--axes", "ntcxy"]
+
+
+@pytest.fixture
+def collected():
+    """A workspace in out/ with results, and no training."""
+    return made_up(lambda run, exam, length: entry([2] * length), "grid.sample_sizes=[2, 4]").root
+
+
+def plant(folder, *names):
+    for name in names:
+        Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+        Path(folder, name).write_text(f"my own {name}")
+    return {Path(folder, name): f"my own {name}".encode() for name in names}
+
+
+MODEL = "model.safetensors u.npy --axes ntcxy"
+BYSTANDERS = ("loss-from-my-thesis.pdf", "errors-experiment.png", "comparison.md", "tuned.csv", "notes.txt")
+
+
+@pytest.mark.parametrize(
+    ("command", "output"),
+    [
+        ("collate out", "out/tables/summary.csv"),
+        ("collate out --out mine", "mine/steps.csv"),
+        ("report out", "out/report/index.html"),
+        ("report out --out mine", "mine/cost.pdf"),
+        ("report out --out mine --compare-paper", "mine/comparison.md"),
+        (f"predict {MODEL} --steps 2 -o mine/a.npy", "mine/a.npy"),
+        (f"predict {MODEL} --steps 2 -o mine/a.nc", "mine/a.nc"),
+        (f"predict {MODEL} --steps 2 -o a.h5 --picture mine/a.gif", "mine/a.gif"),
+        (f"score {MODEL} -o mine/a.csv", "mine/a.csv"),
+        pytest.param("export model.safetensors --grid 8 -o mine/a.pt2", "mine/a.pt2", marks=pytest.mark.slow),
+    ],
+)
+def test_a_command_replaces_its_own_output_and_no_one_elses(given, collected, command, output):
+    words, output = command.split(), Path(output)
+    theirs = plant(output.parent, output.name, *BYSTANDERS)
+    before = contents()
+    refusal = invoke(*words, expect=2).stderr
+    assert output.name in refusal
+    assert "--overwrite" in refusal
+    assert contents() == before
+
+    invoke(*words, "--overwrite")
+    assert output.read_bytes() != theirs.pop(output)
+    invoke(*words)
+    assert theirs.items() <= contents().items()
+    assert not list(output.parent.glob(".*"))
+
+    output.write_bytes(output.read_bytes() + b"edited")
+    before = contents()
+    invoke(*words, expect=2)
+    assert contents() == before
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        ("init starter mine/study.yaml", "study.yaml"),
+        ("data import u.npy --axes ntcxy -o mine", "notes.txt"),
+        ("data verify mine", "manifest.json"),
+        (f"run {TINY} --out mine", "site.yaml"),
+        (f"generate {TINY} --out mine --replace", "study.yaml"),
+        (f"submit {TINY} --out mine --site mine/site.yaml", "site.yaml"),
+    ],
+)
+def test_the_other_commands_leave_a_strangers_folder_as_it_is(given, command, name):
+    plant("mine", name)
+    before = contents()
+    refusal = invoke(*command.split(), expect=1 if "verify" in command else 2).stderr
+    assert any(words in refusal for words in ("exists already", "would replace", "damaged"))
+    assert contents() == before
+
+
+def test_the_folder_of_a_hand_written_study_is_not_taken_for_its_workspace():
+    shutil.copy(TINY, "study.yaml")
+    for command in (["run", "study.yaml", "--out", "."], ["resume", ".", "--all"]):
+        assert "not a workspace" in invoke(*command, expect=2).stderr
+    with pytest.raises(pl.PrelowdError, match="not a workspace"):
+        pl.run(pl.load_study("study.yaml"), ".")
+    assert contents() == {Path("study.yaml"): TINY.read_bytes()}
+
+
+def test_an_edited_table_outlives_run_and_pythons_collate(finished):
+    pl.collate(finished)
+    (table := finished / "tables" / "tables.tex").write_text("edited")
+    assert "in the way" in invoke("run", TINY, "--out", finished).stderr
+    assert len(pl.collate(finished)) == 8
+    assert table.read_text() == "edited"
+    pl.collate(finished, overwrite=True)
+    assert "tabular" in table.read_text()
+
+
+def test_a_report_removes_its_own_outdated_files_but_not_a_picture_of_predict(given, collected):
+    invoke("predict", *given, "--steps", 1, "-o", "a.npy", "--picture", "mine/rollout-mine.png")
+    invoke("report", "out", "--out", "mine", "--compare-paper")
+    invoke("report", "out", "--out", "mine")
+    assert Path("mine/rollout-mine.png").exists()
+    assert not list(Path("mine").glob("comparison.*"))
+
+
+def test_a_workspace_that_has_moved_or_kept_no_record_needs_no_flag_and_loses_nothing(collected):
+    for command in ("collate", "report"):
+        invoke(command, "out")
+    moved = collected.rename("moved")
+    for command in ("collate", "report"):
+        invoke(command, moved)
+    assert not (moved / "earlier").exists()
+
+    shutil.rmtree(moved / "written")  # as formats 1 and 2 leave it
+    (moved / "tables" / "tables.tex").write_text("edited")
+    theirs = plant(moved / "report", *BYSTANDERS)
+    for command in ("collate", "report"):
+        invoke(command, moved)
+    assert theirs.items() <= contents().items()
+    assert [path.read_text() for path in moved.glob("earlier/*/tables.tex")] == ["edited"]
+
+
+def own_study(*overrides):
+    np.save("fields.npy", waves(12, grid=(12, 12)))
+    target = "datasets={target: {path: fields.npy, axes: ntcxy}}"
+    return run_in_process(tiny("w", target, "grid={configs: C0, seeds: 0}", *overrides))
+
+
+@pytest.mark.parametrize("fate", ["gone", "changed", "garbled"])
+def test_clean_keeps_the_last_copy_of_imported_data(fate):
+    root = own_study().root
+    shards = contents(root / "data")
+    Path("fields.npy").unlink()
+    if fate == "changed":
+        np.save("fields.npy", waves(12, grid=(12, 12), seed=1))
+    elif fate == "garbled":
+        Path("fields.npy").write_text("no array")
+    assert "They are kept" in invoke("clean", root, "--data", "--stale", "--yes").stdout
+    assert contents(root / "data") == shards
+    invoke("clean", root, "--data", "--yes", "--overwrite")
+    assert not list(root.glob("data/*/*.h5"))
+
+
+def test_clean_deletes_a_copy_of_unchanged_files_but_no_model_that_has_lost_its_data():
+    root = own_study().root
+    invoke("clean", root, "--data", "--yes")
+    assert not list(root.glob("data/*/*.h5"))
+    Path("fields.npy").unlink()
+    invoke("clean", root, "--weights", "--yes")
+    assert len(list(root.glob("tasks/*/model.safetensors"))) == 1
+
+
+def test_clean_keeps_imports_of_an_earlier_study_and_what_the_user_put_in_the_workspace(given):
+    root = own_study().root
+    invoke("data", "import", "u.npy", "--axes", "ntcxy", "-o", root / "data" / "mine")
+    plant(root, "tasks/mine/model.safetensors", "tasks/saved-model-0123456789ab/model.safetensors")
+    plant(folder_of(root, "C0"), "shard-mine.h5", ".notes.tmp", "thesis.damaged")
+    tiny("w").remember([])
+    before = contents(root)
+    invoke("clean", root, "--data", "--weights", "--stale", "--yes")
+    assert before.keys() - contents(root).keys() == {folder_of(root, "C0") / "model.safetensors"}
 
 
 def test_an_input_is_not_replaced_even_on_request_or_through_a_link(given):

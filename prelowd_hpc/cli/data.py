@@ -12,6 +12,7 @@ import click
 
 from prelowd_hpc.cli import options, text
 from prelowd_hpc.errors import DamagedError, InputError
+from prelowd_hpc.launch.signals import exiting_on_signals
 
 if TYPE_CHECKING:
     from prelowd_hpc.data.outside.reader import Reader
@@ -76,6 +77,7 @@ def inspect(files: Files) -> None:
 @click.option("--out", "-o", metavar="DIR", required=True, type=click.Path(path_type=Path), help="A new folder.")
 @click.option("--inputs", default="", metavar="NAMES", help="Parameters or static fields to add as channels.")
 @options.files
+@exiting_on_signals()
 def import_(files: Files, out: Path, inputs: str) -> None:
     """Check files, and stream them into one dataset of shards, which a study can name."""
     from prelowd_hpc.data.outside.importing import import_to
@@ -119,9 +121,10 @@ def _print_reading(reader: Reader) -> None:
 def verify(folder: Path) -> None:
     """Compare every shard with its checksum.
 
-    DIR is a dataset, a workspace or a store. A damaged shard is renamed, so that `generate` or `resume` makes it again.
+    DIR is a dataset, a workspace or a store. A study's damaged shard is renamed, so that `resume` makes it again.
     """
     from prelowd_hpc.data.dataset import Dataset
+    from prelowd_hpc.launch.clean import is_task_folder
     from prelowd_hpc.storage.files import set_aside
     from prelowd_hpc.workspace.layout import MANIFEST, Workspace
 
@@ -143,7 +146,8 @@ def verify(folder: Path) -> None:
             problems = [(path / MANIFEST, "damaged")]
         for file, problem in problems:
             click.echo(f"{text.argument(file)}: {problem}")
-            set_aside(file)
+            if is_task_folder(path.resolve()):  # any other folder is the user's, and nothing would make it again
+                set_aside(file)
         if not problems:
             click.echo(f"{text.argument(path)}: ok")
         bad += len(problems)

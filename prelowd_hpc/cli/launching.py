@@ -164,7 +164,7 @@ def _run_here(request: Request, share: Share, team: Team | None = None) -> tuple
 
 
 def _finish(workspace: Workspace, failed: int) -> None:
-    print_tables(workspace)
+    print_tables(workspace, asked=False)
     if failed:
         where = text.argument(workspace.root)
         text.log.error(

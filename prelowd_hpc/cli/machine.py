@@ -11,6 +11,7 @@ import click
 
 from prelowd_hpc.cli import options, text
 from prelowd_hpc.errors import InputError
+from prelowd_hpc.launch.signals import exiting_on_signals
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator
@@ -52,6 +53,7 @@ _study = click.option("--study", default="paper", show_default=True, help="The s
     help="A checkout of another release, as the baseline of `grid`.",
 )
 @options.as_json
+@exiting_on_signals()
 def bench(
     sections: tuple[str, ...],
     study: str,

@@ -40,10 +40,13 @@ def study(command: Command) -> Command:
     @overrides
     @functools.wraps(command)
     def with_workspace(study: str, out: Path | None, overrides: tuple[str, ...], **options: Any) -> None:
+        from prelowd_hpc.launch.vacancy import check_vacant
         from prelowd_hpc.loading import load_study
         from prelowd_hpc.workspace.layout import Workspace
 
-        command(Workspace.of(load_study(study, overrides), out), **options)
+        workspace = Workspace.of(load_study(study, overrides), out)
+        check_vacant(workspace)
+        command(workspace, **options)
 
     return with_workspace
 
@@ -85,8 +88,11 @@ def folder(command: Command) -> Command:
     @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
     @functools.wraps(command)
     def with_workspace(folder: Path, **options: Any) -> None:
+        from prelowd_hpc.launch.vacancy import check_vacant
         from prelowd_hpc.workspace.layout import Workspace
 
-        command(Workspace.open(folder), **options)
+        workspace = Workspace.open(folder)
+        check_vacant(workspace)
+        command(workspace, **options)
 
     return with_workspace

@@ -13,7 +13,9 @@ import click
 
 from prelowd_hpc.cli import options, text
 from prelowd_hpc.errors import InputError
+from prelowd_hpc.launch.signals import exiting_on_signals
 from prelowd_hpc.storage.files import why_closed
+from prelowd_hpc.storage.outputs import InTheWayError
 from prelowd_hpc.words import counted
 
 if TYPE_CHECKING:
@@ -32,14 +34,20 @@ def _out(default: str) -> Callable[[options.Command], options.Command]:
     "--format", "style", type=click.Choice(["text", "markdown", "latex"]), default="text", help="What to print."
 )
 @_out("tables")
-def collate(workspace: Workspace, style: str, out: Path | None) -> None:
+@options.overwrite
+@exiting_on_signals()
+def collate(workspace: Workspace, style: str, out: Path | None, overwrite: bool) -> None:
     """Print the tables, and write them with tidy CSV and JSON to DIR/tables/."""
-    print_tables(workspace, style, out)
+    print_tables(workspace, style, out, overwrite)
 
 
-def print_tables(workspace: Workspace, style: str = "text", out: Path | None = None) -> None:
+def print_tables(
+    workspace: Workspace, style: str = "text", out: Path | None = None, overwrite: bool = False, *, asked: bool = True
+) -> None:
+    """Unless they were `asked` for, a file that is in their way only keeps them from being written."""
     from prelowd_hpc.report import markup, tables, texts
     from prelowd_hpc.report.collate import write_tables
+    from prelowd_hpc.report.destinations import tables_folder
     from prelowd_hpc.report.frames import Results
 
     folder, failure = out or workspace.root / "tables", None
@@ -48,7 +56,11 @@ def print_tables(workspace: Workspace, style: str = "text", out: Path | None = N
     results, width = Results(workspace), shutil.get_terminal_size((100, 24)).columns
     try:
         if not closed:
-            write_tables(results, folder)
+            write_tables(results, tables_folder(workspace, out, overwrite))
+    except InTheWayError:
+        if asked:
+            raise
+        closed = f"a file of yours is in the way, which `prelowd collate {text.argument(workspace.root)}` names."
     except OSError as error:  # on a full disk they are still printed
         failure = error
     if style == "text":
@@ -64,7 +76,7 @@ def print_tables(workspace: Workspace, style: str = "text", out: Path | None = N
     if failure:
         raise failure
     if closed:
-        text.log.warning("No file was written: %s To have the tables as files, add --out FOLDER.", closed)
+        text.log.warning("No file was written: %s To have the tables as files, give `collate` --out FOLDER.", closed)
     else:
         text.log.info("The tables are in %s.", text.argument(folder))
     if results.damaged:
@@ -80,13 +92,19 @@ def print_tables(workspace: Workspace, style: str = "text", out: Path | None = N
     "--style", "styles", multiple=True, metavar="STYLE", help="A Matplotlib style's name, or a .mplstyle file."
 )
 @_out("report")
-def report(workspace: Workspace, compare_paper: bool, styles: tuple[str, ...], out: Path | None) -> None:
+@options.overwrite
+@exiting_on_signals()
+def report(
+    workspace: Workspace, compare_paper: bool, styles: tuple[str, ...], out: Path | None, overwrite: bool
+) -> None:
     """Write figures, and one HTML page that opens offline, to DIR/report/."""
+    from prelowd_hpc.report.destinations import report_folder
     from prelowd_hpc.report.frames import Results
     from prelowd_hpc.report.page import write_report
 
-    if closed := why_closed(folder := out or workspace.root / "report"):
+    if closed := why_closed(out or workspace.root / "report"):
         raise InputError(f"The report cannot be written: {closed} Name another folder with --out.")
+    folder = report_folder(workspace, out, overwrite)
     results = Results(workspace)
     page, comparisons = write_report(results, folder, compare_paper, styles)
     for comparison in comparisons:
@@ -146,19 +164,34 @@ def best(workspace: Workspace, only: tuple[str, ...], **criterion: Any) -> None:
 @click.option(
     "--weights", is_flag=True, help="Fine-tuned models. They are needed to predict, or to score another rollout."
 )
-@click.option("--data", is_flag=True, help="Datasets. They are generated again if a task needs them.")
+@click.option("--data", is_flag=True, help="Datasets. They are made again if a task needs them.")
 @click.option("--stale", is_flag=True, help="Large files of tasks that are no longer in the study.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
-def clean(workspace: Workspace, yes: bool, **kinds: bool) -> None:
+@click.option("--overwrite", is_flag=True, help="Also delete what cannot be made again, such as the last copy of data.")
+def clean(workspace: Workspace, yes: bool, overwrite: bool, **kinds: bool) -> None:
     """Free disk, after showing what would go. Results always stay."""
     from prelowd_hpc.launch.clean import KINDS, removable
     from prelowd_hpc.launch.status import Survey
 
-    found = removable(Survey(workspace))
     shown = [kind for kind in KINDS if kinds[kind]] or list(KINDS)
+
+    def look() -> tuple[dict[str, list[Path]], set[Path]]:
+        """What would go, by kind, and the folders of what stays because it cannot be made again."""
+        files = removable(Survey(workspace), shown)
+        going = {kind: [one.path for one in files[kind] if overwrite or one.can_be_made_again] for kind in shown}
+        return going, {one.path.parent for kind in shown for one in files[kind] if not one.can_be_made_again}
+
+    found, last_copies = look()
     for kind in shown:
         size = text.size(sum(path.stat().st_size for path in found[kind]) / 1e9)
         click.echo(f"--{kind:<8}{size:>11} in {counted(len(found[kind]), 'file')}: {KINDS[kind]}")
+    if last_copies:
+        click.echo(
+            "These cannot be made again, because the files that they came from are gone, changed or no longer in the "
+            f"study. {'With --overwrite they go too' if overwrite else 'They are kept, unless you add --overwrite'}:"
+        )
+        for folder in sorted(last_copies):
+            click.echo(f"  {text.argument(folder)}")
     if workspace.study.store:
         click.echo(f"The store, {workspace.study.store}, may serve other studies and is left alone.")
     if not any(kinds.values()):
@@ -169,7 +202,7 @@ def clean(workspace: Workspace, yes: bool, **kinds: bool) -> None:
         if not sys.stdin.isatty():
             raise InputError("Nothing was deleted, because there is no terminal to ask on. Add --yes.")
         click.confirm("Delete these?", abort=True, err=True)
-        again = removable(Survey(workspace))  # work may have started while the question stood
+        again = look()[0]  # work may have started while the question stood
         paths &= {path for kind in shown for path in again[kind]}
     for path in sorted(paths):
         path.unlink(missing_ok=True)

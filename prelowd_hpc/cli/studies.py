@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ import click
 
 from prelowd_hpc.cli import options, text
 from prelowd_hpc.errors import InputError
+from prelowd_hpc.storage.files import write_text
 
 if TYPE_CHECKING:
     from prelowd_hpc.workspace.layout import Workspace
@@ -18,7 +20,8 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("study")
 @click.argument("file", type=click.Path(path_type=Path), required=False)
-def init(study: str, file: Path | None) -> None:
+@click.option("--overwrite", is_flag=True, help="Replace FILE if it exists.")
+def init(study: str, file: Path | None, overwrite: bool) -> None:
     """Write a commented copy of a shipped study or site profile to edit."""
     import yaml
 
@@ -30,11 +33,10 @@ def init(study: str, file: Path | None) -> None:
     if study not in known:
         raise InputError(f"{study!r} is not a shipped study or site profile. {nearest(study, known)}")
     file = file or Path(f"{study}.yaml")
-    if file.exists():
-        raise InputError(f"{file} exists already. Give another file name.")
+    if file.is_dir() or (os.path.lexists(file) and not overwrite):
+        raise InputError(f"{file} exists already. Give another file name, or add --overwrite to replace a file.")
     name = yaml.safe_dump({"name": file.stem}, allow_unicode=True).strip()
-    file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_text(re.sub(r"(?m)^name: .*$", lambda _: name, known[study].read_text()), encoding="utf-8")
+    write_text(file, re.sub(r"(?m)^name: .*$", lambda _: name, known[study].read_text()))
     click.echo(file)
 
 

@@ -60,6 +60,10 @@ class Sketch:
         return _section(self.name)
 
     @property
+    def files(self) -> list[str]:
+        return [f"{self.name}.{kind}" for kind in FILE_TYPES]
+
+    @property
     def caption(self) -> str:
         return _CAPTIONS[self.section]
 

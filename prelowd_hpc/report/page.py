@@ -12,6 +12,7 @@ import pandas as pd
 
 from prelowd_hpc.launch.status import Survey
 from prelowd_hpc.report import answers, cautions, paper, tuned
+from prelowd_hpc.report.destinations import COMPARISONS, PAGE
 from prelowd_hpc.report.figures import sketches
 from prelowd_hpc.report.frames import Results
 from prelowd_hpc.report.markup import markdown_table
@@ -21,7 +22,7 @@ from prelowd_hpc.report.sheets import csv_text
 from prelowd_hpc.report.styles import house_style, read_style
 from prelowd_hpc.report.tables import tables
 from prelowd_hpc.report.texts import MARKS, Table, legend
-from prelowd_hpc.storage.files import write_text
+from prelowd_hpc.storage.outputs import OutputFolder
 from prelowd_hpc.study.tasks import STAGES
 from prelowd_hpc.version import __version__
 
@@ -29,7 +30,7 @@ _LISTED = 200  # unfinished tasks
 
 
 def write_report(
-    results: Results, folder: Path, compare: bool, styles: Iterable[str] = ()
+    results: Results, folder: OutputFolder, compare: bool, styles: Iterable[str] = ()
 ) -> tuple[Path, list[paper.Comparison]]:
     """Returns the page's path, and what was found against the paper."""
     study = results.workspace.study
@@ -37,12 +38,14 @@ def write_report(
     outcomes, survey = answers.outcomes(results), Survey(results.workspace, results.reader.as_stored())
     comparisons = list(paper.compare(results)) if compare else []
     differences = paper.differences(study) if compare else None
-    for path in (folder / "comparison.md", folder / "comparison.csv"):
-        path.unlink(missing_ok=True)
-    if differences:
-        _write_comparison(folder, comparisons, differences)
+    texts = _comparison_files(comparisons, differences) if differences else {}
     with house_style(chosen, str(study.model_dump())):
-        pictures = save_figures(results, [*sketches(results, outcomes)], folder)
+        figures = [*sketches(results, outcomes)]
+        folder.check([PAGE, *texts, *(name for figure in figures for name in figure.files)])
+        pictures = save_figures(results, figures, folder)
+    folder.remove(name for name in COMPARISONS if name not in texts)
+    for name, content in texts.items():
+        folder.write_text(name, content)
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -64,19 +67,20 @@ def write_report(
         other_differences=paper.other_differences(study),
         **_progress(survey, scrub),
     )
-    write_text(folder / "index.html", page)
-    return folder / "index.html", comparisons
+    folder.write_text(PAGE, page)
+    return folder.folder / PAGE, comparisons
 
 
-def _write_comparison(folder: Path, comparisons: list[paper.Comparison], differences: Table) -> None:
+def _comparison_files(comparisons: list[paper.Comparison], differences: Table) -> dict[str, str]:
     parts = [differences]
     for comparison in comparisons:
         rows = [[str(v.number), v.claim, v.rule, v.outcome, v.evidence] for v in comparison.verdicts]
         header = ["", "claim", "rule", "outcome", "evidence"]
         parts += [Table(f"Claims {comparison.title}", header, rows, [3] * len(rows), 5), *comparison.tables]
-    write_text(folder / "comparison.md", "# Against the paper\n" + "".join(map(markdown_table, parts)))
+    texts = {"comparison.md": "# Against the paper\n" + "".join(map(markdown_table, parts))}
     if comparisons:
-        write_text(folder / "comparison.csv", csv_text(pd.concat([one.cells for one in comparisons])))
+        texts["comparison.csv"] = csv_text(pd.concat([one.cells for one in comparisons]))
+    return texts
 
 
 def _progress(survey: Survey, scrub: Scrubber) -> dict[str, Any]:

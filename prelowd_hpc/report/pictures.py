@@ -4,22 +4,22 @@ import base64
 import logging
 import re
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import matplotlib
 
-from prelowd_hpc.report.figures import FILE_TYPES, Sketch, figure_files
+from prelowd_hpc.report.figures import Sketch, figure_files
 from prelowd_hpc.report.frames import Results
 from prelowd_hpc.report.spreading import spread
-from prelowd_hpc.storage.files import atomic
+from prelowd_hpc.storage.outputs import OutputFolder
 from prelowd_hpc.study.tasks import short_hash
 from prelowd_hpc.workspace.memo import stamp
 
 log = logging.getLogger(__name__)
 
 
-def save_figures(results: Results, sketches: Sequence[Sketch], folder: Path) -> dict[str, list[dict[str, str]]]:
+def save_figures(results: Results, sketches: Sequence[Sketch], folder: OutputFolder) -> dict[str, list[dict[str, str]]]:
     """Inside `styles.house_style`. Returns what the page shows of them, by section."""
     memo = results.reader.memo("figures")
     style = short_hash(
@@ -27,7 +27,7 @@ def save_figures(results: Results, sketches: Sequence[Sketch], folder: Path) -> 
     )
 
     def paths(sketch: Sketch) -> list[Path]:
-        return [folder / f"{sketch.name}.{kind}" for kind in FILE_TYPES]
+        return [folder.folder / name for name in sketch.files]
 
     def state(sketch: Sketch) -> list[str | None]:
         return [style, sketch.sources, *map(stamp, paths(sketch))]
@@ -35,9 +35,9 @@ def save_figures(results: Results, sketches: Sequence[Sketch], folder: Path) -> 
     before = memo.read()
     due = [sketch for sketch in sketches if before.get(sketch.name, [None])[:-1] != state(sketch)]
     lacking = {sketch.name: before[sketch.name][-1] for sketch in sketches if sketch not in due}
-    for path in set(figure_files(folder)) - {path for one in sketches if one not in due for path in paths(one)}:
-        path.unlink()
-    lacking |= zip([one.name for one in due], spread(lambda one: _save(one, paths(one)), due, 2), strict=True)
+    current = {name for one in sketches if one not in due for name in one.files}
+    folder.remove(path.name for path in figure_files(folder.folder) if path.name not in current)
+    lacking |= zip([one.name for one in due], spread(lambda one: _save(one, folder), due, 2), strict=True)
     memo.write({sketch.name: [*state(sketch), lacking[sketch.name]] for sketch in sketches})
     if letters := "".join(sorted({*"".join(lacking.values())})):
         log.warning(
@@ -48,13 +48,13 @@ def save_figures(results: Results, sketches: Sequence[Sketch], folder: Path) -> 
         )
     sections: dict[str, list[dict[str, str]]] = {}
     for sketch in sketches:
-        if (picture := paths(sketch)[0]).exists():
+        if folder.is_ours((picture := paths(sketch)[0]).name):
             png = base64.b64encode(picture.read_bytes()).decode()
             sections.setdefault(sketch.section, []).append({"name": sketch.name, "caption": sketch.caption, "png": png})
     return sections
 
 
-def _save(sketch: Sketch, paths: Iterable[Path]) -> str:
+def _save(sketch: Sketch, folder: OutputFolder) -> str:
     """Unless it is empty. Returns the letters that no font has."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
@@ -63,10 +63,10 @@ def _save(sketch: Sketch, paths: Iterable[Path]) -> str:
             # Laying out takes longer than drawing, and holds for every type.
             if engine := figure.get_layout_engine():
                 engine.execute(figure)
-            for path in paths:
-                with matplotlib.rc_context({"figure.constrained_layout.use": False}), atomic(path) as temporary:
+            for name in sketch.files:
+                with matplotlib.rc_context({"figure.constrained_layout.use": False}), folder.writing(name) as temporary:
                     figure.set_layout_engine(None)
-                    figure.savefig(temporary, format=path.suffix[1:])
+                    figure.savefig(temporary, format=Path(name).suffix[1:])
     letters = set()
     for message in dict.fromkeys(str(one.message) for one in caught if one.category is UserWarning):
         if glyph := re.match(r"Glyph (\d+)", message):

@@ -12,8 +12,7 @@ from prelowd_hpc.report.frames import Results
 from prelowd_hpc.report.sheets import csv_cell, csv_cells
 from prelowd_hpc.specs.code import Code
 from prelowd_hpc.specs.metric import has_diverged
-from prelowd_hpc.storage.files import atomic
-from prelowd_hpc.storage.outputs import OutputFile
+from prelowd_hpc.storage.outputs import OutputFile, OutputFolder
 from prelowd_hpc.study.sections import Evaluation
 from prelowd_hpc.study.tasks import Run
 from prelowd_hpc.workspace.memo import MANY, stamp
@@ -23,11 +22,12 @@ USEFUL = "useful"  # derived, and never stored: 1 while a rollout is useful, the
 _COLUMNS = "channel,step,metric,value,no_change"
 
 
-def write_steps(results: Results, path: Path) -> None:
+def write_steps(results: Results, folder: OutputFolder) -> None:
     """The rollouts of every finished run, on the validation set and on the test set.
 
     The lines of a result that has not changed are copied from the file that is there.
     """
+    path = folder.folder / "steps.csv"
     runs, memo, about = results.workspace.runs, results.reader.memo("steps"), ["samples", "seed", "fold", *results.case]
     stamps, before = [results.reader.stamps.get(run.id) for run in runs], memo.read()
     before = before if before.get("file", "") == stamp(path) else {}
@@ -39,7 +39,11 @@ def write_steps(results: Results, path: Path) -> None:
     texts = results.reader.through(
         [runs[number].id for number in new], lambda i: "".join(_of_run(results, runs[new[i]], places[new[i]])).encode()
     )
-    with atomic(path) as temporary, temporary.open("wb") as file, path.open("rb") if kept else BytesIO() as old:
+    with (
+        folder.writing(path.name) as temporary,
+        temporary.open("wb") as file,
+        path.open("rb") if kept else BytesIO() as old,
+    ):
         ends = [file.write(f"id,config,{_COLUMNS},split,diverged,{csv_cells(about)}\n".encode())]
         for number in range(len(runs)):
             lines = old.read(before["ends"][number + 1] - old.seek(before["ends"][number])) if number in kept else None

@@ -26,13 +26,18 @@ class OutputFolder:
     Args:
         folder: It need not exist yet.
         overwrite: Whether the user's files may be replaced. They are never removed.
+        contents: What the command writes. Each kind has its own record, so that a report never takes the picture
+            of a prediction for a figure of its own.
         record: Where the digests are kept. By default that is the user's cache, or the folder if there is no cache.
     """
 
-    def __init__(self, folder: Path, overwrite: bool = False, record: Path | None = None) -> None:
+    def __init__(
+        self, folder: Path, overwrite: bool = False, *, contents: str = "files", record: Path | None = None
+    ) -> None:
         self.folder, self.overwrite = folder, overwrite
-        cached = cache_folder() / "written" / hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:32]
-        self.record = record or (folder / ".prelowd-written" if why_closed(cached.parent) else cached)
+        key = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:32]
+        cached = cache_folder() / "written" / f"{contents}-{key}.sha256"
+        self.record = record or (folder / f".prelowd-{contents}.sha256" if why_closed(cached.parent) else cached)
 
     def is_ours(self, name: str) -> bool:
         """Whether prelowd wrote this very content under this name. A symbolic link is always the user's."""
