@@ -4,6 +4,7 @@ import logging
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -75,7 +76,9 @@ def _for_any_device(program: ExportedProgram, example: torch.Tensor) -> Exported
     Tracing turns `torch.arange(n, device=u.device)` into a call that names the CPU. Tensors that are made from nothing
     become buffers here, and those whose size follows the batch are made beside the input.
     """
-    module = program.run_decompositions({}).module(check_guards=False)  # one flat graph, without autocast's regions
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # torch's own, about its own code
+        module = program.run_decompositions({}).module(check_guards=False)  # one flat graph, without autocast's regions
     graph = module.graph
     (u,) = graph.find_nodes(op="placeholder")
     for node in list(graph.nodes):
