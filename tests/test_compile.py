@@ -1,12 +1,17 @@
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 from helpers import TINY, folder_of, log_of, prelowd, results, run_in_process, statuses, tiny
+from same import assert_equal_to_rounding
 from torch._dynamo.utils import counters
 
 import prelowd_hpc as pl
 from prelowd_hpc.training import execution
+from prelowd_hpc.training.together import Together
 from prelowd_hpc.training.trainer import Trainer
 
 
@@ -45,6 +50,33 @@ def test_all_nine_configurations_learn_compiled_and_in_bf16_in_one_process(tmp_p
     assert counters["stats"]["unique_graphs"] == 7
     # Two layers' transform, mixing and inverse on two axes, and four FF products: once forward, at least once back.
     assert types.count("c10::BFloat16") >= 2 * (2 * 2 * 3 + 4)
+
+
+@pytest.mark.slow
+def test_a_compiled_stack_gives_the_eager_numbers_and_keeps_its_code_once(pretrained, expected, monkeypatch):
+    for name in ("PRELOWD_CACHE", "TORCHINDUCTOR_CACHE_DIR"):
+        monkeypatch.setenv(name, str(Path("compiled").resolve()))
+    workspace, failures = tiny(pretrained, "training.compile=true"), []
+    runs = [run for run in workspace.runs if run.stage == "finetune"]
+    Together(workspace, lambda *_: True, lambda run: None, lambda *both: failures.append(both)).train(runs)
+    assert not failures
+    run_in_process(workspace)
+    found = [results(pretrained)[run.id] for run in runs]
+    assert [(one["engine"], one["compile"]) for one in found] == [("stacked", "compiled")] * 4
+    assert_equal_to_rounding(pretrained, expected)
+    assert len(list(pretrained.glob("cache/*/*.zip"))) == 1
+
+
+@pytest.mark.slow
+def test_two_compiled_ranks_give_the_numbers_of_one_eager_process(pretrained, expected):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+    command = ["-m", "prelowd_hpc", "run", TINY, "--out", pretrained, "--threads", "1"]
+    command += ["--only", "seed=0", "--only", "config=C1", "--set", "training.compile=true"]
+    done = subprocess.run([*launcher, "--local-addr", "127.0.0.1", *command], capture_output=True, timeout=900)
+    assert done.returncode == 0, done.stderr.decode()
+    (result,) = [one for one in results(pretrained).values() if one["config"]]
+    assert (result["engine"], result["compile"]) == ("2 ranks", "compiled")
+    assert_equal_to_rounding(pretrained, expected)
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 from helpers import TINY, prelowd, results, run_in_process, tiny
+from torch._dynamo.utils import counters
 
 import prelowd_hpc as pl
 from prelowd_hpc.architectures.ffno.reference import reference_forward
@@ -15,6 +16,7 @@ from prelowd_hpc.training.execution import Execution
 from prelowd_hpc.training.gradients import Gradients
 from prelowd_hpc.training.losses import Objective
 from prelowd_hpc.training.run import execute
+from prelowd_hpc.training.stack import stacked_losses
 from prelowd_hpc.training.trainer import Trainer
 
 pytestmark = pytest.mark.cuda
@@ -55,6 +57,29 @@ def test_steps_do_not_wait_for_the_gpu(precision):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert trainer.losses[14] < trainer.losses[0]
+
+
+@pytest.mark.parametrize("runs", [1, 3])
+def test_a_cuda_graph_is_recorded_once_and_then_replayed(runs):
+    from torch._inductor.cudagraph_trees import get_manager
+
+    u, execution = torch.randn(4, 21, 1, 32, 32, device=CUDA), Execution(CUDA, "fp16", True, False)
+    trainers = [
+        Trainer(pl.FFNO(2, width=32).to(CUDA), u, Training(batch_size=16), seed, execution) for seed in range(runs)
+    ]
+    counters.clear()
+    recorded, ballast = [], []
+    for _ in range(10):
+        ballast.append(torch.empty(2**16, device=CUDA))  # so that a step's new tensors change their addresses
+        batches = [one.next_batch() for one in trainers]
+        losses = stacked_losses(trainers, batches) if runs > 1 else [trainers[0].loss_of(*batches[0])]
+        for one, loss in zip(trainers, losses, strict=True):
+            one.update(loss)
+        counter = get_manager(torch.cuda.current_device(), False).graph_counter
+        recorded.append(next(counter) - len(recorded))  # reading the counter advances it
+    assert len(set(recorded[4:])) == 1
+    assert not counters["inductor"]["cudagraph_skips"]
+    assert all(one.losses[9] < one.losses[0] for one in trainers)
 
 
 def test_an_interrupted_run_gives_the_cpus_errors(pretrained, undisturbed):

@@ -17,6 +17,7 @@ import prelowd_hpc as pl
 from prelowd_hpc.architectures.ffno.reference import reference_forward
 from prelowd_hpc.errors import PrelowdError
 from prelowd_hpc.models.groups import freeze
+from prelowd_hpc.specs.domain import Domain
 from prelowd_hpc.study.sections import Training
 from prelowd_hpc.training import compiling
 from prelowd_hpc.training.execution import Execution
@@ -120,6 +121,22 @@ def test_a_nan_stays_in_its_own_run_of_a_compiled_stack(recorder):
         assert_has_the_fft_models_gradients(trainers[place], batches[place], losses[place])
 
 
+def test_a_stack_with_boundaries_and_an_input_channel_compiles(recorder):
+    domain = Domain(("fixed", "open"), ("T", "k"), (6, 6), static=("k",), fixed_values=((0, "T", 1.0, 3.0),))
+    torch.manual_seed(0)
+    u, models = torch.randn(1, 7, 2, 6, 6), [pl.FFNO(domain, width=4, modes=3, layers=1, scale="rms") for _ in "ab"]
+    stacked, alone = (
+        [Trainer(copy.deepcopy(one), u, Training(batch_size=4), 0, Execution(CPU, "fp32", on, False)) for one in models]
+        for on in (True, False)
+    )
+    stacked_losses(stacked, [one.next_batch() for one in stacked])
+    for one in alone:
+        one.loss_of(*one.next_batch())
+    assert len(recorder.graphs) == 1
+    found, expected = ([weight.grad for one in side for weight in one.model.parameters()] for side in (stacked, alone))
+    torch.testing.assert_close(found, expected)
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -187,6 +204,7 @@ torch.distributed.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_two_compiled_ranks_get_the_whole_batchs_gradients_even_if_one_falls_back(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     ranks = [subprocess.Popen([sys.executable, "-c", TWO_RANKS, rank, tmp_path / "meet"]) for rank in "01"]
