@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import folder_of, results, run_in_process, tiny, waves
+from helpers import folder_of, invoke, results, run_in_process, tiny, waves
 
 import prelowd_hpc as pl
 from prelowd_hpc.data.dataset import Dataset
@@ -168,6 +168,21 @@ def test_a_saved_model_without_a_record_is_not_taken_for_checked(files, caplog):
     save_tensors(path, tensors, about)
     study("next", "C1", target="b.npy", validation=1, pretrained=str(path))
     assert "does not record all that it has trained on" in caplog.text
+
+
+def test_score_leaves_out_what_the_source_trained_on_and_predict_names_it(files):
+    model = model_of(run_in_process(study(configs="C1", source="b.npy", target="a.npy", validation=1)))
+    np.save("mixed", files[[0, 1, 5, 6], 2:].astype(float))
+    np.save("honest", files[[0, 6], 2:])
+    np.save("trained", files[1:3])
+    mixed, honest = (invoke("score", model, name) for name in ("mixed.npy", "honest.npy"))
+    assert mixed.stdout == honest.stdout
+    assert "trained on 2 of the 4 trajectories: number 1, 2." in mixed.stderr
+    assert "trained on" not in honest.stderr
+    assert "None is left to score" in invoke("score", model, "trained.npy", expect=2).stderr
+    predict = "predict", model, "mixed.npy", "--start", -1, "--steps", 1
+    assert "number 1, 2." in invoke(*predict, "-o", "all.npy").stderr
+    assert "trained on" not in invoke(*predict, "-o", "one.npy", "--trajectory", 3).stderr
 
 
 def test_a_leak_in_stored_work_is_found_without_its_files(files, monkeypatch):

@@ -68,6 +68,7 @@ def predict(
     drawing = _output(picture, "--picture", (".png", ".pdf", ".gif"), overwrite, inputs) if picture else None
     from prelowd_hpc.config.settings import nearest
     from prelowd_hpc.scoring.forecast import forecast
+    from prelowd_hpc.scoring.trained import trained_rows
     from prelowd_hpc.specs.metric import Metric
 
     operator, training, reader, start = _open(model, files, **given)
@@ -82,6 +83,8 @@ def predict(
     if picture:  # one channel of the predictions and the truths, as lists and again as arrays
         _check_memory(16 * (steps + 1) * math.prod(reader.shape[3:]), "The picture", "Take fewer --steps.")
     times, drawn = range(start, start + steps + 1), names.index(channel) if picture else None
+    if trained := [row for row in trained_rows(operator, reader, times) if trajectory in (None, row)]:
+        text.log.warning("%s Errors on training data are too low; `score` leaves it out.", _trained_on(trained, count))
     found = forecast(operator, training, reader, times, [Metric.find("nrmse")], output, drawn, trajectory)
     if found.tally.steps:
         _print_by_step(found)
@@ -103,20 +106,29 @@ def predict(
 def score(
     files: Files, model: Path, steps: int | None, metrics: str | None, out: Path | None, overwrite: bool, **given: Any
 ) -> None:
-    """Score a saved model on each trajectory of INPUT, channel by channel. Nothing is trained."""
+    """Score a saved model channel by channel, on each trajectory of INPUT that it has not trained on."""
     output = _output(out, "-o", (".csv",), overwrite, [model, *map(Path, files.path)]) if out else None
     from prelowd_hpc.loading import load_metrics
     from prelowd_hpc.report.steps import one_model
     from prelowd_hpc.scoring.forecast import forecast
+    from prelowd_hpc.scoring.trained import trained_rows
 
     chosen = load_metrics(metrics.split(",") if metrics else [])
     operator, training, reader, start = _open(model, files, **given)
     most = reader.shape[1] - 1 - start
     if not 1 <= (steps := steps or most) <= most:
         raise InputError(f"{files.path[0]} has {counted(most, 'snapshot')} after the start. Lower --steps or --start.")
-    found = forecast(operator, training, reader, range(start, start + steps + 1), chosen)
+    times, count = range(start, start + steps + 1), reader.shape[0]
+    if len(trained := trained_rows(operator, reader, times)) == count:
+        raise InputError(
+            f"{_trained_on(trained, count)} None is left to score. Give held-out data, or see the errors on training "
+            "data with `prelowd predict`."
+        )
+    if trained:
+        text.log.warning("%s The errors are those of the other %d.", _trained_on(trained, count), count - len(trained))
+    found = forecast(operator, training, reader, times, chosen, skipped=set(trained))
     text.print_rows(*one_model(found.tally.entry(), operator.domain.predicted, output))
-    _check_held(found, reader.shape[0])
+    _check_held(found, count - len(trained))
 
 
 @click.command()
@@ -183,6 +195,11 @@ def _parameter(given: str, names: tuple[str, ...]) -> tuple[str, float]:
         return name, float(value)
     except ValueError:
         raise InputError(f"--parameter {given}: expected a number with a point, as in {name}=0.01.") from None
+
+
+def _trained_on(rows: list[int], count: int) -> str:
+    listed = ", ".join(map(str, rows[:10])) + ", ..." * (len(rows) > 10)
+    return f"The model or its source has trained on {len(rows)} of the {count} trajectories: number {listed}."
 
 
 def _print_by_step(found: Forecast) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,8 +45,9 @@ def forecast(
     out: OutputFile | None = None,
     drawn: int | None = None,
     only: int | None = None,
+    skipped: Collection[int] = (),
 ) -> Forecast:
-    """From the snapshot `times[0]` of all trajectories, or `only` of one.
+    """From the snapshot `times[0]` of all trajectories but the `skipped`, or `only` of one.
 
     `out` gets (trajectories, len(times), channels, *grid), the start first.
     """
@@ -65,6 +66,8 @@ def forecast(
         predict = predictor(model.float().to(device), grid)
         each = enumerate(reader.trajectories(slice(times.start, times.stop)))
         for place, (row, blocks) in enumerate(each if only is None else itertools.islice(each, only, only + 1)):
+            if row in skipped:
+                continue
             truths = (torch.from_numpy(one)[None].to(device) for block in blocks for one in block)
             state = start = next(truths)
             largest = torch.maximum(sizes(start, domain), known)
