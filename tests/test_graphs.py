@@ -58,9 +58,9 @@ class Recorder:
 def recorder(monkeypatch):
     backend = Recorder()
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
-    compiling._compiled.cache_clear()
+    compiling.as_one_graph.cache_clear()
     yield backend
-    compiling._compiled.cache_clear()
+    compiling.as_one_graph.cache_clear()
     torch._dynamo.reset()
 
 
@@ -191,7 +191,7 @@ trainer = Trainer(model, u, Training(batch_size=7), 0, Execution(u.device, "fp32
 trainer.gradients.piece = 2
 for step in range(5):  # batches of 7 and 1, so a rank has two pieces or one, and at times no sample
     if step == 3 and rank:
-        gradients.call_compiled = None  # one rank alone has to fall back
+        gradients._compiled_loss = None  # one rank alone has to fall back
     inputs, targets = trainer.next_batch()
     errors = (reference_forward(model, inputs) - targets[:, 0]).flatten(1).norm(dim=1) / targets.flatten(1).norm(dim=1)
     expected = torch.autograd.grad(errors.mean(), list(model.parameters()))

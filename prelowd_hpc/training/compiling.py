@@ -14,27 +14,25 @@ from prelowd_hpc.training.execution import Execution
 log = logging.getLogger(__name__)
 
 
-def call_compiled(function: Callable[..., Tensor], device: torch.device, *arguments: Any) -> Tensor:
-    """Run `function` as one compiled graph, which on a GPU is replayed as a CUDA graph.
-
-    A CUDA graph reads parameters, and all tensors that it finds on a module, at the address that they had when it was
-    recorded, and is recorded again when one moves. So a tensor that is new at every step must be among `arguments`.
-    The result and its gradients lie in the graph's own memory, and are valid until the next call.
-    """
-    if device.type == "cuda":
-        torch.compiler.cudagraph_mark_step_begin()
-    return _compiled(function, device.type == "cuda")(*arguments)
-
-
 @functools.cache
-def _compiled(function: Callable[..., Tensor], cuda_graphs: bool) -> Callable[..., Tensor]:
-    """One compiled function per process, with a graph for each frozen set and shape that it has met.
+def as_one_graph(function: Callable[..., Tensor], cuda_graphs: bool) -> Callable[..., Tensor]:
+    """`function` compiled, once per process, with a graph for each frozen set and shape that it meets.
 
     Shapes are static: a dynamic kernel is tuned to the first shape seen, and results would depend on earlier runs.
+
+    A CUDA graph reads parameters, and all tensors that it finds on a module, at the address that they had when it was
+    recorded, and is recorded again when one moves. So a tensor that is new at every step must be an argument.
+    The result and its gradients lie in the graph's own memory, and are valid until the next call.
     """
     config = torch._dynamo.config
     config.recompile_limit = config.accumulated_recompile_limit = 4096
-    return torch.compile(function, fullgraph=True, dynamic=False, mode="reduce-overhead" if cuda_graphs else None)
+    graph = torch.compile(function, fullgraph=True, dynamic=False, mode="reduce-overhead" if cuda_graphs else None)
+
+    def replay(*arguments: Any) -> Tensor:
+        torch.compiler.cudagraph_mark_step_begin()
+        return graph(*arguments)
+
+    return replay if cuda_graphs else graph
 
 
 def may_be_the_compilers(error: Exception) -> bool:

@@ -1,6 +1,7 @@
 """The loss of a batch and its gradients, computed piece by piece, eagerly or compiled."""
 
 import contextlib
+import functools
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -13,14 +14,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from prelowd_hpc.models.operator import Operator
 from prelowd_hpc.models.shortcuts import Foldable, autocast, foldable, form_for, holding, piece_size
-from prelowd_hpc.training.compiling import call_compiled, may_be_the_compilers, report_failure
+from prelowd_hpc.training.compiling import as_one_graph, may_be_the_compilers, report_failure
 from prelowd_hpc.training.execution import DTYPES, Execution
 from prelowd_hpc.training.losses import Objective, rollout_loss
 
 log = logging.getLogger(__name__)
 
 
-def _weighted_loss(
+def _piece_loss(
     objective: Objective,
     model: nn.Module,
     modules: Sequence[Foldable],
@@ -32,6 +33,9 @@ def _weighted_loss(
     """What is compiled. The folded weights are new at every step, so they reach their modules only in here."""
     with holding(dict(zip(modules, folded, strict=True))):
         return (rollout_loss(objective, model, inputs, targets) * shares).sum()
+
+
+_compiled_loss = functools.partial(as_one_graph, _piece_loss)
 
 
 class _WholeLoss(nn.Module):
@@ -158,7 +162,7 @@ class Gradients:
             slots = torch.arange(min(piece, unit * math.ceil(count / unit)), device=inputs.device)
             rows, shares = start + slots % count, (slots < count).to(inputs.dtype) / len(inputs)
             weights, batch = (list(folded), list(folded.values())), (inputs[rows], targets[rows], shares)
-            return call_compiled(_weighted_loss, inputs.device, self.objective, self.model, *weights, *batch)
+            return _compiled_loss(inputs.is_cuda)(self.objective, self.model, *weights, *batch)
 
 
 def _as_leaf(weight: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from prelowd_hpc.models.shortcuts import autocast, foldable, form_for, holding
-from prelowd_hpc.training.compiling import call_compiled, may_be_the_compilers
+from prelowd_hpc.training.compiling import as_one_graph, may_be_the_compilers
 from prelowd_hpc.training.execution import DTYPES
 from prelowd_hpc.training.losses import rollout_loss
 from prelowd_hpc.training.trainer import Trainer
@@ -94,7 +94,7 @@ def _step(trainers: Sequence[Trainer], batches: Sequence[Batch], compiled: bool)
     loss = _Loss(trainers[0], compiled)
     if compiled:
         with _none_frozen(loss, stacked):
-            losses = call_compiled(_each_loss, given[0].device, loss, stacked, given)
+            losses = as_one_graph(_each_loss, given[0].is_cuda)(loss, stacked, given)
     else:
         losses = _each_loss(loss, stacked, given)
     losses = losses[: len(trainers)] if idle else losses
