@@ -67,8 +67,8 @@ class Operator(nn.Module):
 
     def forward(self, u: Tensor) -> Tensor:
         self.check_input(u)
-        if u.shape[0] == 0:  # FFTs refuse an empty batch. One sample that is dropped again leaves gradients of zero
-            return self.forward(torch.cat([u, u.new_ones(1, *u.shape[1:])]))[:0]
+        if u.shape[0] == 0:
+            return self.forward_of_empty_batch(u)
         if self.edges is None and not self.has_inputs and self.scale == "none" and self.predicts == "state":
             return self.advance(u)
         ramp = 0.0 if self.edges is None else self.edges.ramp(u)
@@ -80,6 +80,10 @@ class Operator(nn.Module):
         else:
             v = y * unit + (offset + ramp)
         return torch.where(per_channel(self.carried, u), u, v) if self.has_inputs else v
+
+    def forward_of_empty_batch(self, u: Tensor) -> Tensor:
+        """FFTs refuse an empty batch. One sample that is dropped again also gives each weight a gradient of zero."""
+        return self.forward(torch.cat([u, u.new_ones(1, *u.shape[1:])]))[:0]
 
     def units(self, u: Tensor) -> tuple[Tensor | float, Tensor | float]:
         """The offset and the unit in which the network sees `u`."""
