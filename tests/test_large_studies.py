@@ -80,7 +80,7 @@ def test_collate_reads_only_changed_results_and_writes_what_it_would_from_scratc
     Path("out/tables/steps.csv").write_text("edited")
     Path("out/tables/summary.csv").unlink()
     flip_byte(Path("out/cache/digests.memo"), -20)
-    prelowd("collate", "out")
+    prelowd("collate", "out", "--overwrite")
     assert tables() == warm
     shutil.rmtree("out/cache")
     prelowd("collate", "out")

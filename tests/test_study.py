@@ -196,7 +196,9 @@ def test_init_writes_a_commented_copy_with_the_same_tasks(tmp_path, name):
     assert "# " in (tmp_path / "mine.yaml").read_text()
     if not name.startswith("apebench"):
         assert load_study("mine.yaml") == load_study(name, ["name=mine"])
-    prelowd("init", name, "mine.yaml", expect=2)
+    invoke("init", name, "mine.yaml")
+    (tmp_path / "mine.yaml").write_text("# edited")
+    invoke("init", name, "mine.yaml", expect=2)
 
 
 @given(name=st.text(min_size=1, max_size=20), rate=st.floats(1e-9, 1))

@@ -143,6 +143,16 @@ def test_a_workspace_that_has_moved_or_kept_no_record_needs_no_flag_and_loses_no
     assert [path.read_text() for path in moved.glob("earlier/*/tables.tex")] == ["edited"]
 
 
+def test_save_model_replaces_only_what_it_saved():
+    theirs, model = plant(".", "m.safetensors"), pl.FFNO(width=4, modes=3)
+    with pytest.raises(pl.PrelowdError, match="overwrite=True"):
+        pl.save_model(model, "m.safetensors")
+    assert contents() == theirs
+    pl.save_model(model, "m.safetensors", overwrite=True)
+    pl.save_model(pl.FFNO(width=6, modes=3), "m.safetensors")
+    assert pl.load_model("m.safetensors").options["width"] == 6
+
+
 def own_study(*overrides):
     np.save("fields.npy", waves(12, grid=(12, 12)))
     target = "datasets={target: {path: fields.npy, axes: ntcxy}}"

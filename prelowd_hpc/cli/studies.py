@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +10,6 @@ import click
 
 from prelowd_hpc.cli import options, text
 from prelowd_hpc.errors import InputError
-from prelowd_hpc.storage.files import write_text
 
 if TYPE_CHECKING:
     from prelowd_hpc.workspace.layout import Workspace
@@ -20,23 +18,23 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("study")
 @click.argument("file", type=click.Path(path_type=Path), required=False)
-@click.option("--overwrite", is_flag=True, help="Replace FILE if it exists.")
+@click.option("--overwrite", is_flag=True, help="Replace FILE even if it is yours, or you have edited it.")
 def init(study: str, file: Path | None, overwrite: bool) -> None:
     """Write a commented copy of a shipped study or site profile to edit."""
     import yaml
 
     from prelowd_hpc.config.settings import nearest
     from prelowd_hpc.config.site import PROFILE
+    from prelowd_hpc.storage.outputs import OutputFile
     from prelowd_hpc.study.loading import STUDY
 
     known = STUDY.shipped() | PROFILE.shipped()
     if study not in known:
         raise InputError(f"{study!r} is not a shipped study or site profile. {nearest(study, known)}")
     file = file or Path(f"{study}.yaml")
-    if file.is_dir() or (os.path.lexists(file) and not overwrite):
-        raise InputError(f"{file} exists already. Give another file name, or add --overwrite to replace a file.")
     name = yaml.safe_dump({"name": file.stem}, allow_unicode=True).strip()
-    write_text(file, re.sub(r"(?m)^name: .*$", lambda _: name, known[study].read_text()))
+    with OutputFile(file, overwrite).writing() as temporary:
+        temporary.write_text(re.sub(r"(?m)^name: .*$", lambda _: name, known[study].read_text()), encoding="utf-8")
     click.echo(file)
 
 

@@ -41,7 +41,7 @@ class Share:
 
 def stack_of(task: Task) -> Hashable | None:
     """Equal for runs that are worth giving to one worker, and None for a task that goes alone."""
-    if not (isinstance(task, Run) and task.config.variant.steps) or task.training.compile is True:
+    if not (isinstance(task, Run) and task.config.variant.steps):
         return None
     recipe = (getattr(task.training, key) for key in ("batch_size", "unroll", "loss", "precision"))
     return repr(task.model.identity), task.domain, *recipe

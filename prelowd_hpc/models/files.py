@@ -21,6 +21,7 @@ from prelowd_hpc.specs.description import FORMAT_VERSION, Description, read_desc
 from prelowd_hpc.specs.method import Method
 from prelowd_hpc.storage.files import atomic
 from prelowd_hpc.storage.named_code import named_for
+from prelowd_hpc.storage.outputs import OutputFile
 from prelowd_hpc.storage.records import seal
 
 log = logging.getLogger(__name__)
@@ -54,10 +55,14 @@ def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     return tensors | {name: torch.view_as_complex(tensors[name]) for name in about.pop("complex", ())}, about
 
 
-def save_model(model: nn.Module, path: str | Path) -> None:
-    """Write a file from which `load_model` rebuilds the model. One that it would rebuild otherwise is refused."""
+def save_model(model: nn.Module, path: str | Path, *, overwrite: bool = False) -> None:
+    """Write a file from which `load_model` rebuilds the model. One that it would rebuild otherwise is refused.
+
+    It replaces what it wrote there before. Any other file, a run's trained model included, needs `overwrite`.
+    """
     model = getattr(model, "_orig_mod", model)  # of torch.compile
-    save_with_history(check_storable(model), Path(path), None)
+    with OutputFile(Path(path), overwrite).writing() as temporary:
+        save_with_history(check_storable(model), temporary, None)
 
 
 def load_model(path: str | Path, code: str | Path | Iterable[str | Path] = ()) -> Operator:

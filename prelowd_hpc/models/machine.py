@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import operator
 import platform
 from collections.abc import Iterator
 
@@ -34,15 +35,26 @@ def _cpu_fact(name: str) -> str:
 @contextlib.contextmanager
 def exact_float32() -> Iterator[None]:
     """Whatever the process had set before, float32 is the default type and its products are not rounded to TF32."""
-    precision, dtype = torch.get_float32_matmul_precision(), torch.get_default_dtype()
-    torch.set_float32_matmul_precision("highest")
-    torch.set_default_dtype(torch.float32)
-    try:
-        with torch.enable_grad(), torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+    cudnn, dtype = torch.backends.cudnn, torch.get_default_dtype()
+    with contextlib.ExitStack() as undo:
+        # Torch 2.9 added a setting for each backend. Once a user has set one, reading the older settings raises.
+        for name in ("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul", "mkldnn.conv"):
+            with contextlib.suppress(AttributeError):
+                backend = operator.attrgetter(name)(torch.backends)
+                undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+        with contextlib.suppress(RuntimeError):
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        for name, value in {"allow_tf32": False, "deterministic": True, "benchmark": False}.items():
+            with contextlib.suppress(RuntimeError):
+                undo.callback(setattr, cudnn, name, getattr(cudnn, name))
+            setattr(cudnn, name, value)
+        with contextlib.suppress(AttributeError):
+            cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
+        torch.set_float32_matmul_precision("highest")
+        torch.set_default_dtype(torch.float32)
+        undo.callback(torch.set_default_dtype, dtype)
+        with torch.enable_grad():
             yield
-    finally:
-        torch.set_float32_matmul_precision(precision)
-        torch.set_default_dtype(dtype)
 
 
 def prepare_process(threads: int) -> None:

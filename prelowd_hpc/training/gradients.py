@@ -98,7 +98,7 @@ class Gradients:
             try:
                 return self._accumulate(inputs, targets, scale)
             except torch.OutOfMemoryError:
-                if self.piece == 1 or self.is_coupled:
+                if self.piece == 1 or self.is_coupled or self._parallel:  # DDP cannot repeat a backward pass
                     raise
                 self.piece = math.ceil(self.piece / 2)
                 log.warning("GPU memory is short: batches are now split into pieces of %d.", self.piece)

@@ -122,7 +122,11 @@ class Workspace:
         return with_inputs(self.tasks, ids)
 
     def remember_site(self, site: Site) -> None:
-        write_text(self.root / "site.yaml", dump_site(site))
+        """Store the profile. The one that it replaces may have been edited, so that is kept."""
+        path, text = self.root / "site.yaml", dump_site(site)
+        if path.exists() and (old := path.read_text(encoding="utf-8")) != text:
+            write_text(self.root / "earlier" / f"site-{short_hash(old)}.yaml", old)
+        write_text(path, text)
 
     def site(self) -> Site | None:
         return load_site(self.root / "site.yaml") if (self.root / "site.yaml").exists() else None

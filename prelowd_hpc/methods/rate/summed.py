@@ -60,6 +60,8 @@ class Summed(Operator, Foldable):
 
     def forward(self, u: Tensor) -> Tensor:
         self.check_input(u)
+        if u.shape[0] == 0:
+            return self.forward_of_empty_batch(u)
         with autocast(u.device, None):
             return self.advance(u)
 
