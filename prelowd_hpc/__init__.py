@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 from prelowd_hpc.version import __version__
 
 if TYPE_CHECKING:
-    from prelowd_hpc.api import collate, run
-    from prelowd_hpc.architectures.ffno.part import FFNO
+    from prelowd_hpc.architectures.ffno.ffno import FFNO
     from prelowd_hpc.errors import PrelowdError
-    from prelowd_hpc.loading import load_study
-    from prelowd_hpc.models.files import load_model, save_model
-    from prelowd_hpc.models.transfer import transfer
+    from prelowd_hpc.experiments.study.loading import load_study
+    from prelowd_hpc.operators.model_files import load_model, save_model
+    from prelowd_hpc.operators.transfer import transfer
+    from prelowd_hpc.study_api import collate, run
 
 __all__ = [
     "FFNO",

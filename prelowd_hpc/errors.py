@@ -1,4 +1,4 @@
-"""The errors that reach users as a message and an exit status, without a traceback."""
+"""The errors that reach users as a message and an exit status, and wording that messages share."""
 
 
 class PrelowdError(Exception):
@@ -37,3 +37,8 @@ def check_format(found: object, supported: int, path: object) -> None:
         raise InputError(
             f"{path} has format version {found}, but this release reads up to {supported}. Upgrade prelowd-hpc."
         )
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1 task" or "1,782 tasks"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -13,11 +13,11 @@ from typing import Any
 from apebench_scores import score
 
 import prelowd_hpc as pl
-from prelowd_hpc.study.schema import Study
-from prelowd_hpc.study.selection import select
-from prelowd_hpc.study.tasks import Run, Task
-from prelowd_hpc.workspace.layout import Workspace
-from prelowd_hpc.workspace.state import look
+from prelowd_hpc.experiments.study.expansion import select
+from prelowd_hpc.experiments.study.schema import Study
+from prelowd_hpc.experiments.study.tasks import Run, Task
+from prelowd_hpc.experiments.task_state import read_state
+from prelowd_hpc.experiments.workspace import Workspace
 
 RATE, SOURCE_RATE = "training.learning_rate", "pretraining.learning_rate"
 
@@ -34,7 +34,7 @@ def finished(study: Study, where: dict[str, Any]) -> list[Run]:
 
 
 def errors(study: Study, task: Task | None) -> dict[str, Any]:
-    record = look(Workspace(study), task).record if task else None
+    record = read_state(Workspace(study), task).record if task else None
     return record["errors"] if record else {}
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from prelowd_hpc.storage.records import read_record
+from prelowd_hpc.io.records import read_record
 
 
 def score(by_channel: list[list[float | None]]) -> float:

@@ -21,12 +21,12 @@ from pathlib import Path
 import psutil
 from local_cluster import PRELOWD, REPOSITORY, SCRIPT, call, local_cluster
 
-from prelowd_hpc.models.machine import prepare_process
-from prelowd_hpc.study.tasks import Run
-from prelowd_hpc.training.run import execute
-from prelowd_hpc.workspace.claims import Attempt
-from prelowd_hpc.workspace.layout import LOG, RESULT, Workspace
-from prelowd_hpc.workspace.state import Stored, look
+from prelowd_hpc.experiments.claims import Attempt
+from prelowd_hpc.experiments.stages.run import execute
+from prelowd_hpc.experiments.study.tasks import Run
+from prelowd_hpc.experiments.task_state import TaskState, read_state
+from prelowd_hpc.experiments.workspace import LOG, RESULT, Workspace
+from prelowd_hpc.hardware.devices import prepare_process
 
 RESULTS = REPOSITORY / "results" / "chaos"
 KILLS, USER = 42, "daemon"
@@ -89,7 +89,7 @@ def live_attempts(workspace: Workspace, written: dict[str, int]) -> list[Attempt
     """Also notes when each new result was written."""
     live = []
     for task in workspace.tasks:
-        if task.id not in written and (stored := look(workspace, task)).names:
+        if task.id not in written and (stored := read_state(workspace, task)).names:
             if RESULT in stored.names:
                 written[task.id] = (stored.folder / RESULT).stat().st_mtime_ns
             elif stored.last and stored.last.is_alive():
@@ -113,12 +113,12 @@ def disturb(cluster: Path, workspace: Workspace, written: dict[str, int]) -> tup
         print(f"{len(written)} results, {blows.total()} kills, {resumes} resumes", file=sys.stderr)
 
 
-def equals_an_undisturbed_run(workspace: Workspace, stored: Stored) -> bool:
+def equals_an_undisturbed_run(workspace: Workspace, stored: TaskState) -> bool:
     assert isinstance(stored.task, Run)
     with tempfile.TemporaryDirectory() as folder:
         calm = Workspace(workspace.study.model_copy(update={"store": str(workspace.root)}), folder)
         execute(calm, stored.task)
-        again = look(calm, stored.task).record
+        again = read_state(calm, stored.task).record
     return bool(again and stored.record and all(again[key] == stored.record[key] for key in ("errors", "final_loss")))
 
 
@@ -135,7 +135,7 @@ def main(root: Path) -> None:
         blows, resumes = disturb(cluster, workspace, written)
     minutes = (time.monotonic() - started) / 60
     prepare_process(threads=1)
-    runs = [stored for run in workspace.runs if (stored := look(workspace, run)).finished]
+    runs = [stored for run in workspace.runs if (stored := read_state(workspace, run)).finished]
     hit = [stored for stored in runs if stored.attempt_count > 1]
     logs = {stored.task.id: (stored.folder / LOG).read_text() for stored in runs}
     summary = {

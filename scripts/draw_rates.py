@@ -11,8 +11,8 @@ import torch
 from matplotlib.figure import Figure
 
 import prelowd_hpc as pl
-from prelowd_hpc.data.dataset import Dataset
-from prelowd_hpc.workspace.layout import MODEL, Workspace
+from prelowd_hpc.experiments.workspace import MODEL, Workspace
+from prelowd_hpc.io.shards import ShardedDataset
 
 STEPS = 20  # later the field has all but decayed
 
@@ -22,8 +22,8 @@ def draw(root: Path, out: Path) -> None:
     workspace = Workspace.open(root)
     run = workspace.runs[0]
     assert run.parent
-    line = Dataset(workspace.folder(run.parent.inputs[0])).read([5])[0, :, 0]
-    truth, model = Dataset(workspace.folder(run.data)).read([0])[0], pl.load_model(workspace.folder(run) / MODEL)
+    line = ShardedDataset(workspace.folder(run.parent.inputs[0])).read([5])[0, :, 0]
+    truth, model = ShardedDataset(workspace.folder(run.data)).read([0])[0], pl.load_model(workspace.folder(run) / MODEL)
     state = torch.from_numpy(truth[:1])
     for _ in range(STEPS):
         state = model(state)

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 import prelowd_hpc as pl
-from prelowd_hpc.data.dataset import Dataset
-from prelowd_hpc.scoring.rollouts import predictor
-from prelowd_hpc.scoring.tally import relative_error
-from prelowd_hpc.study.tasks import Run
+from prelowd_hpc.evaluation.errors import relative_error
+from prelowd_hpc.evaluation.rollouts import predictor
+from prelowd_hpc.experiments.study.tasks import Run
+from prelowd_hpc.experiments.workspace import MODEL, Workspace
+from prelowd_hpc.io.shards import ShardedDataset
 from prelowd_hpc.training.batches import training_indices
-from prelowd_hpc.workspace.layout import MODEL, Workspace
 
 
 def sign_of_mean(trajectory: Tensor) -> str:
@@ -28,7 +28,7 @@ def sign_of_mean(trajectory: Tensor) -> str:
 
 
 def split(workspace: Workspace, run: Run) -> pd.DataFrame:
-    dataset = Dataset(workspace.folder(run.data))
+    dataset = ShardedDataset(workspace.folder(run.data))
     predict = predictor(pl.load_model(workspace.folder(run) / MODEL), run.data.grid)
     trained = dataset.read(training_indices(dataset.shape[0], run.held_out, run.samples, run.seed))
     seen = [sign_of_mean(u) for u in torch.from_numpy(trained)]

@@ -20,11 +20,10 @@ from pathlib import Path
 
 from local_cluster import PRELOWD, REPOSITORY, call, local_cluster
 
-from prelowd_hpc.storage.records import read_record, seal
-from prelowd_hpc.study.tasks import Task
-from prelowd_hpc.workspace.causes import Cause, Ending
-from prelowd_hpc.workspace.claims import Attempt
-from prelowd_hpc.workspace.layout import EXAMPLE, HISTORY, LOG, MODEL, RESULT, Workspace
+from prelowd_hpc.experiments.claims import Attempt, Cause, Outcome
+from prelowd_hpc.experiments.study.tasks import Task
+from prelowd_hpc.experiments.workspace import EXAMPLE, HISTORY, LOG, MODEL, RESULT, Workspace
+from prelowd_hpc.io.records import read_record, seal
 
 # A child's peak memory starts at its parent's size, so a small process stands between.
 _MEASURE = (
@@ -57,7 +56,7 @@ def measure(*arguments: object, repeats: int = 3) -> tuple[float, int]:
 
 def pretend_to_finish(workspace: Workspace, model: Path, tasks: list[Task]) -> None:
     result = read_record(model / RESULT)
-    Attempt(model / "attempt-001.json", ending=Ending(Cause.DONE)).write()
+    Attempt(model / "attempt-001.json", ending=Outcome(Cause.DONE)).write()
     for task in tasks:
         (folder := workspace.folder(task)).mkdir(parents=True)
         (folder / RESULT).write_text(seal(result | {"id": task.id}))

@@ -15,19 +15,18 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from prelowd_hpc.architectures.ffno import products
-from prelowd_hpc.data.generate import generate
-from prelowd_hpc.data.world import World
-from prelowd_hpc.loading import load_study
-from prelowd_hpc.models.machine import prepare_process
-from prelowd_hpc.storage.files import write_text
-from prelowd_hpc.study.selection import select
-from prelowd_hpc.study.tasks import Generation, Run, Task
-from prelowd_hpc.training.run import execute
-from prelowd_hpc.workspace.causes import Cause, Ending
-from prelowd_hpc.workspace.claims import claim
-from prelowd_hpc.workspace.layout import Workspace
-from prelowd_hpc.workspace.state import look
+from prelowd_hpc.architectures.ffno import folded
+from prelowd_hpc.experiments.claims import Cause, Outcome, claim
+from prelowd_hpc.experiments.stages.generate import generate
+from prelowd_hpc.experiments.stages.mpi import MPIWorld
+from prelowd_hpc.experiments.stages.run import execute
+from prelowd_hpc.experiments.study.expansion import select
+from prelowd_hpc.experiments.study.loading import load_study
+from prelowd_hpc.experiments.study.tasks import Generation, Run, Task
+from prelowd_hpc.experiments.task_state import read_state
+from prelowd_hpc.experiments.workspace import Workspace
+from prelowd_hpc.hardware.devices import prepare_process
+from prelowd_hpc.io.files import write_text
 
 RESULTS = Path(__file__).resolve().parents[1] / "results" / "precision"
 VARIANTS: dict[str, tuple[list[str], list[str]]] = {  # name: (--set, --only)
@@ -47,20 +46,22 @@ def summed_in_float32(product: Callable[..., Tensor], activations: int) -> Calla
 
 
 def run_if_free(workspace: Workspace, task: Task) -> None:
-    ready = not look(workspace, task).finished and all(look(workspace, parent).usable for parent in task.inputs)
+    ready = not read_state(workspace, task).finished and all(
+        read_state(workspace, parent).usable for parent in task.inputs
+    )
     if ready and (held := claim(workspace.folder(task))):
         if isinstance(task, Generation):
-            generate(task, workspace.folder(task), World(), lambda share: True)
+            generate(task, workspace.folder(task), MPIWorld(), lambda share: True)
         elif isinstance(task, Run):
             execute(workspace, task)
-        held.end(Ending(Cause.DONE))
+        held.end(Outcome(Cause.DONE))
 
 
 def main(root: Path) -> None:
     prepare_process(threads=1)
     if not torch.cuda.is_available():
         for name, activations in {"pointwise": 0, "along_axis": 1, "per_mode": 0}.items():
-            setattr(products, name, summed_in_float32(getattr(products, name), activations))
+            setattr(folded, name, summed_in_float32(getattr(folded, name), activations))
     studies = []
     for variant, (overrides, only) in VARIANTS.items():
         workspace = Workspace(load_study(RESULTS / "study.yaml", overrides), root)
@@ -77,7 +78,7 @@ def main(root: Path) -> None:
 def rows(studies: list[tuple[str, Workspace, list[Task]]]) -> Iterator[dict[str, object]]:
     for variant, workspace, tasks in studies:
         for task in tasks:
-            if task.stage == "finetune" and (result := look(workspace, task).record):
+            if task.stage == "finetune" and (result := read_state(workspace, task).record):
                 errors = {f"rollout_{length}": entry["error_percent"] for length, entry in result["errors"].items()}
                 yield {"variant": variant, **task.coordinates, "steps": result["steps"], **errors}
 

@@ -13,8 +13,8 @@ import sys
 from pathlib import Path
 
 import prelowd_hpc as pl
-from prelowd_hpc.storage.records import read_record, write_record
-from prelowd_hpc.workspace.layout import RESULT, Workspace
+from prelowd_hpc.experiments.workspace import RESULT, Workspace
+from prelowd_hpc.io.records import read_record, write_record
 
 
 def keep(root: Path, kept: Path) -> None:

@@ -15,14 +15,14 @@ import pytest
 from click.testing import CliRunner
 
 from prelowd_hpc.cli.main import main
-from prelowd_hpc.data.dataset import Dataset
-from prelowd_hpc.data.generate import generate
-from prelowd_hpc.data.world import World
-from prelowd_hpc.loading import load_study
-from prelowd_hpc.specs.method import built_in_configs
-from prelowd_hpc.study.tasks import Adoption
-from prelowd_hpc.workspace.layout import Workspace
-from prelowd_hpc.workspace.state import look
+from prelowd_hpc.experiments.stages.generate import generate
+from prelowd_hpc.experiments.stages.mpi import MPIWorld
+from prelowd_hpc.experiments.study.loading import load_study
+from prelowd_hpc.experiments.study.tasks import ModelImport
+from prelowd_hpc.experiments.task_state import read_state
+from prelowd_hpc.experiments.workspace import Workspace
+from prelowd_hpc.io.shards import ShardedDataset
+from prelowd_hpc.plugins.method import built_in_configs
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 DATA = REPOSITORY / "tests" / "data"
@@ -62,7 +62,7 @@ def invoke(*arguments, expect=0):
 
 def imported(*arguments):
     invoke("data", "import", *arguments, "-o", "out")
-    dataset = Dataset(Path("out"))
+    dataset = ShardedDataset(Path("out"))
     assert not list(dataset.problems())
     return dataset.read(range(dataset.shape[0]))
 
@@ -123,17 +123,16 @@ def tiny(root, *overrides):
 
 def run_in_process(workspace, tasks=None):
     """What a pool does, without its processes."""
-    from prelowd_hpc.training.adopt import adopt
-    from prelowd_hpc.training.run import execute
+    from prelowd_hpc.experiments.stages.run import execute, import_model
 
     workspace.remember(tasks or workspace.tasks)
     for task in tasks or workspace.tasks:
-        if look(workspace, task).usable:
+        if read_state(workspace, task).usable:
             continue
         if task.stage == "generate":
-            generate(task, workspace.folder(task), World(), lambda share: True)
-        elif isinstance(task, Adoption):
-            adopt(task, workspace.folder(task))
+            generate(task, workspace.folder(task), MPIWorld(), lambda share: True)
+        elif isinstance(task, ModelImport):
+            import_model(task, workspace.folder(task))
         else:
             execute(workspace, task)
     return workspace

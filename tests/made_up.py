@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from helpers import tiny
 
-from prelowd_hpc.storage.records import write_record
+from prelowd_hpc.io.records import write_record
 
 TWO_FIELDS = "datasets=[{name: pond, target: {path: pond.npy, axes: ntcxy}, validation: 2, channels: [h, hu]%s}]"
 _RECORD = {

@@ -13,16 +13,15 @@ from scipy import ndimage, special
 
 import prelowd_hpc as pl
 from prelowd_hpc.architectures.ffno.reference import reference_forward
-from prelowd_hpc.architectures.fno.part import FNO
+from prelowd_hpc.architectures.fno import FNO
 from prelowd_hpc.errors import InputError, StopRequested
-from prelowd_hpc.methods.multipliers.part import Multipliers, fitted
-from prelowd_hpc.methods.split.correction import Correction
-from prelowd_hpc.methods.split.part import Split
-from prelowd_hpc.scoring.tally import relative_error
-from prelowd_hpc.specs.domain import Domain
-from prelowd_hpc.study.sections import Training
+from prelowd_hpc.evaluation.errors import relative_error
+from prelowd_hpc.experiments.stages.run import execute
+from prelowd_hpc.experiments.study.schema import Training
+from prelowd_hpc.methods.multipliers import Multipliers, fitted
+from prelowd_hpc.methods.split import Correction, Split
+from prelowd_hpc.numerics.domain import Domain
 from prelowd_hpc.training.gradients import _piece_loss
-from prelowd_hpc.training.run import execute
 from prelowd_hpc.training.schedule import OneCycle
 
 

@@ -7,8 +7,8 @@ import pytest
 from helpers import folder_of, invoke, prelowd, tiny
 from made_up import entry, made_up, rows
 
+from prelowd_hpc.io.records import read_record, write_record
 from prelowd_hpc.report.tables import percent
-from prelowd_hpc.storage.records import read_record, write_record
 
 
 def rewrite(root, name, error=None, **values):

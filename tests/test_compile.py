@@ -10,8 +10,8 @@ from same import assert_equal_to_rounding
 from torch._dynamo.utils import counters
 
 import prelowd_hpc as pl
+from prelowd_hpc.experiments.stages.stacked import StackedTraining
 from prelowd_hpc.training import execution
-from prelowd_hpc.training.together import Together
 from prelowd_hpc.training.trainer import Trainer
 
 
@@ -58,7 +58,7 @@ def test_a_compiled_stack_gives_the_eager_numbers_and_keeps_its_code_once(pretra
         monkeypatch.setenv(name, str(Path("compiled").resolve()))
     workspace, failures = tiny(pretrained, "training.compile=true"), []
     runs = [run for run in workspace.runs if run.stage == "finetune"]
-    Together(workspace, lambda *_: True, lambda run: None, lambda *both: failures.append(both)).train(runs)
+    StackedTraining(workspace, lambda *_: True, lambda run: None, lambda *both: failures.append(both)).train(runs)
     assert not failures
     run_in_process(workspace)
     found = [results(pretrained)[run.id] for run in runs]

@@ -10,16 +10,16 @@ import torch
 from helpers import REPOSITORY, blocks_of, folder_of, gradients_of, results, run_in_process, tiny, trains
 
 import prelowd_hpc as pl
-from prelowd_hpc.data.dataset import Dataset
-from prelowd_hpc.models.building import build
-from prelowd_hpc.models.groups import freeze, groups_of
-from prelowd_hpc.scoring.tally import relative_error
-from prelowd_hpc.specs.architecture import GROUPS, Architecture, Blueprint
-from prelowd_hpc.specs.code import Code
-from prelowd_hpc.specs.domain import Domain
-from prelowd_hpc.specs.equation import Equation
-from prelowd_hpc.specs.method import Method, built_in_configs
-from prelowd_hpc.specs.metric import Metric
+from prelowd_hpc.evaluation.errors import relative_error
+from prelowd_hpc.io.shards import ShardedDataset
+from prelowd_hpc.numerics.domain import Domain
+from prelowd_hpc.operators.building import build_operator
+from prelowd_hpc.operators.transfer import freeze, groups_of
+from prelowd_hpc.plugins.architecture import GROUPS, Architecture, ModelSpec
+from prelowd_hpc.plugins.code import Code
+from prelowd_hpc.plugins.equation import Equation
+from prelowd_hpc.plugins.method import Method, built_in_configs
+from prelowd_hpc.plugins.metric import Metric
 
 SIZES = {"width": 4, "modes": 3, "layers": 3, "share_axes": False, "readout": "residual"}
 MINE = Architecture("mine", Code(path="mine.py", code=blocks_of("docs/contributing.md", "python")[0]))
@@ -31,8 +31,8 @@ GRIDS = [(8,), (6, 7), (4, 5, 6)]
 def model_of(kind, domain, **units):
     torch.manual_seed(0)
     part = ARCHITECTURES[kind]
-    options = part.options({key: SIZES[key] for key in part.facts.settings}, "options")
-    return build(Blueprint(part, options, **units), domain).double()
+    options = part.options({key: SIZES[key] for key in part.traits.settings}, "options")
+    return build_operator(ModelSpec(part, options, **units), domain).double()
 
 
 def field(grid, batch=3, channels=2):
@@ -106,8 +106,8 @@ def test_attention_gives_the_same_function_on_a_finer_grid():
 @pytest.mark.parametrize("kind", Architecture.built_in())
 def test_an_architectures_stated_size_is_near_its_real_one(kind):
     part, domain = ARCHITECTURES[kind], Domain.plain(2, 2, (8, 8))
-    options = part.options({key: (SIZES | {"width": 16})[key] for key in part.facts.settings}, "options")
-    real = sum(weight.numel() for weight in build(Blueprint(part, options), domain).parameters())
+    options = part.options({key: (SIZES | {"width": 16})[key] for key in part.traits.settings}, "options")
+    real = sum(weight.numel() for weight in build_operator(ModelSpec(part, options), domain).parameters())
     assert real / 3 < part.cost(options, domain).weights < real * 3
 
 
@@ -200,12 +200,12 @@ def test_every_configuration_runs_as_its_facts_say_and_its_model_gives_its_error
     settings = f"grid={{configs: [{','.join(configs)}], seeds: 0}}", "training.iterations=2", "evaluation.rollout=1"
     settings += ("rate={effort: 0.01, width: 0, cross_width: 2}",)
     workspace = run_in_process(tiny(tmp_path, *settings, f"model.kind={kind}", "model.predicts=change"))
-    u = torch.from_numpy(Dataset(folder_of(tmp_path, "2d")).read(range(4)))
+    u = torch.from_numpy(ShardedDataset(folder_of(tmp_path, "2d")).read(range(4)))
     assert [run.config.name for run in workspace.runs] == list(configs)
     for run in workspace.runs:
         result, facts = results(tmp_path)[run.id], run.config.variant
         assert (result["steps"], result["samples"]) == (2 * facts.steps, 2 * facts.samples)
-        assert (run.parent is not None) == run.config.method.facts.source
+        assert (run.parent is not None) == run.config.method.traits.source
         model = pl.load_model(workspace.folder(run) / "model.safetensors")
         error = relative_error(model(u[:, :-1].flatten(0, 1)), u[:, 1:].flatten(0, 1)).mean().item()
         assert result["errors"]["1"]["error_percent"] == pytest.approx(100 * error, rel=1e-3)

@@ -22,7 +22,7 @@ from helpers import (
 
 import prelowd_hpc as pl
 from prelowd_hpc.errors import StopRequested
-from prelowd_hpc.training.run import execute
+from prelowd_hpc.experiments.stages.run import execute
 
 
 def cut(path):

@@ -9,11 +9,10 @@ import numpy as np
 import pytest
 from helpers import TINY, flip_last_value, folder_of, prelowd, snapshot, start, tiny, wait_for
 
-from prelowd_hpc.data.dataset import Dataset
-from prelowd_hpc.data.generate import generate
-from prelowd_hpc.data.world import World
 from prelowd_hpc.errors import DamagedError
-from prelowd_hpc.pde import trajectory
+from prelowd_hpc.experiments.stages.generate import generate, trajectory
+from prelowd_hpc.experiments.stages.mpi import MPIWorld
+from prelowd_hpc.io.shards import ShardedDataset
 
 
 def shard_digests(root):
@@ -32,7 +31,7 @@ def test_shards_have_the_documented_layout_and_checksums(finished):
     u = np.concatenate(arrays)
     assert (u.shape, u.dtype, manifest["format_version"]) == ((24, 7, 1, 12, 12), np.float32, 1)
     np.testing.assert_array_equal(u[17], trajectory(task, 17))
-    np.testing.assert_array_equal(Dataset(folder).read([23, 0, 4, 3]), u[[23, 0, 4, 3]])
+    np.testing.assert_array_equal(ShardedDataset(folder).read([23, 0, 4, 3]), u[[23, 0, 4, 3]])
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
@@ -81,7 +80,7 @@ def test_memory_does_not_grow_with_the_sample_count(tmp_path):
     for samples in (24, 24, 800, 800):
         task = tiny(tmp_path, f"data.samples={samples}", "target.resolution=64").tasks[1]
         tracemalloc.start()
-        generate(task, tmp_path / str(len(peaks)), World(), lambda share: True)
+        generate(task, tmp_path / str(len(peaks)), MPIWorld(), lambda share: True)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     # The data grows by 89 MB, and a shard by 11 MB. Python may resize a table of its own in one of two runs, not both.
@@ -92,7 +91,7 @@ def test_a_flipped_bit_is_caught_when_read_and_only_that_shard_is_made_again(fin
     folder, before = folder_of(finished, "2d"), shard_digests(finished)
     flip_last_value(folder / "shard-00002.h5")
     with pytest.raises(DamagedError, match=r"shard-00002.h5 is damaged: trajectory 8"):
-        Dataset(folder).read(range(24))
+        ShardedDataset(folder).read(range(24))
     others = snapshot(folder, "shard-*.h5")
     prelowd("generate", TINY, "--out", finished)
     assert shard_digests(finished) == before

@@ -15,9 +15,9 @@ from helpers import REPOSITORY, tiny
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from prelowd_hpc.models.building import build
-from prelowd_hpc.scoring.rollouts import predictor
-from prelowd_hpc.specs.domain import Domain
+from prelowd_hpc.evaluation.rollouts import predictor
+from prelowd_hpc.numerics.domain import Domain
+from prelowd_hpc.operators.building import build_operator
 from prelowd_hpc.training.execution import Execution
 from prelowd_hpc.training.stack import stacked_losses
 from prelowd_hpc.training.trainer import Trainer
@@ -66,7 +66,9 @@ def test_steps_stacks_and_predictions_stay_on_the_device(kind, domain, monkeypat
     ).runs[-1]
     u = torch.zeros(1, 7, len(domain.channels), *domain.grid, device=META)
     execution = Execution(META, "fp32", False, False)
-    trainers = [Trainer(build(run.model, domain).to(META), u, run.training, seed, execution) for seed in range(2)]
+    trainers = [
+        Trainer(build_operator(run.model, domain).to(META), u, run.training, seed, execution) for seed in range(2)
+    ]
     for one in trainers:
         one.step()  # the first copies the order of many epochs
     with HostTraffic() as traffic:

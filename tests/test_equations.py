@@ -10,14 +10,13 @@ import scipy.integrate
 from helpers import TINY, blocks_of, folder_of, prelowd, run_in_process, tiny
 
 import prelowd_hpc as pl
-from prelowd_hpc.data.dataset import Dataset
 from prelowd_hpc.equations import allen_cahn, burgers
+from prelowd_hpc.equations.initial_conditions import RandomStreams, draw, draw_cut
+from prelowd_hpc.equations.problem import Problem, cell_centres
 from prelowd_hpc.errors import DivergedError, InputError
-from prelowd_hpc.pde.initial import draw, draw_cut
-from prelowd_hpc.pde.problem import Problem, cell_centres
-from prelowd_hpc.pde.streams import Streams
-from prelowd_hpc.specs.domain import Domain
-from prelowd_hpc.study.expansion import expand
+from prelowd_hpc.experiments.study.expansion import expand
+from prelowd_hpc.io.shards import ShardedDataset
+from prelowd_hpc.numerics.domain import Domain
 
 
 def problem(coefficient, grid, *times):
@@ -89,12 +88,12 @@ def test_a_step_that_is_too_long_is_an_error_and_no_data(tmp_path):
 
 def test_cut_lines_have_the_fields_wavenumbers_are_never_empty_and_are_in_no_target():
     x = cell_centres([64])
-    lines = np.array([draw_cut(Streams(0, index).of_field(2, is_cut=True), 2)(x) for index in range(200)])
+    lines = np.array([draw_cut(RandomStreams(0, index).of_field(2, is_cut=True), 2)(x) for index in range(200)])
     power = np.abs(np.fft.rfft(lines)) ** 2
     assert 0.35 < np.mean(power[:, 1:5].sum(1) > 0.999999 * power.sum(1)) < 0.65  # the half without a window
     assert np.abs(lines).max(1).min() > 1e-3
     for index in range(10):
-        rows = draw(Streams(0, index).of_field(2), 2)([x[0], np.linspace(0, 1, 2000)]).T
+        rows = draw(RandomStreams(0, index).of_field(2), 2)([x[0], np.linspace(0, 1, 2000)]).T
         assert np.linalg.norm(rows - lines[index], axis=1).min() > 0.05 * np.linalg.norm(lines[index])
 
 
@@ -108,7 +107,7 @@ def test_the_manuals_equation_runs_on_mpi_ranks_and_needs_no_file_once_stored():
     prelowd("generate", "own.yaml", "--ranks", 2, "--out", "out")
     folder = folder_of("out", "1d")
     assert json.loads((folder / "manifest.json").read_text())["ranks"] == 2
-    u = Dataset(folder).read(range(24))[:, :, 0]
+    u = ShardedDataset(folder).read(range(24))[:, :, 0]
     for trajectory in u:  # diffusion keeps the mean, so the reaction alone moves it
         for before, after in itertools.pairwise(trajectory):
             rate = np.mean([np.mean(v * (1 - v)) for v in (before, after)])

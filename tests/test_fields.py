@@ -17,19 +17,19 @@ import torch
 from helpers import PRELOWD, TINY, blocks_of, folder_of, gradients_of, invoke, results, run_in_process, waves
 
 import prelowd_hpc as pl
-from prelowd_hpc.architectures.ffno.part import FFNO
+from prelowd_hpc.architectures.ffno.ffno import FFNO
 from prelowd_hpc.errors import InputError
-from prelowd_hpc.methods.multipliers.part import Multipliers, fitted
-from prelowd_hpc.methods.split.part import Split
-from prelowd_hpc.models.building import blueprint_of
-from prelowd_hpc.models.edges import Edges
-from prelowd_hpc.models.shortcuts import fold_all, holding
-from prelowd_hpc.models.transfer import moved
-from prelowd_hpc.scoring.tally import relative_error
-from prelowd_hpc.specs.domain import Domain
-from prelowd_hpc.study.omissions import omissions
+from prelowd_hpc.evaluation.errors import relative_error
+from prelowd_hpc.experiments.study.checks import limitations
+from prelowd_hpc.experiments.workspace import Workspace
+from prelowd_hpc.methods.multipliers import Multipliers, fitted
+from prelowd_hpc.methods.split import Split
+from prelowd_hpc.numerics.boundaries import BoundaryPadding
+from prelowd_hpc.numerics.domain import Domain
+from prelowd_hpc.operators.building import spec_of
+from prelowd_hpc.operators.fast_paths import fold_all, holding
+from prelowd_hpc.operators.transfer import transfer_weights
 from prelowd_hpc.training.trainer import Trainer
-from prelowd_hpc.workspace.layout import Workspace
 
 BASIN = Domain(("wall", "wall"), ("h", "hu", "hv"), (6, 6), (("hu", "hv"),))
 SMALL = "model: {width: 8, layers: 2}\ntraining: {iterations: 4, batch_size: 4}\ngrid: {configs: C0, seeds: 0}\n"
@@ -137,7 +137,7 @@ def test_the_exact_heat_step_is_within_reach_of_a_linear_model_on_the_continued_
 
 
 def test_an_open_axis_is_bridged_without_a_jump():
-    continued = Edges(Domain(("open",)), mirrors=True)(torch.arange(16.0)[None, None])[0, 0]
+    continued = BoundaryPadding(Domain(("open",)), mirrors=True)(torch.arange(16.0)[None, None])[0, 0]
     assert continued[:16].tolist() == list(range(16))
     assert len(continued) == 20
     assert torch.all(torch.cat([continued[15:], continued[:1]]).diff() < 0)
@@ -159,7 +159,7 @@ def test_splitting_shows_the_line_the_component_along_it(channels):
 def test_a_model_that_gains_a_component_keeps_its_function_and_its_vectors_unit():
     source = walled(BASIN.reduced(1, ("h", "hu"), [6]), scale="channels", predicts="change")
     source.channel_std.copy_(torch.tensor([2, 3]))
-    wide, u = moved(source, blueprint_of(source), DOMAINS["line"]), torch.randn(2, 3, 6, dtype=torch.float64)
+    wide, u = transfer_weights(source, spec_of(source), DOMAINS["line"]), torch.randn(2, 3, 6, dtype=torch.float64)
     torch.testing.assert_close(wide(u), torch.cat([source(u[:, :2]), u[:, 2:]], 1))
     assert wide.channel_std.tolist() == [2, 3, 3]
     gradients_of(wide, u, u + 1, 2)
@@ -187,8 +187,8 @@ def test_a_source_may_lack_a_component_or_hold_it_at_zero_and_the_vector_has_one
     assert model.channel_std[1:].tolist() == pytest.approx([unit, unit], rel=1e-5)
     assert model.channel_mean[1:].tolist() == [0, 0]
     assert (model.domain, model.arguments["share_axes"]) == (dataclasses.replace(BASIN, grid=(8, 8)), False)
-    assert any("C1 cannot swap" in note for note in omissions(workspace.study))
-    assert any("leave the components" in note for note in omissions(workspace.study)) == (source != "padded.npy")
+    assert any("C1 cannot swap" in note for note in limitations(workspace.study))
+    assert any("leave the components" in note for note in limitations(workspace.study)) == (source != "padded.npy")
 
 
 def test_a_channel_that_is_constant_in_the_source_is_pointed_out_and_scaled_by_the_target(water, caplog):
@@ -199,14 +199,14 @@ def test_a_channel_that_is_constant_in_the_source_is_pointed_out_and_scaled_by_t
     assert model.change_std[2] * model.channel_std[2] == pytest.approx(np.diff(water[1:, :, 2], axis=1).std(), rel=0.2)
     assert "hv never changes" in caplog.text
     assert "hv was constant or missing in the source" in caplog.text
-    assert any("S0 will take every channel for a scalar" in note for note in omissions(workspace.study))
+    assert any("S0 will take every channel for a scalar" in note for note in limitations(workspace.study))
     stated = tuple(family.model_copy(update={"vectors": ()}) for family in workspace.study.datasets)
-    assert not any("scalar" in note for note in omissions(workspace.study.model_copy(update={"datasets": stated})))
+    assert not any("scalar" in note for note in limitations(workspace.study.model_copy(update={"datasets": stated})))
 
 
 def test_shared_axes_with_vectors_are_warned_of(water):
     workspace = study(f"{WATER}, {VECTOR}", "model.share_axes=true")
-    assert "Set model.share_axes to false" in omissions(workspace.study)[0]
+    assert "Set model.share_axes to false" in limitations(workspace.study)[0]
 
 
 def test_renaming_channels_trains_nothing_again(water, monkeypatch):

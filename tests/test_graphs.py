@@ -16,13 +16,13 @@ from torch._dynamo.backends.debugging import aot_eager
 import prelowd_hpc as pl
 from prelowd_hpc.architectures.ffno.reference import reference_forward
 from prelowd_hpc.errors import PrelowdError
-from prelowd_hpc.models.groups import freeze
-from prelowd_hpc.specs.domain import Domain
-from prelowd_hpc.study.sections import Training
+from prelowd_hpc.experiments.stages.stacked import StackedTraining
+from prelowd_hpc.experiments.study.schema import Training
+from prelowd_hpc.numerics.domain import Domain
+from prelowd_hpc.operators.transfer import freeze
 from prelowd_hpc.training import compiling
 from prelowd_hpc.training.execution import Execution
 from prelowd_hpc.training.stack import stacked_losses
-from prelowd_hpc.training.together import Together
 from prelowd_hpc.training.trainer import Trainer
 
 CPU = torch.device("cpu")
@@ -150,7 +150,7 @@ def test_stacked_runs_are_compiled_and_end_like_eager_ones(recorder, change):
     settings = [change, "training.iterations=3", "model.layers=1", "grid.configs=C0"]
     eager, failures = run_in_process(tiny("eager", *settings)), []
     stacked = tiny("stacked", *settings, "training.compile=true", "store=eager")
-    Together(stacked, lambda *_: True, lambda run: None, lambda *both: failures.append(both)).train(stacked.runs)
+    StackedTraining(stacked, lambda *_: True, lambda run: None, lambda *both: failures.append(both)).train(stacked.runs)
     assert not failures
     run_in_process(stacked)
     assert {(one["engine"], one["compile"]) for one in results("stacked").values()} == {("stacked", "compiled")}

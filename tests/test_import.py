@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from helpers import flip_byte, flip_last_value, imported, invoke, snapshot, waves
 
-from prelowd_hpc.data.dataset import Dataset
-from prelowd_hpc.data.outside import content, numpy_files, reader
-from prelowd_hpc.study.files import Files
+from prelowd_hpc.experiments.outside import content, numpy_files, reader
+from prelowd_hpc.experiments.study.files import Files
+from prelowd_hpc.io.shards import ShardedDataset
 
 LINES, FIELDS = waves(6, 5, (16,)), waves(4, 5, (8, 12), channels=3)
 
@@ -249,4 +249,4 @@ def test_memory_stays_far_below_the_files_size(shape, fortran):
         check=True,
     )
     assert int(done.stdout.split("VmHWM:")[1].split()[0]) < 220_000
-    assert Dataset(Path("out")).shape == (*shape[:2], 1, *shape[2:])
+    assert ShardedDataset(Path("out")).shape == (*shape[:2], 1, *shape[2:])

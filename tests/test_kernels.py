@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 import prelowd_hpc as pl
 from prelowd_hpc import kernels
 from prelowd_hpc.architectures.ffno.reference import reference_forward
-from prelowd_hpc.models.shortcuts import fold_all, holding
-from prelowd_hpc.specs.domain import Domain
+from prelowd_hpc.numerics.domain import Domain
+from prelowd_hpc.operators.fast_paths import fold_all, holding
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 from helpers import flip_byte, invoke, prelowd, snapshot
 from made_up import entry, made_up, rows
 
-from prelowd_hpc.storage.records import read_record, write_record
+from prelowd_hpc.io.records import read_record, write_record
 
 COUNTING = """
 import atexit, sys

@@ -12,7 +12,7 @@ import xarray
 from helpers import imported, invoke, results, run_in_process, tiny
 from layouts import LAYOUTS, waves
 
-from prelowd_hpc.data.dataset import Dataset
+from prelowd_hpc.io.shards import ShardedDataset
 
 REFUSED = {  # what the message must hold, and the options that it leads to
     "pdebench_device_axis_npy": (["nntx", "ntxy"], ["--axes", "nntx"]),
@@ -46,7 +46,7 @@ def test_a_filter_of_a_plugin_is_read_and_without_the_extra_that_is_named(tmp_pa
     command = "from prelowd_hpc.cli.main import main; main('data import blosc.h5 -o out'.split())"
     assert "prelowd-hpc[files]" in python(f"import sys; sys.modules['hdf5plugin'] = None; {command}").stderr
     assert python(command).returncode == 0
-    np.testing.assert_array_equal(Dataset(Path("out")).read(range(3)), np.round(waves() * 16))
+    np.testing.assert_array_equal(ShardedDataset(Path("out")).read(range(3)), np.round(waves() * 16))
 
 
 def test_a_repeated_end_point_is_noticed_and_can_be_dropped(tmp_path):

@@ -9,14 +9,14 @@ import torch
 from helpers import folder_of, invoke, results, run_in_process, tiny, waves
 
 import prelowd_hpc as pl
-from prelowd_hpc.data.dataset import Dataset
-from prelowd_hpc.data.digests import Digests, TrainingData
+from prelowd_hpc.discovery.additive import optimizer, tuning
 from prelowd_hpc.errors import InputError
-from prelowd_hpc.loading.leaks import Leaks
-from prelowd_hpc.methods.rate import networks, tuning
-from prelowd_hpc.models.files import load_tensors, save_tensors
-from prelowd_hpc.study.tasks import Run
-from prelowd_hpc.workspace.layout import Workspace
+from prelowd_hpc.experiments.study.leaks import Leaks
+from prelowd_hpc.experiments.study.tasks import Run
+from prelowd_hpc.experiments.workspace import Workspace
+from prelowd_hpc.io.digests import Digests, TrainingData
+from prelowd_hpc.io.shards import ShardedDataset
+from prelowd_hpc.operators.model_files import load_tensors, save_tensors
 
 
 def noise(count, snapshots=40):
@@ -128,7 +128,7 @@ def test_a_pretraining_leaves_its_repeats_out_of_its_own_error(files):
 
 
 def test_a_file_of_generated_trajectories_that_the_source_trains_on_fails_before_training(finished):
-    np.save("u", Dataset(folder_of(finished, "1d")).read([10, 11, 12])[:, :, 0])
+    np.save("u", ShardedDataset(folder_of(finished, "1d")).read([10, 11, 12])[:, :, 0])
     dataset = "datasets={pde: diffusion, coefficients: 0.004, target: u.npy, validation: 1}"
     with pytest.raises(InputError, match=r"trajectory 0 of the target file .* 10 of the generated source"):
         run_in_process(workspace := tiny(finished, dataset, "grid={configs: C1, seeds: 0}"))
@@ -158,7 +158,7 @@ def test_a_generated_source_of_the_targets_dimension_holds_out_the_same_trajecto
     workspace = run_in_process(tiny(tmp_path, *changes))
     run = workspace.runs[0]
     record = TrainingData.from_json(load_tensors(Path(model_of(workspace)))[1]["trained_on"])
-    assert record.rows_in(Digests.of(Dataset(workspace.folder(run.data)).read(range(24)))) == [*range(4, 24)]
+    assert record.rows_in(Digests.of(ShardedDataset(workspace.folder(run.data)).read(range(24)))) == [*range(4, 24)]
 
 
 def test_a_saved_model_without_a_record_is_not_taken_for_checked(files, caplog):
@@ -198,7 +198,7 @@ def test_r1s_networks_never_train_on_the_pairs_that_judge_them(monkeypatch):
     np.save("source", waves(10, 4, (8,))[:, :, 0])
     np.save("target", 1 + np.random.default_rng(0).uniform(size=(3, 7, 8, 8)))
     inputs = {}
-    monkeypatch.setattr(networks.Networks, "train", lambda self, *_: inputs.update(trained=self.pairs.before))
+    monkeypatch.setattr(optimizer.Networks, "train", lambda self, *_: inputs.update(trained=self.pairs.before))
     monkeypatch.setattr(tuning.Tuning, "fit_coefficients", lambda self: inputs.update(judged=self.held.before))
     study(configs="R1", source="source.npy", target={"path": "target.npy", "axes": "ntxy"}, validation=1)
     run_in_process(Workspace(pl.load_study("s.yaml", "rate={effort: 0.01, width: 0}"), "out"))

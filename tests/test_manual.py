@@ -7,11 +7,11 @@ from helpers import REPOSITORY, blocks_of, invoke
 from pydantic import BaseModel
 
 import prelowd_hpc as pl
-from prelowd_hpc.config.site import Placement, Site
+from prelowd_hpc.experiments.site import Placement, Site
+from prelowd_hpc.experiments.study.datasets import DatasetConfig
+from prelowd_hpc.experiments.study.documents import STUDY
+from prelowd_hpc.experiments.study.schema import Study
 from prelowd_hpc.report.tables import setting_text
-from prelowd_hpc.study.datasets import Family
-from prelowd_hpc.study.loading import STUDY
-from prelowd_hpc.study.schema import Study
 
 PAGES = [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md"), *REPOSITORY.glob("results/README.md")]
 
@@ -35,9 +35,9 @@ def defaults(settings, whole=(), inherited=()):
 
 
 def test_the_study_reference_has_every_key_with_its_default():
-    study = Study(datasets=Family(pde="diffusion", coefficients=1))
+    study = Study(datasets=DatasetConfig(pde="diffusion", coefficients=1))
     keys = dict(defaults(study, whole=["pretraining"])) | {"name": None, "extends": None}
-    keys |= {f"datasets.{key}": text for key, text in defaults(Family.model_construct())}
+    keys |= {f"datasets.{key}": text for key, text in defaults(DatasetConfig.model_construct())}
     del keys["datasets"]
     assert documented("docs/studies.md", "Keys") == keys
     assert all(f"| `{name}` |" in (REPOSITORY / "docs/studies.md").read_text() for name in STUDY.shipped())

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 import prelowd_hpc as pl
 from prelowd_hpc.architectures.ffno.reference import reference_forward
 from prelowd_hpc.errors import DamagedError, InputError
-from prelowd_hpc.models.groups import freeze
-from prelowd_hpc.models.shortcuts import fold_all, holding
-from prelowd_hpc.scoring.tally import relative_error
+from prelowd_hpc.evaluation.errors import relative_error
+from prelowd_hpc.operators.fast_paths import fold_all, holding
+from prelowd_hpc.operators.transfer import freeze
 
 REFERENCES = ["1d", "1d-residual", "2d-shared", "2d-residual", "2d-per-axis-odd", "3d-nyquist"]
 

@@ -13,10 +13,10 @@ import torch
 from helpers import DATA, PRELOWD, blocks_of, folder_of, invoke, results, run_in_process, snapshot, waves
 
 import prelowd_hpc as pl
-from prelowd_hpc.architectures.ffno.authors import load_state_dict
+from prelowd_hpc.architectures.ffno.paper_checkpoints import load_state_dict
 from prelowd_hpc.errors import InputError
+from prelowd_hpc.experiments.workspace import Workspace
 from prelowd_hpc.training.gradients import Gradients
-from prelowd_hpc.workspace.layout import Workspace
 
 SMALL = "model: {width: 6, layers: 2}\ntraining: {iterations: 6, batch_size: 4, precision: fp32}\n"
 

@@ -13,9 +13,9 @@ from helpers import TINY, blocks_of, folder_of, invoke, numbers, prelowd, result
 
 import prelowd_hpc as pl
 from prelowd_hpc.errors import InputError, StopRequested
-from prelowd_hpc.study.expansion import expand
-from prelowd_hpc.training.run import execute
-from prelowd_hpc.workspace.layout import Workspace
+from prelowd_hpc.experiments.stages.run import execute
+from prelowd_hpc.experiments.study.expansion import expand
+from prelowd_hpc.experiments.workspace import Workspace
 
 PAGE = "docs/contributing.md"
 CODE = dict(zip(("mine", "neuralop_fno", "shrink", "decay", "energy"), blocks_of(PAGE, "python"), strict=True))

@@ -6,12 +6,12 @@ import scipy.sparse
 import scipy.sparse.linalg
 
 from prelowd_hpc.equations import advection, diffusion
-from prelowd_hpc.pde import trajectory
-from prelowd_hpc.pde.initial import draw
-from prelowd_hpc.pde.problem import Problem, cell_centres
-from prelowd_hpc.specs.domain import Domain
-from prelowd_hpc.specs.equation import Equation
-from prelowd_hpc.study.tasks import Generation
+from prelowd_hpc.equations.initial_conditions import draw
+from prelowd_hpc.equations.problem import Problem, cell_centres
+from prelowd_hpc.experiments.stages.generate import trajectory
+from prelowd_hpc.experiments.study.tasks import Generation
+from prelowd_hpc.numerics.domain import Domain
+from prelowd_hpc.plugins.equation import Equation
 
 
 def problem(coefficient, grid, *times):

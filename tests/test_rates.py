@@ -16,9 +16,9 @@ from scipy.integrate import solve_ivp
 
 import prelowd_hpc as pl
 from prelowd_hpc.errors import StopRequested
-from prelowd_hpc.methods.rate.stepping import stepper
-from prelowd_hpc.training.run import execute
-from prelowd_hpc.workspace.layout import Workspace
+from prelowd_hpc.experiments.stages.run import execute
+from prelowd_hpc.experiments.workspace import Workspace
+from prelowd_hpc.numerics.etdrk import etdrk_stepper
 
 STAGES = ("generate", "train", "collate")
 QUICK = {"rate": {"effort": 0.2, "width": 0, "cross_width": 0}, "evaluation": {"rollout": 8, "metrics": ["nrmse"]}}
@@ -113,7 +113,7 @@ def test_the_steps_converge_at_their_order(order, linear):
 
     def error(count):
         v, symbol = torch.ones(1, dtype=torch.complex128), torch.tensor([linear], dtype=torch.complex128)
-        step = stepper(symbol, lambda v: -(v**2), order, 1 / count, v.dtype)
+        step = etdrk_stepper(symbol, lambda v: -(v**2), order, 1 / count, v.dtype)
         for _ in range(count):
             v = step(v)
         return abs(v.item() - exact)

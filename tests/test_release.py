@@ -9,9 +9,9 @@ import torch
 from helpers import DATA, REPOSITORY, folder_of, invoke, log_of, numbers, prelowd, results, states
 
 import prelowd_hpc as pl
-from prelowd_hpc.study.expansion import expand
-from prelowd_hpc.study.tasks import short_hash
-from prelowd_hpc.workspace.layout import Workspace
+from prelowd_hpc.experiments.study.expansion import expand
+from prelowd_hpc.experiments.study.tasks import short_hash
+from prelowd_hpc.experiments.workspace import Workspace
 
 DIGESTS = {
     "beyond": "526f0a62148b",

@@ -13,13 +13,13 @@ from made_up import Page, entry, made_up
 from PIL import Image
 
 from prelowd_hpc import load_study
+from prelowd_hpc.experiments.workspace import Workspace
+from prelowd_hpc.io.records import read_record, write_record
 from prelowd_hpc.report import answers, drawing, figures
 from prelowd_hpc.report.claims import Cell, judge
 from prelowd_hpc.report.frames import Results
 from prelowd_hpc.report.paper import compare, differences, other_differences, published
 from prelowd_hpc.report.privacy import Scrubber
-from prelowd_hpc.storage.records import read_record, write_record
-from prelowd_hpc.workspace.layout import Workspace
 
 
 def outcomes(cells):

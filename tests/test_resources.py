@@ -30,15 +30,15 @@ from same import assert_equal_to_rounding
 
 from prelowd_hpc.architectures.ffno.reference import reference_forward
 from prelowd_hpc.bench import readiness, whole_runs
-from prelowd_hpc.launch import hardware
-from prelowd_hpc.launch.pool import Pool
-from prelowd_hpc.launch.share import Share, share_cores
-from prelowd_hpc.launch.slurm.cluster import STARTED, Cluster
-from prelowd_hpc.launch.slurm.jobs import Batch, Frozen, Job
-from prelowd_hpc.models import gpus
-from prelowd_hpc.models.building import build
-from prelowd_hpc.training import caches
-from prelowd_hpc.workspace.causes import Cause
+from prelowd_hpc.experiments.claims import Cause
+from prelowd_hpc.experiments.local import resources
+from prelowd_hpc.experiments.local.pool import Pool
+from prelowd_hpc.experiments.local.resources import Resources, divide_resources
+from prelowd_hpc.experiments.slurm.cluster import STARTED, Cluster
+from prelowd_hpc.experiments.slurm.jobs import Batch, Frozen, Job
+from prelowd_hpc.experiments.stages import compile_cache
+from prelowd_hpc.hardware import devices
+from prelowd_hpc.operators.building import build_operator
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def test_a_driver_that_is_older_than_the_wheel_is_named_with_the_build(card, mon
     card(driver_version="535.104.05")
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     assert "built for CUDA 13.0, sees no GPU, and NVIDIA's driver is 535.104.05. That build needs driver 580" in (
-        gpus.obstacle()
+        devices.why_gpu_is_unusable()
     )
 
 
@@ -91,11 +91,11 @@ def cards_seen(variables, rocm):
 
 
 def cards_of_workers_and_ranks(variables, rocm, monkeypatch):
-    monkeypatch.setattr(hardware, "_torch_is_for_rocm", lambda: rocm)
+    monkeypatch.setattr(resources, "_torch_is_for_rocm", lambda: rocm)
     monkeypatch.setattr(os, "environ", variables)
-    names = hardware.gpus()
-    of_workers = [cards_seen(variables | hardware.seeing([name]), rocm) for name in names]
-    return of_workers, cards_seen(variables | hardware.seeing(names), rocm)
+    names = resources.visible_gpus()
+    of_workers = [cards_seen(variables | resources.visible_device_variables([name]), rocm) for name in names]
+    return of_workers, cards_seen(variables | resources.visible_device_variables(names), rocm)
 
 
 @pytest.mark.parametrize(
@@ -118,8 +118,8 @@ def test_only_the_devices_that_were_given_count(rocm, variables, given, monkeypa
 def test_without_any_variable_the_cards_are_those_of_the_vendors_tool(card, monkeypatch):
     card(uuid="GPU-a")
     monkeypatch.delenv(CUDA)
-    assert hardware.gpus() == ["GPU-a"]
-    assert hardware._torch_is_for_rocm() == bool(torch.version.hip)
+    assert resources.visible_gpus() == ["GPU-a"]
+    assert resources._torch_is_for_rocm() == bool(torch.version.hip)
 
 
 def test_a_job_keeps_to_its_own_cards_with_the_variables_of_a_real_slurmd(slurm, monkeypatch):
@@ -148,17 +148,17 @@ def test_the_pool_fits_its_control_group(line, files, tmp_path, monkeypatch):
     for name, value in (files | {"groups": line}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{value}\n")
-    monkeypatch.setattr(hardware, "_GROUPS", tmp_path / "groups")
-    monkeypatch.setattr(hardware, "_MOUNT", tmp_path)
+    monkeypatch.setattr(resources, "_GROUPS", tmp_path / "groups")
+    monkeypatch.setattr(resources, "_MOUNT", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
-    assert (hardware.cores(), hardware.memory()) == (3, 2**30)
-    assert share_cores(tiny("w").tasks) == Share(2, 1)  # a process with torch takes 0.4 GB
+    assert (resources.available_cores(), resources.available_memory()) == (3, 2**30)
+    assert divide_resources(tiny("w").tasks) == Resources(2, 1)  # a process with torch takes 0.4 GB
 
 
 def test_the_users_limit_on_threads_holds_and_waiting_threads_do_not_spin(pretrained, faults, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    monkeypatch.setattr(hardware, "cores", lambda: 8)
-    assert share_cores(tiny("w").tasks, workers=1) == Share(1, 1)
+    monkeypatch.setattr(resources, "cores", lambda: 8)
+    assert divide_resources(tiny("w").tasks, workers=1) == Resources(1, 1)
     faults.plant("C0-n2-s0", "step 2", "hold")
     process = start("run", TINY, "--out", pretrained, "--workers", 1, "--only", "config=C0", "--only", "seed=0")
     variables = psutil.Process(faults.wait()[0]).environ()
@@ -174,8 +174,8 @@ def test_the_users_limit_on_threads_holds_and_waiting_threads_do_not_spin(pretra
 def test_compiled_code_reaches_other_nodes_as_whole_archives_only(tmp_path, monkeypatch):
     def on_node(name, compiles=()):
         monkeypatch.setenv("PRELOWD_CACHE", str(tmp_path / name))
-        monkeypatch.setattr(caches, "_unpacked", set())
-        with caches.compile_cache(tmp_path / "w"):
+        monkeypatch.setattr(compile_cache, "_unpacked", set())
+        with compile_cache.compile_cache(tmp_path / "w"):
             found = sorted(path.name for path in (tmp_path / name).rglob("*.so"))
             for file in compiles:
                 (tmp_path / name / "ab").mkdir(parents=True, exist_ok=True)
@@ -211,7 +211,7 @@ def test_a_gpus_memory_is_told_from_the_hosts_and_cured_with_smaller_pieces(pret
 @pytest.mark.parametrize(("dims", "points"), [(1, 8), (2, 8), (2, 9), (3, 8)])
 def test_every_inverse_transform_gets_a_hermitian_spectrum(kind, dims, points, monkeypatch):
     run = tiny("w", f"model.kind={kind}", f"target={{dims: {dims}, resolution: {points}}}", "grid.configs=C0").tasks[-1]
-    model, gaps = build(run.model, run.domain).double(), []
+    model, gaps = build_operator(run.model, run.domain).double(), []
 
     inverse = torch.fft.irfft
 
@@ -265,7 +265,7 @@ def test_plan_predicts_memory_and_disk_within_30_percent(change, tmp_path):
     ]
     plan = json.loads(invoke("plan", TINY, *[word for one in settings for word in ("--set", one)], "--json").stdout)
     workspace, observer = tiny("w", *settings), whole_runs._Observer()
-    Pool(workspace, Share(1, 1), observer, {}).run(workspace.tasks, [], 0)
+    Pool(workspace, Resources(1, 1), observer, {}).run(workspace.tasks, [], 0)
     assert plan["memory_gb"]["finetune"] == pytest.approx(observer.peak / 1e9, rel=0.3)
     on_disk = np.sum([path.stat().st_size for path in tmp_path.glob("w/*/*/*")])
     assert sum(plan["disk_gb"].values()) == pytest.approx(on_disk / 1e9, rel=0.3)

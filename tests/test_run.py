@@ -29,13 +29,12 @@ from helpers import (
 )
 
 import prelowd_hpc as pl
-from prelowd_hpc.launch import hardware
-from prelowd_hpc.launch.pool import Listener, Pool
-from prelowd_hpc.launch.share import Share, share_cores
-from prelowd_hpc.launch.status import Survey
-from prelowd_hpc.workspace import state
-from prelowd_hpc.workspace.causes import Cause, Ending
-from prelowd_hpc.workspace.claims import claim, read_attempts
+from prelowd_hpc.experiments import task_state
+from prelowd_hpc.experiments.claims import Cause, Outcome, claim, read_attempts
+from prelowd_hpc.experiments.local import resources
+from prelowd_hpc.experiments.local.pool import Listener, Pool
+from prelowd_hpc.experiments.local.resources import Resources, divide_resources
+from prelowd_hpc.experiments.status import StudyStatus
 
 
 def test_run_does_everything_prints_the_table_and_then_has_nothing_to_do(expected):
@@ -58,13 +57,13 @@ def test_the_python_interface_runs_and_collates(pretrained, expected):
 
 
 def test_workers_share_the_cores_without_oversubscribing(monkeypatch, tmp_path):
-    monkeypatch.setattr(hardware, "cores", lambda: 9)
+    monkeypatch.setattr(resources, "cores", lambda: 9)
     tasks = tiny(tmp_path).tasks
-    assert share_cores(tasks) == Share(workers=4, threads=2)
-    assert share_cores(tasks, workers=2) == Share(2, 4)
-    assert share_cores(tasks, threads=3) == Share(3, 3)
+    assert divide_resources(tasks) == Resources(workers=4, threads=2)
+    assert divide_resources(tasks, workers=2) == Resources(2, 4)
+    assert divide_resources(tasks, threads=3) == Resources(3, 3)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,3")
-    assert share_cores(tasks) == Share(2, 4)
+    assert divide_resources(tasks) == Resources(2, 4)
 
 
 def test_resume_after_a_pilot_finishes_the_pilot_and_only_all_starts_the_rest(pretrained, expected):
@@ -117,7 +116,7 @@ def test_a_stop_signal_does_not_kill_a_worker_that_is_still_starting(pretrained)
                     child.send_signal(signal.SIGUSR2)
 
     workspace, stops, others = tiny(pretrained), [], set(psutil.Process().children())
-    pool = Pool(workspace, Share(1, 1), Signaller(), {})
+    pool = Pool(workspace, Resources(1, 1), Signaller(), {})
     pool.run(workspace.tasks[-1:], stops, 300)
     assert [ending.cause for ending in pool.endings.values()] == [Cause.INTERRUPTED]
     assert pool.progressed
@@ -176,24 +175,24 @@ def finish_during_a_look(monkeypatch, folder):
     def finish_and_read(path, names):
         if path == folder and result.exists():
             result.rename(folder / "result.json")
-            held.end(Ending(Cause.DONE))
+            held.end(Outcome(Cause.DONE))
         return read_attempts(path, names)
 
-    monkeypatch.setattr(state, "read_attempts", finish_and_read)
+    monkeypatch.setattr(task_state, "read_attempts", finish_and_read)
 
 
 def test_a_task_that_finishes_during_a_survey_is_done(finished, monkeypatch):
     workspace = tiny(finished)
     finish_during_a_look(monkeypatch, workspace.folder(workspace.tasks[-1]))
-    assert {status.state for status in Survey(workspace).statuses.values()} == {"done"}
+    assert {status.state for status in StudyStatus(workspace).statuses.values()} == {"done"}
 
 
 def test_a_parent_that_another_process_finishes_during_a_look_blocks_nothing(pretrained, monkeypatch):
     workspace = tiny(pretrained)
-    child, pool = workspace.tasks[-1], Pool(workspace, Share(1, 1), Listener(), {})
+    child, pool = workspace.tasks[-1], Pool(workspace, Resources(1, 1), Listener(), {})
     finish_during_a_look(monkeypatch, folder_of(pretrained, "pretrain-s1"))
     pool.run([child], [], 0)
-    assert pool.endings == {child.id: Ending(Cause.DONE)}
+    assert pool.endings == {child.id: Outcome(Cause.DONE)}
 
 
 def test_clean_shows_first_keeps_results_and_purged_data_returns_only_when_needed(finished, expected):

@@ -13,18 +13,18 @@ import torch
 from helpers import folder_of, invoke, numbers, results, run_in_process, tiny, waves
 
 import prelowd_hpc as pl
-from prelowd_hpc.data.dataset import Dataset
 from prelowd_hpc.errors import InputError
-from prelowd_hpc.scoring import exams
-from prelowd_hpc.scoring.rollouts import Scores
-from prelowd_hpc.specs.domain import Domain
-from prelowd_hpc.specs.metric import Metric
-from prelowd_hpc.study.sections import Training
+from prelowd_hpc.evaluation.rollouts import RolloutScores
+from prelowd_hpc.experiments.stages import score
+from prelowd_hpc.experiments.study.schema import Training
+from prelowd_hpc.experiments.workspace import Workspace
+from prelowd_hpc.io.shards import ShardedDataset
+from prelowd_hpc.numerics.domain import Domain
+from prelowd_hpc.plugins.metric import Metric
 from prelowd_hpc.training.batches import batches
 from prelowd_hpc.training.execution import Execution
 from prelowd_hpc.training.gradients import Gradients
 from prelowd_hpc.training.trainer import Trainer
-from prelowd_hpc.workspace.layout import Workspace
 
 EAGER = Execution(torch.device("cpu"), "fp32", False, False)
 
@@ -58,7 +58,7 @@ def test_the_metrics_equal_exponaxs():
 
 
 def scored(step, u, rollout, at_once=99, **options):
-    scores = Scores(Domain.plain(u.ndim - 3, u.shape[2]), rollout, [Metric.find("nrmse")], **options)
+    scores = RolloutScores(Domain.plain(u.ndim - 3, u.shape[2]), rollout, [Metric.find("nrmse")], **options)
     scores.add(step, lambda times: u[:, times], range(u.shape[1] - 1), at_once)
     return scores.errors()[rollout]
 
@@ -121,15 +121,15 @@ def test_scoring_100_steps_at_160_by_160_holds_a_few_snapshots(tmp_path, monkeyp
     tracemalloc.stop()
     assert peak < 40 * 160 * 160 * 4
     assert max(batches) <= 5
-    u = Dataset(workspace.folder(workspace.tasks[0])).read([0])[0]
+    u = ShardedDataset(workspace.folder(workspace.tasks[0])).read([0])[0]
     still = np.mean([np.linalg.norm(u[t] - u[t + 100]) / np.linalg.norm(u[t + 100]) for t in range(4)])
     (result,) = results(tmp_path).values()
     assert result["errors"]["100"]["no_change_by_step_percent"][-1] == pytest.approx(100 * still, rel=1e-5)
 
 
 def test_reading_in_pieces_gives_the_errors_of_reading_whole(pretrained, expected, monkeypatch):
-    monkeypatch.setitem(exams._WHOLE, "cpu", 0)
-    monkeypatch.setitem(exams._AT_ONCE, "cpu", 300)
+    monkeypatch.setitem(score._WHOLE, "cpu", 0)
+    monkeypatch.setitem(score._AT_ONCE, "cpu", 300)
     for name, (errors, *_) in numbers(run_in_process(tiny(pretrained)).root).items():
         for length, entry in errors.items():
             assert entry["by_step_percent"] == pytest.approx(expected[name][0][length]["by_step_percent"], rel=1e-5)
@@ -142,7 +142,7 @@ def test_a_generated_test_set_is_new_data_and_adding_it_trains_nothing(finished,
     workspace.check_compatible()
     run = run_in_process(workspace).runs[0]
     assert results(finished).keys() == before.keys()
-    test, others = (Dataset(workspace.folder(data)).read(range(data.samples)) for data in run.datasets[::-1])
+    test, others = (ShardedDataset(workspace.folder(data)).read(range(data.samples)) for data in run.datasets[::-1])
     assert not np.isin(test[:, 0, 0, 5, 5], others).any()
     u = torch.from_numpy(test)
     state, truth = pl.load_model(workspace.folder(run) / "model.safetensors")(u[:, :-1].flatten(0, 1)), u[:, 1:]
@@ -287,7 +287,7 @@ def test_with_a_stride_trajectories_take_turns_in_their_starts_and_no_id_changes
     (thinned.folder(run) / "result.json").unlink()
     errors = results(run_in_process(thinned, [run]).root)[run.id]["errors"]
     model = pl.load_model(thinned.folder(run) / "model.safetensors")
-    u = torch.from_numpy(Dataset(thinned.folder(run.data)).read(range(4)))
+    u = torch.from_numpy(ShardedDataset(thinned.folder(run.data)).read(range(4)))
     pairs = [(u[row, time], u[row, time + 1]) for row in range(4) for time in range(row % 2, 6, 2)]
     plain = [((model(start[None])[0] - truth).norm() / truth.norm()).item() for start, truth in pairs]
     assert errors["1"]["error_percent"] == pytest.approx(100 * np.mean(plain), rel=1e-5)

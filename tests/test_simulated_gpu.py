@@ -8,7 +8,7 @@ from helpers import results, run_in_process, tiny
 from simulated_gpu import simulated_gpu
 
 from prelowd_hpc.errors import StopRequested
-from prelowd_hpc.training.run import execute
+from prelowd_hpc.experiments.stages.run import execute
 
 EAGER = ["training.compile=false", "training.iterations=10", "grid.seeds=0"]
 

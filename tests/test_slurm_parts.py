@@ -7,16 +7,15 @@ from helpers import TINY, prelowd, tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prelowd_hpc.config.site import Limits, Site
-from prelowd_hpc.launch.policy import Retries, choose, resources
-from prelowd_hpc.launch.slurm.arrays import waves
-from prelowd_hpc.launch.slurm.cluster import STARTED, Cluster
-from prelowd_hpc.launch.slurm.jobs import Batch, Frozen, Job
-from prelowd_hpc.launch.slurm.queries import Entry, parse_history, parse_indices, parse_queue
-from prelowd_hpc.launch.slurm.sbatch import Script
-from prelowd_hpc.launch.status import Survey
-from prelowd_hpc.workspace.causes import Cause, Ending
-from prelowd_hpc.workspace.claims import Allocation, claim
+from prelowd_hpc.experiments.claims import Allocation, Cause, Outcome, claim
+from prelowd_hpc.experiments.policy import Retries, choose, resources
+from prelowd_hpc.experiments.site import Limits, Site
+from prelowd_hpc.experiments.slurm.arrays import waves
+from prelowd_hpc.experiments.slurm.cluster import STARTED, Cluster
+from prelowd_hpc.experiments.slurm.jobs import Batch, Frozen, Job
+from prelowd_hpc.experiments.slurm.queries import Entry, parse_history, parse_indices, parse_queue
+from prelowd_hpc.experiments.slurm.sbatch import Script
+from prelowd_hpc.experiments.status import StudyStatus
 
 
 @pytest.mark.parametrize(
@@ -156,7 +155,7 @@ def test_a_path_that_slurm_would_expand_is_refused(tmp_path):
 
 
 def fail(workspace, task, cause, minutes=60, memory=16):
-    claim(workspace.folder(task), Allocation("gone", "1_0", minutes, memory)).end(Ending(cause))
+    claim(workspace.folder(task), Allocation("gone", "1_0", minutes, memory)).end(Outcome(cause))
 
 
 def test_resources_double_for_what_ran_out_up_to_the_caps_and_stay_raised(pretrained):
@@ -166,7 +165,11 @@ def test_resources_double_for_what_ran_out_up_to_the_caps_and_stay_raised(pretra
     fail(workspace, a, Cause.NODE_FAILURE, memory=32)
     fail(workspace, b, Cause.TIME_LIMIT)
     fail(workspace, c, Cause.GPU_OUT_OF_MEMORY)
-    assert [resources(status, site) for status in Survey(workspace).of([a, b, c])] == [(60, 32), (100, 16), (60, 16)]
+    assert [resources(status, site) for status in StudyStatus(workspace).of([a, b, c])] == [
+        (60, 32),
+        (100, 16),
+        (60, 16),
+    ]
 
 
 def test_attempts_are_bounded_and_a_watch_leaves_what_needs_a_person(pretrained):
@@ -180,7 +183,7 @@ def test_attempts_are_bounded_and_a_watch_leaves_what_needs_a_person(pretrained)
     fail(workspace, d, Cause.NODE_FAILURE)
 
     def chosen(retries):
-        return [status.task for status in choose(Survey(workspace), workspace.tasks, retries).chosen]
+        return [status.task for status in choose(StudyStatus(workspace), workspace.tasks, retries).chosen]
 
     assert chosen(Retries()) == [a, b, c, d]
     assert chosen(Retries(Limits(attempts=2))) == [b, c, d]

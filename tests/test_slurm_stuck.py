@@ -6,8 +6,8 @@ import pytest
 from cluster import USER
 from helpers import TINY, invoke, numbers, site, wait_for
 
-from prelowd_hpc.launch.slurm.queries import Entry
-from prelowd_hpc.launch.slurm.stuck import Diagnosis
+from prelowd_hpc.experiments.slurm.queries import Entry
+from prelowd_hpc.experiments.slurm.stuck import Diagnosis
 
 SHORT = "main Nodes=node1 Default=YES State=UP MaxTime=30"
 LATER = {"begin": "now+1hour"}

@@ -8,7 +8,7 @@ import pytest
 from helpers import TINY, folder_of, log_of, prelowd, results, run_in_process, start, states, tiny
 from same import assert_equal_to_rounding
 
-from prelowd_hpc.training.together import Together
+from prelowd_hpc.experiments.stages.stacked import StackedTraining
 
 STACKED = ["--workers", 1, "--threads", 1, "--stack", 4]
 
@@ -29,7 +29,7 @@ def losses(workspace, run):
 def test_each_run_of_a_stack_takes_the_steps_of_its_solo_run(change):
     settings = [change, "training.iterations=6"]
     solo, stacked, failures = run_in_process(tiny("solo", *settings)), tiny("stacked", *settings, "store=solo"), []
-    Together(stacked, lambda run, share: True, lambda run: None, lambda *both: failures.append(both)).train(
+    StackedTraining(stacked, lambda run, share: True, lambda run: None, lambda *both: failures.append(both)).train(
         stacked.runs
     )
     assert not failures

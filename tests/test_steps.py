@@ -11,9 +11,9 @@ from helpers import DATA, invoke, run_in_process, tiny, waves
 from made_up import TWO_FIELDS, entry, made_up, rows
 
 import prelowd_hpc as pl
+from prelowd_hpc.io.records import read_record
 from prelowd_hpc.report import answers, figures, styles
 from prelowd_hpc.report.frames import Results
-from prelowd_hpc.storage.records import read_record
 
 FIELDS = ("h", "=$\\hu|")
 

@@ -7,13 +7,12 @@ from helpers import TINY, prelowd, snapshot
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prelowd_hpc.config.site import PROFILE, dump_site, load_site, parse_minutes
 from prelowd_hpc.errors import InputError
-from prelowd_hpc.loading import load_study
-from prelowd_hpc.study.expansion import expand, grid_runs
-from prelowd_hpc.study.loading import STUDY, dump
-from prelowd_hpc.study.schema import Study
-from prelowd_hpc.study.selection import select
+from prelowd_hpc.experiments.site import PROFILE, dump_site, load_site, parse_minutes
+from prelowd_hpc.experiments.study.documents import STUDY, dump
+from prelowd_hpc.experiments.study.expansion import expand, grid_runs, select
+from prelowd_hpc.experiments.study.loading import load_study
+from prelowd_hpc.experiments.study.schema import Study
 
 CLEAN = """\
 name: sweep

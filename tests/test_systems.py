@@ -12,29 +12,29 @@ import scipy.stats
 from helpers import REPOSITORY, TINY, blocks_of, folder_of, prelowd
 
 import prelowd_hpc as pl
-from prelowd_hpc.data.dataset import Dataset
+from prelowd_hpc.equations.problem import Problem, cell_centres
 from prelowd_hpc.errors import InputError
-from prelowd_hpc.pde import trajectory, true_rate
-from prelowd_hpc.pde.problem import Problem, cell_centres
-from prelowd_hpc.specs.code import Code
-from prelowd_hpc.specs.domain import Domain
-from prelowd_hpc.specs.equation import Equation, Range
-from prelowd_hpc.study.expansion import expand
-from prelowd_hpc.study.tasks import Generation
+from prelowd_hpc.experiments.stages.generate import trajectory, true_rate
+from prelowd_hpc.experiments.study.expansion import expand
+from prelowd_hpc.experiments.study.tasks import Generation
+from prelowd_hpc.io.shards import ShardedDataset
+from prelowd_hpc.numerics.domain import Domain
+from prelowd_hpc.plugins.code import Code
+from prelowd_hpc.plugins.equation import Equation, Range
 
 EQUATIONS = Equation.built_in()
 PERIODIC, WALL = "periodic", "wall"
-WITH_VECTORS = [name for name, equation in EQUATIONS.items() if equation.facts.vectors]
+WITH_VECTORS = [name for name, equation in EQUATIONS.items() if equation.traits.vectors]
 
 
 def domain_of(name, grid, boundaries, components=None):
-    facts = EQUATIONS[name].facts
+    facts = EQUATIONS[name].traits
     whole = Domain(tuple(boundaries), facts.channels or ("u",), vectors=facts.vectors)
     return whole.reduced(len(grid), whole.along(components or len(grid)), grid)
 
 
 def generation(equation, domain, parameters=None, **changes):
-    values = {"coefficient": 0.01} | equation.facts.parameters | (parameters or {})
+    values = {"coefficient": 0.01} | equation.traits.parameters | (parameters or {})
     drawn = tuple(name for name, value in values.items() if isinstance(value, Range))
     coefficient = None if "coefficient" in drawn else values.pop("coefficient")
     domain = dataclasses.replace(domain, channels=domain.channels + drawn, parameters=drawn)
@@ -191,7 +191,7 @@ def test_a_plane_symmetric_line_equals_a_field_that_is_constant_along_y(name, bo
     line, plane = domain_of(name, (12,), [boundary], 2), domain_of(name, (12, 5), [boundary, PERIODIC])
     fields, equation = simple_waves(line), EQUATIONS[name]
     on_line, on_plane = (
-        equation.load().solve(given(start), Problem(domain, equation.facts.parameters, 0.2, 3, 0.025, 2))
+        equation.load().solve(given(start), Problem(domain, equation.traits.parameters, 0.2, 3, 0.025, 2))
         for domain, start in [(line, fields), (plane, [lambda x, y, f=f: f(x) for f in fields])]
     )
     np.testing.assert_allclose(on_plane, np.broadcast_to(on_line[..., None], on_plane.shape), atol=1e-12)
@@ -199,11 +199,11 @@ def test_a_plane_symmetric_line_equals_a_field_that_is_constant_along_y(name, bo
 
 @pytest.mark.parametrize(
     ("name", "dims", "boundary"),
-    [(name, dims, kind) for name, one in EQUATIONS.items() for dims in (1, 2, 3) for kind in one.facts.boundaries],
+    [(name, dims, kind) for name, one in EQUATIONS.items() for dims in (1, 2, 3) for kind in one.traits.boundaries],
 )
 def test_every_equation_keeps_its_stated_facts(name, dims, boundary):
     equation, grid = EQUATIONS[name], (7, 6, 5)[:dims]
-    facts, domain = equation.facts, domain_of(name, grid, [boundary] * dims)
+    facts, domain = equation.traits, domain_of(name, grid, [boundary] * dims)
     data = generation(equation, domain, refinement=2 if facts.refined else None)
     u = trajectory(data, 1)
     assert (u.shape, u.dtype) == ((3, len(domain.channels), *grid), np.float32)
@@ -228,7 +228,7 @@ def test_every_equation_keeps_its_stated_facts(name, dims, boundary):
 
 @pytest.mark.parametrize("name", EQUATIONS)
 def test_the_manual_lists_every_equations_channels_parameters_and_boundaries(name):
-    facts = EQUATIONS[name].facts
+    facts = EQUATIONS[name].traits
     row = re.search(rf"(?m)^\| `{name}` \|(.*)\|$", (REPOSITORY / "docs/equations.md").read_text())[1]
     _, channels, parameters, boundaries = (cell.strip() for cell in row.split("|"))
     assert channels == ", ".join(facts.channels or "u")
@@ -355,7 +355,7 @@ def test_two_ranks_generate_the_system_that_one_does():
         options = [word for setting in settings for word in ("--set", setting)]
         prelowd("generate", TINY, *options, "--ranks", ranks, "--out", f"ranks{ranks}")
     for side, grid in [("1d", (32,)), ("2d", (12, 12))]:
-        one, two = (Dataset(folder_of(root, side)).read(range(24)) for root in ("ranks1", "ranks2"))
+        one, two = (ShardedDataset(folder_of(root, side)).read(range(24)) for root in ("ranks1", "ranks2"))
         assert one.shape == (24, 7, 4, *grid)
         assert '"ranks": 2' in (folder_of("ranks2", side) / "manifest.json").read_text()
         np.testing.assert_array_equal(one, two)

@@ -15,20 +15,21 @@ import prelowd_hpc as pl
 from prelowd_hpc import kernels
 from prelowd_hpc.architectures.ffno import folded
 from prelowd_hpc.architectures.ffno.reference import reference_forward
-from prelowd_hpc.data.dataset import Dataset
 from prelowd_hpc.errors import DivergedError, StopRequested
-from prelowd_hpc.models import machine
-from prelowd_hpc.models.groups import freeze
-from prelowd_hpc.scoring.rollouts import Scores
-from prelowd_hpc.specs.architecture import Architecture
-from prelowd_hpc.specs.domain import Domain
-from prelowd_hpc.study.sections import Training
-from prelowd_hpc.training import execution, fit
+from prelowd_hpc.evaluation.rollouts import RolloutScores
+from prelowd_hpc.experiments.stages import train
+from prelowd_hpc.experiments.stages.run import execute
+from prelowd_hpc.experiments.study.schema import Training
+from prelowd_hpc.hardware import devices
+from prelowd_hpc.io.shards import ShardedDataset
+from prelowd_hpc.numerics.domain import Domain
+from prelowd_hpc.operators.transfer import freeze
+from prelowd_hpc.plugins.architecture import Architecture
+from prelowd_hpc.training import execution
 from prelowd_hpc.training.batches import batches, training_indices
 from prelowd_hpc.training.execution import Execution
 from prelowd_hpc.training.gradients import Gradients
 from prelowd_hpc.training.losses import Objective
-from prelowd_hpc.training.run import execute
 from prelowd_hpc.training.schedule import Plateau
 from prelowd_hpc.training.trainer import Trainer
 
@@ -74,7 +75,7 @@ def test_no_validation_trajectory_is_ever_trained_on(tmp_path, monkeypatch):
     monkeypatch.setattr(Gradients, "__call__", spy)
     run_in_process(tiny(tmp_path, "grid.sample_sizes=20", "training.batch_size=30"))
     for name in ("1d", "2d"):
-        u = Dataset(folder_of(tmp_path, name)).read(range(24))
+        u = ShardedDataset(folder_of(tmp_path, name)).read(range(24))
         used = [[snapshot.tobytes() in seen for snapshot in trajectory] for trajectory in u]
         assert not np.any(used[:4])
         assert np.all(used[4:])
@@ -147,7 +148,7 @@ def test_reported_errors_equal_a_plain_loop_over_the_validation_windows(finished
 
 
 def test_a_rollout_that_overflows_is_null_and_diverged():
-    scores = Scores(Domain.plain(1), 5, [])
+    scores = RolloutScores(Domain.plain(1), 5, [])
     scores.add(lambda u: u * 1e12, lambda times: torch.ones(1, 7, 1, 4)[:, times], range(6), 7)
     errors = json.loads(json.dumps(scores.errors(), allow_nan=False))
     assert (errors["5"]["error_percent"], errors["5"]["diverged"]) == (None, True)
@@ -201,7 +202,7 @@ def test_a_stalled_run_stops_says_so_and_is_the_same_however_late_the_host_looks
     assert result["stopped_when_stalled"]
     assert result["steps"] == len(rates) < 350
     assert rates[-1] == pytest.approx(0.02 * 0.2**5)
-    monkeypatch.setitem(fit._STEPS_PER_READ, "cpu", 49)
+    monkeypatch.setitem(train._STEPS_PER_READ, "cpu", 49)
     assert numbers(run_in_process(tiny(tmp_path / "b", *settings)).root) == numbers(tmp_path / "a")
 
 
@@ -281,7 +282,7 @@ def test_a_step_never_reads_the_device_or_mixes_in_host_tensors(dims, precision,
 def test_auto_takes_half_precision_only_with_units_for_it_and_where_it_was_measured(
     device, flags, change, precision, monkeypatch
 ):
-    monkeypatch.setattr(machine, "_cpu_fact", lambda name: flags)
+    monkeypatch.setattr(devices, "_cpu_fact", lambda name: flags)
     build = "amx" if "amx" in flags else "bf16" if "bf16" in flags else "avx512"
     monkeypatch.setattr(kernels, "library", lambda: kernels.Library(build, 16, None))
     run = tiny("w", "training.precision=auto", change).tasks[-1]

@@ -10,11 +10,10 @@ from helpers import prelowd
 
 import prelowd_hpc as pl
 from prelowd_hpc.errors import DamagedError, InputError
-from prelowd_hpc.storage.files import TEMPORARY, atomic
-from prelowd_hpc.storage.records import read_record, write_record
-from prelowd_hpc.workspace.causes import Cause, Ending
-from prelowd_hpc.workspace.claims import SILENCE_SECONDS, Allocation, claim, read_attempts
-from prelowd_hpc.workspace.layout import Workspace
+from prelowd_hpc.experiments.claims import SILENCE_SECONDS, Allocation, Cause, Outcome, claim, read_attempts
+from prelowd_hpc.experiments.workspace import Workspace
+from prelowd_hpc.io.files import TEMPORARY, atomic
+from prelowd_hpc.io.records import read_record, write_record
 
 
 def claim_all(root, barrier, winners):
@@ -35,7 +34,7 @@ def test_of_racing_processes_exactly_one_gets_each_task(tmp_path):
 def test_a_slow_claimant_whose_draft_the_winner_has_swept_up_just_loses(tmp_path, monkeypatch):
     def overtaken(descriptor):
         monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-        claim(tmp_path).end(Ending(Cause.DONE))
+        claim(tmp_path).end(Outcome(Cause.DONE))
         for path in tmp_path.glob(TEMPORARY):
             path.unlink()
 
@@ -46,7 +45,7 @@ def test_a_slow_claimant_whose_draft_the_winner_has_swept_up_just_loses(tmp_path
 def test_a_claim_is_free_once_it_is_ended_or_its_process_is_dead(tmp_path):
     held = claim(tmp_path)
     assert claim(tmp_path) is None
-    held.end(Ending(Cause.INTERRUPTED))
+    held.end(Outcome(Cause.INTERRUPTED))
     code = "import pathlib, prelowd_hpc.workspace.claims as c; assert c.claim(pathlib.Path())"
     subprocess.run([sys.executable, "-c", code], check=True)
     assert claim(tmp_path).attempt.number == 3
@@ -54,7 +53,7 @@ def test_a_claim_is_free_once_it_is_ended_or_its_process_is_dead(tmp_path):
 
 def test_another_hosts_claim_holds_until_its_heartbeat_stops(tmp_path):
     held = claim(tmp_path)
-    held.end(Ending(Cause.DONE))
+    held.end(Outcome(Cause.DONE))
     replace(held.attempt, host="elsewhere").write()
     assert claim(tmp_path) is None
     os.utime(held.attempt.path, (time.time() - SILENCE_SECONDS - 1,) * 2)

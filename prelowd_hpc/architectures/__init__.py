@@ -1,1 +1,1 @@
-"""The built-in architectures: a file each, or a folder if it has fast paths or an exact cost."""
+"""The built-in neural operators: FFNO, FNO, axial attention and ResNet."""

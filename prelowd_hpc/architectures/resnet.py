@@ -6,8 +6,8 @@ It sees two points per layer to each side, so it suits only the grid spacing tha
 import torch
 from torch import Tensor, nn
 
-from prelowd_hpc.models.shortcuts import is_watched
-from prelowd_hpc.specs.domain import Domain
+from prelowd_hpc.numerics.domain import Domain
+from prelowd_hpc.operators.fast_paths import is_traced
 
 PRELOWD = {"settings": ["width", "layers"], "continued": True}
 
@@ -16,7 +16,7 @@ class _Conv3d(nn.Conv3d):
     """For a batch of one small cube torch passes over oneDNN, and takes ten times as long as for its two halves."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if is_watched(x) or not (x.is_cpu and len(x) == 1 and x.shape[2] % 2 == 0 and self.padding_mode == "circular"):
+        if is_traced(x) or not (x.is_cpu and len(x) == 1 and x.shape[2] % 2 == 0 and self.padding_mode == "circular"):
             return super().forward(x)
         around, half = nn.functional.pad(x, [1] * 6, "circular"), x.shape[2] // 2
         halves = torch.cat([around[:, :, : half + 2], around[:, :, half:]])
@@ -28,7 +28,7 @@ def _convolution(dims: int, inputs: int, outputs: int, size: int) -> nn.Module:
     return kind(inputs, outputs, size, padding=size // 2, padding_mode="circular" if size > 1 else "zeros")
 
 
-class Block(nn.Module):
+class ResidualBlock(nn.Module):
     def __init__(self, dims: int, width: int) -> None:
         super().__init__()
         self.first, self.second = (_convolution(dims, width, width, 3) for _ in range(2))
@@ -41,7 +41,7 @@ class ResNet(nn.Module):
     def __init__(self, dims: int, channels: int, width: int, layers: int) -> None:
         super().__init__()
         self.lift = _convolution(dims, channels, width, 1)
-        self.blocks = nn.Sequential(*(Block(dims, width) for _ in range(layers)))
+        self.blocks = nn.Sequential(*(ResidualBlock(dims, width) for _ in range(layers)))
         self.readout = _convolution(dims, width, channels, 1)
 
     def forward(self, u: Tensor) -> Tensor:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from prelowd_hpc.bench import workloads
 from prelowd_hpc.bench.whole_runs import finish
-from prelowd_hpc.loading import load_study
-from prelowd_hpc.study.schema import Study
-from prelowd_hpc.study.tasks import Run
-from prelowd_hpc.workspace.layout import MODEL, Workspace
+from prelowd_hpc.experiments.study.loading import load_study
+from prelowd_hpc.experiments.study.schema import Study
+from prelowd_hpc.experiments.study.tasks import Run
+from prelowd_hpc.experiments.workspace import MODEL, Workspace
 
 ITERATIONS = (250, 500, 1000, 2000)
 THEIRS = [f"model.file={Path(__file__).with_name('their_fno.py')}"]  # the same settings suit it best

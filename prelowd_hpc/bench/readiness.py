@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from prelowd_hpc import cards
 from prelowd_hpc.errors import PrelowdError
-from prelowd_hpc.launch import hardware
-from prelowd_hpc.launch.slurm.doctor import Finding
-from prelowd_hpc.loading import load_study
-from prelowd_hpc.storage.records import write_record
-from prelowd_hpc.study.cost import work
+from prelowd_hpc.experiments.local import resources
+from prelowd_hpc.experiments.slurm.doctor import Finding
+from prelowd_hpc.experiments.study.cost import work
+from prelowd_hpc.experiments.study.loading import load_study
+from prelowd_hpc.hardware import gpu_info
+from prelowd_hpc.io.records import write_record
 
 _BEFORE_TURING = ("5.0", "5.2", "6.0", "6.1", "7.0")
 
@@ -22,22 +22,21 @@ _BEFORE_TURING = ("5.0", "5.2", "6.0", "6.1", "7.0")
 def check_torch(wants_gpu: bool = False) -> Finding:
     import torch
 
-    from prelowd_hpc.models.gpus import obstacle
-    from prelowd_hpc.models.machine import default_device, device_name
+    from prelowd_hpc.hardware.devices import default_device, device_name, why_gpu_is_unusable
 
-    if wants_gpu and (reason := obstacle()):
+    if wants_gpu and (reason := why_gpu_is_unusable()):
         return Finding("error", f"Runs would not use the GPU: {reason}")
     return Finding("ok", f"torch {torch.__version__} on {device_name(default_device())}")
 
 
 def check_cards(runs_at_once: int = 1) -> Iterator[Finding]:
-    if old := [capability for capability in cards.ask("compute_cap") if capability in _BEFORE_TURING]:
+    if old := [capability for capability in gpu_info.ask("compute_cap") if capability in _BEFORE_TURING]:
         yield Finding(
             "warning",
             f"A GPU here has compute capability {old[0]} (a V100 has 7.0). Only torch's builds for CUDA 12.6 still "
             "support that: install from its `cu126` index. It has no bf16.",
         )
-    if runs_at_once > 1 and hardware.takes_one_process():
+    if runs_at_once > 1 and resources.takes_one_process():
         yield Finding("warning", f"The GPUs take one process each, so {runs_at_once} runs at once will share it.")
 
 
@@ -52,7 +51,7 @@ def check_kernels() -> Finding:
 def check_compiler() -> Finding:
     import torch
 
-    from prelowd_hpc.models.machine import default_device
+    from prelowd_hpc.hardware.devices import default_device
 
     x = torch.linspace(-1, 1, 64, device=default_device())
     try:
@@ -66,7 +65,7 @@ def check_compiler() -> Finding:
 
 
 def check_mpi_library() -> Finding:
-    from prelowd_hpc.data.world import NO_MPI
+    from prelowd_hpc.experiments.stages.mpi import NO_MPI
 
     os.environ["MPI4PY_RC_INITIALIZE"] = "false"
     try:
@@ -77,13 +76,13 @@ def check_mpi_library() -> Finding:
 
 
 def _probe_ranks() -> dict[str, Any] | None:
-    from prelowd_hpc.data.world import join
+    from prelowd_hpc.experiments.stages.mpi import join_mpi_world
 
     try:
-        world = join()
+        world = join_mpi_world()
     except PrelowdError as error:
         return {"findings": [Finding("error", str(error))]}
-    hosts = set(world.everyones(socket.gethostname()))
+    hosts = set(world.all_gather(socket.gethostname()))
     return None if world.rank else {"findings": [Finding("ok", f"{world.size} ranks connected on {len(hosts)} nodes")]}
 
 
@@ -92,7 +91,7 @@ def _probe_training(folder: Path, wants_gpu: bool, threads: int, runs_at_once: i
 
     from prelowd_hpc.bench.race import turn, warm_up
     from prelowd_hpc.bench.workloads import fast_step, runs_to_time
-    from prelowd_hpc.specs.method import baseline
+    from prelowd_hpc.plugins.method import baseline
 
     torch.set_num_threads(threads)
     findings, rates = [check_torch(wants_gpu), check_compiler(), check_kernels()], {}

@@ -16,16 +16,16 @@ import torch
 from prelowd_hpc import kernels
 from prelowd_hpc.bench import accuracy, whole_runs, workloads
 from prelowd_hpc.bench.race import Timing, Workload, alone, race
-from prelowd_hpc.data.dataset import Dataset
 from prelowd_hpc.errors import InputError, PrelowdError
-from prelowd_hpc.loading import load_study
-from prelowd_hpc.models.machine import default_device, device_name, has_units_for
-from prelowd_hpc.specs.method import baseline, built_in_configs
-from prelowd_hpc.study.schema import Study
-from prelowd_hpc.study.tasks import Run
+from prelowd_hpc.experiments.study.loading import load_study
+from prelowd_hpc.experiments.study.schema import Study
+from prelowd_hpc.experiments.study.tasks import Run
+from prelowd_hpc.experiments.workspace import MODEL, Workspace
+from prelowd_hpc.hardware.devices import default_device, device_name, supports_precision
+from prelowd_hpc.io.shards import ShardedDataset
+from prelowd_hpc.plugins.method import baseline, built_in_configs
 from prelowd_hpc.training.execution import execution_for
 from prelowd_hpc.version import PACKAGE, __version__, numerical_code
-from prelowd_hpc.workspace.layout import MODEL, Workspace
 
 _EAGER, _STRIDE = {"precision": "fp32", "compile": False}, 4
 _CUBE = ["target={dims: 3, resolution: 32}", "training.batch_size=2"]
@@ -114,7 +114,7 @@ class Suite:
             workspace = Workspace(load_study("rates", _RATE), folder)
             whole_runs.finish(workspace, workspace.runs, self.threads)
             path, data = workspace.folder(workspace.runs[0]) / MODEL, workspace.folder(workspace.runs[0].data)
-            step = partial(workloads.saved_models_step, path, torch.from_numpy(Dataset(data).read([0])[:, 0]))
+            step = partial(workloads.saved_models_step, path, torch.from_numpy(ShardedDataset(data).read([0])[:, 0]))
             usual, fast = race([partial(step, baseline=side) for side in (True, False)], self.threads, self.budget)
         yield Row("3D step of R0 on Burgers", fast.seconds, baseline=usual.seconds, note="against torch alone")
 
@@ -218,7 +218,7 @@ class Suite:
 
 
 def _halves() -> list[str]:
-    return [precision for precision in ("bf16", "fp16") if has_units_for(precision, default_device())]
+    return [precision for precision in ("bf16", "fp16") if supports_precision(precision, default_device())]
 
 
 def _usual(run: Run) -> Callable[[], Workload]:

@@ -13,17 +13,17 @@ from typing import Any
 import psutil
 
 from prelowd_hpc.errors import PrelowdError
-from prelowd_hpc.launch.pool import Listener, Pool
-from prelowd_hpc.launch.share import Share
-from prelowd_hpc.study.cases import cases
-from prelowd_hpc.study.cost import disk_bytes
-from prelowd_hpc.study.expansion import tasks_for
-from prelowd_hpc.study.loading import dump
-from prelowd_hpc.study.schema import Study
-from prelowd_hpc.study.tasks import Run, Task
-from prelowd_hpc.workspace.causes import Cause, Ending
-from prelowd_hpc.workspace.layout import RESULT, Workspace
-from prelowd_hpc.workspace.state import look
+from prelowd_hpc.experiments.claims import Cause, Outcome
+from prelowd_hpc.experiments.local.pool import Listener, Pool
+from prelowd_hpc.experiments.local.resources import Resources
+from prelowd_hpc.experiments.study.cases import cases_of
+from prelowd_hpc.experiments.study.cost import disk_bytes
+from prelowd_hpc.experiments.study.documents import dump
+from prelowd_hpc.experiments.study.expansion import tasks_for
+from prelowd_hpc.experiments.study.schema import Study
+from prelowd_hpc.experiments.study.tasks import Run, Task
+from prelowd_hpc.experiments.task_state import read_state
+from prelowd_hpc.experiments.workspace import RESULT, Workspace
 
 
 def _peak_bytes(parent: psutil.Process) -> int:
@@ -41,7 +41,7 @@ class _Observer(Listener):
         self.ends: list[float] = []
         self.peak = 0
 
-    def ended(self, task: Task, ending: Ending) -> None:
+    def ended(self, task: Task, ending: Outcome) -> None:
         if ending.cause is not Cause.DONE:
             raise PrelowdError(f"The benchmark's task {task.id} failed: {ending}")
         if task.stage == "finetune":
@@ -62,14 +62,14 @@ def _observe(study: Study, threads: int, **changes: dict[str, Any]) -> tuple[_Ob
     changed = Study.model_validate(values | {key: values[key] | change for key, change in changes.items()})
     with _scratch() as folder:
         workspace, observer = Workspace(changed, folder), _Observer()
-        Pool(workspace, Share(1, threads), observer, {}).run(workspace.tasks, [], 0)
+        Pool(workspace, Resources(1, threads), observer, {}).run(workspace.tasks, [], 0)
         return observer, workspace.tasks
 
 
 def finish(workspace: Workspace, runs: list[Run], threads: int) -> list[dict[str, Any]]:
     """Their results. One worker does them in turn."""
-    Pool(workspace, Share(1, threads), _Observer(), {}).run(tasks_for(runs), [], 0)
-    return [look(workspace, run).record or {} for run in runs]
+    Pool(workspace, Resources(1, threads), _Observer(), {}).run(tasks_for(runs), [], 0)
+    return [read_state(workspace, run).record or {} for run in runs]
 
 
 def runs_per_hour(study: list[str], cores: int, code: Path) -> float:
@@ -97,7 +97,7 @@ def peak_memory(study: Study, threads: int) -> tuple[int, int]:
 
 def fixed_cost(study: Study, threads: int) -> float:
     """Seconds from one result to the next, for runs with the study's model that train on and score one pair each."""
-    least, part = {"iterations": 1, "batch_size": 1, "unroll": 1}, next(cases(study)).model.architecture
+    least, part = {"iterations": 1, "batch_size": 1, "unroll": 1}, next(cases_of(study)).model.architecture
     configs = ["C1", "C2", "C3", "C4", "C8"] if part.moves and part.defines("groups") else ["C0"]
     observer, _ = _observe(
         study,

@@ -13,16 +13,16 @@ from torch import Tensor
 
 from prelowd_hpc.bench import their_fno
 from prelowd_hpc.bench.race import Workload
-from prelowd_hpc.models.building import build
-from prelowd_hpc.models.files import load_model
-from prelowd_hpc.models.groups import freeze
-from prelowd_hpc.models.machine import default_device, prepare_process
-from prelowd_hpc.models.operator import Operator
-from prelowd_hpc.scoring.rollouts import Scores, predictor
-from prelowd_hpc.scoring.tally import relative_error
-from prelowd_hpc.study.expansion import expand
-from prelowd_hpc.study.schema import Study
-from prelowd_hpc.study.tasks import Run
+from prelowd_hpc.evaluation.errors import relative_error
+from prelowd_hpc.evaluation.rollouts import RolloutScores, predictor
+from prelowd_hpc.experiments.study.expansion import expand
+from prelowd_hpc.experiments.study.schema import Study
+from prelowd_hpc.experiments.study.tasks import Run
+from prelowd_hpc.hardware.devices import default_device, prepare_process
+from prelowd_hpc.operators.building import build_operator
+from prelowd_hpc.operators.model_files import load_model
+from prelowd_hpc.operators.operator import Operator
+from prelowd_hpc.operators.transfer import freeze
 from prelowd_hpc.training.execution import DTYPES, execution_for
 from prelowd_hpc.training.trainer import Trainer
 
@@ -31,13 +31,13 @@ _ROLLOUT = 100
 
 def runs_to_time(study: Study) -> dict[str, Run]:
     """By stage, the last that trains the study's architecture."""
-    runs = (task for task in expand(study) if isinstance(task, Run) and task.config.method.facts.architecture)
+    runs = (task for task in expand(study) if isinstance(task, Run) and task.config.method.traits.architecture)
     return {run.stage: run for run in runs}
 
 
 def _model(run: Run) -> Operator:
     torch.manual_seed(0)
-    return build(run.model, run.domain).to(default_device())
+    return build_operator(run.model, run.domain).to(default_device())
 
 
 def _trajectories(run: Run, samples: int, snapshots: int) -> Tensor:
@@ -113,7 +113,7 @@ def evaluation(run: Run, baseline: bool, stride: int = 1) -> Workload:
         return Workload(usual, count)
     prepare_process(torch.get_num_threads())
     predict = predictor(model, run.data.grid)
-    scores, snapshots = Scores(run.domain, run.rollout, run.exams[0].metrics), run.data.snapshots
+    scores, snapshots = RolloutScores(run.domain, run.rollout, run.exams[0].metrics), run.data.snapshots
     return Workload(
         lambda: scores.add(predict, lambda times: trajectories[:, times], range(0, snapshots - 1, stride), snapshots),
         count,

@@ -12,12 +12,12 @@ import click
 
 from prelowd_hpc.cli import options, text
 from prelowd_hpc.errors import DamagedError, InputError
-from prelowd_hpc.launch.signals import exiting_on_signals
+from prelowd_hpc.experiments.local.signals import exiting_on_signals
 
 if TYPE_CHECKING:
-    from prelowd_hpc.data.outside.reader import Reader
-    from prelowd_hpc.study.files import Files
-    from prelowd_hpc.workspace.layout import Workspace
+    from prelowd_hpc.experiments.outside.reader import Reader
+    from prelowd_hpc.experiments.study.files import Files
+    from prelowd_hpc.experiments.workspace import Workspace
 
 _MEANINGS = {"n": "trajectories", "t": "time", "c": "channels"}
 
@@ -29,13 +29,13 @@ _MEANINGS = {"n": "trajectories", "t": "time", "c": "channels"}
 @options.replace
 def generate(workspace: Workspace, ranks: int | None, only: tuple[str, ...], replace: bool) -> None:
     """Generate a study's data and nothing else. Also works under mpiexec and srun."""
-    from prelowd_hpc.data.world import join
-    from prelowd_hpc.launch.ranks import generate_all, mpiexec, prepare_generation
-    from prelowd_hpc.study.selection import select
-    from prelowd_hpc.study.tasks import DataTask
+    from prelowd_hpc.experiments.local.mpi_generation import generate_all, mpiexec, prepare_generation
+    from prelowd_hpc.experiments.stages.mpi import join_mpi_world
+    from prelowd_hpc.experiments.study.expansion import select
+    from prelowd_hpc.experiments.study.tasks import DataTask
 
     tasks = [task for task in select(workspace.runs, only) if isinstance(task, DataTask)]
-    world = join()
+    world = join_mpi_world()
     if ranks and ranks > 1 and world.size == 1:
         if os.environ.get("PRELOWD_RANKS_STARTED"):
             raise InputError(
@@ -58,8 +58,8 @@ def data() -> None:
 @options.files
 def inspect(files: Files) -> None:
     """Say what files hold, and how they would be read. Only `import` and studies check all the values."""
-    from prelowd_hpc.data.outside.opening import opened
-    from prelowd_hpc.data.outside.reader import Reader, is_imported
+    from prelowd_hpc.experiments.outside.opening import opened
+    from prelowd_hpc.experiments.outside.reader import Reader, is_imported
 
     for path in filter(lambda path: not is_imported(path), map(Path, files.path[:3])):
         with opened(path) as file:
@@ -80,8 +80,8 @@ def inspect(files: Files) -> None:
 @exiting_on_signals()
 def import_(files: Files, out: Path, inputs: str) -> None:
     """Check files, and stream them into one dataset of shards, which a study can name."""
-    from prelowd_hpc.data.outside.importing import import_to
-    from prelowd_hpc.data.outside.reader import Reader
+    from prelowd_hpc.experiments.outside.importing import import_to
+    from prelowd_hpc.experiments.outside.reader import Reader
 
     names = tuple(name.strip() for name in inputs.split(",") if name.strip())
     reader = Reader(files.model_copy(update={"inputs": names}))
@@ -123,10 +123,10 @@ def verify(folder: Path) -> None:
 
     DIR is a dataset, a workspace or a store. A study's damaged shard is renamed, so that `resume` makes it again.
     """
-    from prelowd_hpc.data.dataset import Dataset
-    from prelowd_hpc.launch.clean import is_task_folder
-    from prelowd_hpc.storage.files import set_aside
-    from prelowd_hpc.workspace.layout import MANIFEST, Workspace
+    from prelowd_hpc.experiments.clean import is_task_folder
+    from prelowd_hpc.experiments.workspace import MANIFEST, Workspace
+    from prelowd_hpc.io.files import set_aside
+    from prelowd_hpc.io.shards import ShardedDataset
 
     folders = [
         path.parent
@@ -141,7 +141,7 @@ def verify(folder: Path) -> None:
     bad = 0
     for path in folders:
         try:
-            problems = list(Dataset(path).problems())
+            problems = list(ShardedDataset(path).problems())
         except DamagedError:
             problems = [(path / MANIFEST, "damaged")]
         for file, problem in problems:

@@ -10,16 +10,15 @@ import click
 
 from prelowd_hpc.cli import options, text
 from prelowd_hpc.cli.results import print_tables
-from prelowd_hpc.errors import InputError, SchedulerError
-from prelowd_hpc.words import counted
+from prelowd_hpc.errors import InputError, SchedulerError, counted
 
 if TYPE_CHECKING:
-    from prelowd_hpc.config.site import Site
-    from prelowd_hpc.launch.policy import Choice
-    from prelowd_hpc.launch.share import Share
-    from prelowd_hpc.launch.start import Request
-    from prelowd_hpc.models.team import Team
-    from prelowd_hpc.workspace.layout import Workspace
+    from prelowd_hpc.experiments.launch import Request
+    from prelowd_hpc.experiments.local.resources import Resources
+    from prelowd_hpc.experiments.policy import Choice
+    from prelowd_hpc.experiments.site import Site
+    from prelowd_hpc.experiments.workspace import Workspace
+    from prelowd_hpc.hardware.process_group import ProcessGroup
 
 
 @click.command()
@@ -41,23 +40,23 @@ def run(
 
     Started by torchrun, all its processes train each run together.
     """
-    from prelowd_hpc.launch import crew, hardware
-    from prelowd_hpc.launch.share import Share, share_cores
-    from prelowd_hpc.launch.signals import noting_signals
-    from prelowd_hpc.launch.start import Request
-    from prelowd_hpc.study.selection import select
+    from prelowd_hpc.experiments.launch import Request
+    from prelowd_hpc.experiments.local import distributed, resources
+    from prelowd_hpc.experiments.local.resources import Resources, divide_resources
+    from prelowd_hpc.experiments.local.signals import noting_signals
+    from prelowd_hpc.experiments.study.expansion import select
 
     request = Request(workspace, select(workspace.runs, only), replace=replace)
-    if not crew.is_launched():
-        _finish(workspace, _run_here(request, share_cores(request.tasks, workers, threads, stack))[1])
+    if not distributed.is_launched():
+        _finish(workspace, _run_here(request, divide_resources(request.tasks, workers, threads, stack))[1])
         return
     if workers or stack:
         raise InputError("Under torchrun all processes train one run at a time. Drop --workers and --stack.")
-    share = Share(1, threads or crew.threads_of_each())
-    with crew.joined(share.threads, hardware.job_has_gpus()) as team:
-        if not team.leads:
+    share = Resources(1, threads or distributed.threads_of_each())
+    with distributed.joined(share.threads, resources.job_has_gpus()) as team:
+        if not team.is_root:
             with noting_signals() as stops:
-                crew.follow(team, stops)
+                distributed.follow(team, stops)
             return
         failed = _run_here(request, share, team)[1]
     _finish(workspace, failed)
@@ -71,9 +70,9 @@ def run(
 @click.option("--dry-run", is_flag=True, help="Print the batch scripts, and submit nothing.")
 def submit(workspace: Workspace, site: str, only: tuple[str, ...], replace: bool, dry_run: bool) -> None:
     """Send a study to Slurm, and return at once."""
-    from prelowd_hpc.config.site import load_site
-    from prelowd_hpc.launch.start import Request
-    from prelowd_hpc.study.selection import select
+    from prelowd_hpc.experiments.launch import Request
+    from prelowd_hpc.experiments.site import load_site
+    from prelowd_hpc.experiments.study.expansion import select
 
     request = Request(workspace, select(workspace.runs, only), replace=replace)
     (_print_scripts if dry_run else _submit)(request, load_site(site))
@@ -103,12 +102,11 @@ def resume(
     interval: float,
 ) -> None:
     """Run again what was asked for and is neither done nor alive."""
-    from prelowd_hpc.config.site import Limits, load_site
-    from prelowd_hpc.launch.local import remembered_share
-    from prelowd_hpc.launch.policy import Retries
-    from prelowd_hpc.launch.share import share_cores
-    from prelowd_hpc.launch.start import Request
-    from prelowd_hpc.study.selection import select
+    from prelowd_hpc.experiments.launch import Request, remembered_resources
+    from prelowd_hpc.experiments.local.resources import divide_resources
+    from prelowd_hpc.experiments.policy import Retries
+    from prelowd_hpc.experiments.site import Limits, load_site
+    from prelowd_hpc.experiments.study.expansion import select
 
     if site and local:
         raise InputError("--site and --local exclude each other. Drop one.")
@@ -132,8 +130,8 @@ def resume(
     if profile:
         _finish(workspace, _watch_slurm(request, profile, interval))
         return
-    remembered = None if workers or threads or stack else remembered_share(workspace)
-    share = remembered or share_cores(tasks, workers, threads, stack)
+    remembered = None if workers or threads or stack else remembered_resources(workspace)
+    share = remembered or divide_resources(tasks, workers, threads, stack)
     choice, failed = _run_here(request, share)
     while watch and (choice.alive or (choice.chosen and failed)):
         time.sleep(0 if choice.chosen else interval)
@@ -145,17 +143,17 @@ def resume(
 @options.folder
 def cancel(workspace: Workspace) -> None:
     """Cancel this study's Slurm jobs, and no others."""
-    from prelowd_hpc.launch.slurm.submit import cancel
+    from prelowd_hpc.experiments.slurm.submit import cancel
 
     count = cancel(workspace.root)
     click.echo(f"Cancelled {counted(count, 'job')}. `prelowd resume` continues." if count else "No job to cancel.")
 
 
-def _run_here(request: Request, share: Share, team: Team | None = None) -> tuple[Choice, int]:
+def _run_here(request: Request, share: Resources, team: ProcessGroup | None = None) -> tuple[Choice, int]:
     """Returns what was chosen, and how many tasks are failed or blocked now."""
     from prelowd_hpc.cli.progress import show_progress
-    from prelowd_hpc.launch.start import start_here
-    from prelowd_hpc.workspace.causes import Cause
+    from prelowd_hpc.experiments.claims import Cause
+    from prelowd_hpc.experiments.launch import start_here
 
     choice, endings = start_here(request, share, functools.partial(show_progress, share), team)
     if not (choice.chosen or choice.alive or choice.held_back):
@@ -177,7 +175,7 @@ def _finish(workspace: Workspace, failed: int) -> None:
 
 
 def _submit(request: Request, site: Site) -> Choice:
-    from prelowd_hpc.launch.start import start_on_slurm
+    from prelowd_hpc.experiments.launch import start_on_slurm
 
     choice = start_on_slurm(request, site)
     follow = f"Follow them with `prelowd status {text.argument(request.workspace.root)}`."
@@ -187,8 +185,8 @@ def _submit(request: Request, site: Site) -> Choice:
 
 def _watch_slurm(request: Request, site: Site, interval: float) -> int:
     """Resubmit until nothing is alive. Returns how many tasks were given up."""
-    from prelowd_hpc.launch.start import start_on_slurm
-    from prelowd_hpc.workspace.layout import Workspace
+    from prelowd_hpc.experiments.launch import start_on_slurm
+    from prelowd_hpc.experiments.workspace import Workspace
 
     choice = start_on_slurm(request, site)
     while choice.chosen or choice.alive:
@@ -205,9 +203,9 @@ def _watch_slurm(request: Request, site: Site, interval: float) -> int:
 
 
 def _print_scripts(request: Request, site: Site) -> None:
-    from prelowd_hpc.launch.plan import max_array_size
-    from prelowd_hpc.launch.slurm.sbatch import check_path
-    from prelowd_hpc.launch.slurm.submit import scripts
+    from prelowd_hpc.experiments.plan import max_array_size
+    from prelowd_hpc.experiments.slurm.sbatch import check_path
+    from prelowd_hpc.experiments.slurm.submit import scripts
 
     check_path(request.workspace.root)
     survey, choice = request.consider()

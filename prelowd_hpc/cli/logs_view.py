@@ -6,13 +6,13 @@ from collections import defaultdict
 
 import click
 
-from prelowd_hpc.launch.status import Status, Survey
-from prelowd_hpc.storage.files import tail
-from prelowd_hpc.words import counted
-from prelowd_hpc.workspace.layout import LOG
+from prelowd_hpc.errors import counted
+from prelowd_hpc.experiments.status import StudyStatus, TaskStatus
+from prelowd_hpc.experiments.workspace import LOG
+from prelowd_hpc.io.files import tail
 
 
-def failures(statuses: list[Status]) -> list[list[Status]]:
+def failures(statuses: list[TaskStatus]) -> list[list[TaskStatus]]:
     """Failed and blocked tasks whose reasons differ only in numbers and paths: failures first, largest group first."""
     groups = defaultdict(list)
     for status in statuses:
@@ -24,7 +24,7 @@ def failures(statuses: list[Status]) -> list[list[Status]]:
     return sorted(groups.values(), key=lambda group: (group[0].state == "blocked", -len(group)))
 
 
-def print_failures(survey: Survey, statuses: list[Status]) -> None:
+def print_failures(survey: StudyStatus, statuses: list[TaskStatus]) -> None:
     groups = failures(statuses)
     if not groups:
         click.echo("No task has failed.")
@@ -39,7 +39,7 @@ def print_failures(survey: Survey, statuses: list[Status]) -> None:
         click.echo()
 
 
-def print_logs(survey: Survey, status: Status, size: int, indent: str = "") -> None:
+def print_logs(survey: StudyStatus, status: TaskStatus, size: int, indent: str = "") -> None:
     """The last `size` bytes of the task's own log, and of its last Slurm job's."""
     paths = [status.stored.folder / LOG]
     if had := status.allocation:

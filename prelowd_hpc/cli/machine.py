@@ -11,13 +11,13 @@ import click
 
 from prelowd_hpc.cli import options, text
 from prelowd_hpc.errors import InputError
-from prelowd_hpc.launch.signals import exiting_on_signals
+from prelowd_hpc.experiments.local.signals import exiting_on_signals
 
 if TYPE_CHECKING:
     from collections.abc import Iterable, Iterator
 
     from prelowd_hpc.bench.suite import Row
-    from prelowd_hpc.launch.slurm.doctor import Finding
+    from prelowd_hpc.experiments.slurm.doctor import Finding
 
 _SECTIONS = (
     "steps",
@@ -71,10 +71,12 @@ def bench(
     `all` takes an hour on two cores.
     """
     from prelowd_hpc.bench.suite import Suite
-    from prelowd_hpc.launch.hardware import cores
-    from prelowd_hpc.loading import load_study
+    from prelowd_hpc.experiments.local.resources import available_cores
+    from prelowd_hpc.experiments.study.loading import load_study
 
-    suite = Suite(load_study(study, overrides), threads or cores(), seconds, steps_to_stall, overrides, against)
+    suite = Suite(
+        load_study(study, overrides), threads or available_cores(), seconds, steps_to_stall, overrides, against
+    )
     click.echo(", ".join(f"{key} {value}" for key, value in suite.machine().items()), err=as_json)
     click.echo(f"{'':<52}{'measured':>15}{'baseline':>12}{'speed-up':>10}{'GFLOP/s':>9}", err=as_json)
     rows = []
@@ -98,9 +100,9 @@ def _line(row: Row) -> str:
 @_study
 def doctor(site: str | None, probe: bool, study: str) -> None:
     """Check whether this machine, or a cluster with a site profile, is ready."""
-    from prelowd_hpc.config.site import load_site
-    from prelowd_hpc.launch.slurm import doctor
-    from prelowd_hpc.loading import load_study
+    from prelowd_hpc.experiments.site import load_site
+    from prelowd_hpc.experiments.slurm import doctor
+    from prelowd_hpc.experiments.study.loading import load_study
 
     if probe and not site:
         raise InputError("--probe runs jobs on a cluster, so it needs --site.")
@@ -115,12 +117,13 @@ def doctor(site: str | None, probe: bool, study: str) -> None:
 
 def _check_machine() -> Iterator[Finding]:
     from prelowd_hpc.bench import readiness
-    from prelowd_hpc.launch import hardware
-    from prelowd_hpc.launch.slurm.doctor import Finding
+    from prelowd_hpc.experiments.local import resources
+    from prelowd_hpc.experiments.slurm.doctor import Finding
 
-    gpus, free = len(hardware.gpus()), text.size(shutil.disk_usage(".").free / 1e9)
+    gpus, free = len(resources.visible_gpus()), text.size(shutil.disk_usage(".").free / 1e9)
     yield Finding(
-        "ok", f"{hardware.cores()} cores, {hardware.memory() / 2**30:.0f} GB, {gpus} GPUs, {free} of free disk here"
+        "ok",
+        f"{resources.available_cores()} cores, {resources.available_memory() / 2**30:.0f} GB, {gpus} GPUs, {free} of free disk here",
     )
     yield readiness.check_torch(wants_gpu=gpus > 0)
     yield from readiness.check_cards()

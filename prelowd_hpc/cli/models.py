@@ -10,17 +10,16 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from prelowd_hpc.cli import options, text
-from prelowd_hpc.errors import DivergedError, InputError
-from prelowd_hpc.launch.signals import exiting_on_signals
-from prelowd_hpc.storage.files import check_room_for_file
-from prelowd_hpc.storage.outputs import OutputFile
-from prelowd_hpc.words import counted
+from prelowd_hpc.errors import DivergedError, InputError, counted
+from prelowd_hpc.experiments.local.signals import exiting_on_signals
+from prelowd_hpc.io.files import check_room_for_file
+from prelowd_hpc.io.outputs import OutputFile
 
 if TYPE_CHECKING:
-    from prelowd_hpc.data.outside.reader import Reader
-    from prelowd_hpc.models.operator import Operator
-    from prelowd_hpc.scoring.forecast import Forecast
-    from prelowd_hpc.study.files import Files
+    from prelowd_hpc.experiments.forecast import Forecast
+    from prelowd_hpc.experiments.outside.reader import Reader
+    from prelowd_hpc.experiments.study.files import Files
+    from prelowd_hpc.operators.operator import Operator
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -66,15 +65,15 @@ def predict(
     inputs = [model, *map(Path, files.path)]
     output = _output(out, "-o", (".nc", ".npy", ".h5", ".hdf5"), overwrite, inputs)
     drawing = _output(picture, "--picture", (".png", ".pdf", ".gif"), overwrite, inputs) if picture else None
-    from prelowd_hpc.config.settings import nearest
-    from prelowd_hpc.scoring.forecast import forecast
-    from prelowd_hpc.scoring.trained import trained_rows
-    from prelowd_hpc.specs.metric import Metric
+    from prelowd_hpc.experiments.forecast import forecast
+    from prelowd_hpc.experiments.trained import trained_rows
+    from prelowd_hpc.plugins.metric import Metric
+    from prelowd_hpc.settings.validation import did_you_mean
 
     operator, training, reader, start = _open(model, files, **given)
     names = operator.domain.channels
     if (channel := channel or operator.domain.predicted[0]) not in names:
-        raise InputError(f"--channel is {channel!r}. {nearest(channel, names)}")
+        raise InputError(f"--channel is {channel!r}. {did_you_mean(channel, names)}")
     if (trajectory or 0) >= reader.shape[0]:
         raise InputError(f"--trajectory is {trajectory}, but the input has trajectories 0 to {reader.shape[0] - 1}.")
     count = reader.shape[0] if trajectory is None else 1
@@ -108,10 +107,10 @@ def score(
 ) -> None:
     """Score a saved model channel by channel, on each trajectory of INPUT that it has not trained on."""
     output = _output(out, "-o", (".csv",), overwrite, [model, *map(Path, files.path)]) if out else None
-    from prelowd_hpc.loading import load_metrics
+    from prelowd_hpc.experiments.forecast import forecast
+    from prelowd_hpc.experiments.study.loading import load_metrics
+    from prelowd_hpc.experiments.trained import trained_rows
     from prelowd_hpc.report.steps import one_model
-    from prelowd_hpc.scoring.forecast import forecast
-    from prelowd_hpc.scoring.trained import trained_rows
 
     chosen = load_metrics(metrics.split(",") if metrics else [])
     operator, training, reader, start = _open(model, files, **given)
@@ -141,8 +140,8 @@ def score(
 def export(model: Path, out: Path, grid: str | None, code: tuple[Path, ...], overwrite: bool) -> None:
     """Write a saved model as a program that needs torch alone, for one grid, any batch and any device."""
     output = _output(out, "-o", (".pt2",), overwrite, [model])
-    from prelowd_hpc.models.exporting import export
-    from prelowd_hpc.models.files import open_model
+    from prelowd_hpc.operators.export import export
+    from prelowd_hpc.operators.model_files import open_model
 
     operator = open_model(model, code)[0]
     dims, words = operator.domain.dims, re.split(r"[,x\s]+", grid.strip()) if grid else operator.domain.grid
@@ -162,8 +161,8 @@ def export(model: Path, out: Path, grid: str | None, code: tuple[Path, ...], ove
 def _open(
     path: Path, files: Files, code: tuple[Path, ...], parameters: tuple[str, ...], start: int
 ) -> tuple[Operator, dict[str, Any], Reader, int]:
-    from prelowd_hpc.data.outside.reader import Reader
-    from prelowd_hpc.models.files import open_model
+    from prelowd_hpc.experiments.outside.reader import Reader
+    from prelowd_hpc.operators.model_files import open_model
 
     operator, training = open_model(path, code)
     domain = operator.domain
@@ -228,9 +227,9 @@ def _check_held(found: Forecast, count: int) -> None:
 
 
 def _check_memory(size: int, what: str, way_out: str) -> None:
-    from prelowd_hpc.launch.hardware import memory
+    from prelowd_hpc.experiments.local.resources import available_memory
 
-    if size > (there := memory()):
+    if size > (there := available_memory()):
         raise InputError(
             f"{what} needs at least {size // 10**9:,} GB of memory, and there are {there / 1e9:,.1f} GB. {way_out}"
         )

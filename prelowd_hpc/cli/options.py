@@ -40,9 +40,9 @@ def study(command: Command) -> Command:
     @overrides
     @functools.wraps(command)
     def with_workspace(study: str, out: Path | None, overrides: tuple[str, ...], **options: Any) -> None:
-        from prelowd_hpc.launch.vacancy import check_vacant
-        from prelowd_hpc.loading import load_study
-        from prelowd_hpc.workspace.layout import Workspace
+        from prelowd_hpc.experiments.study.loading import load_study
+        from prelowd_hpc.experiments.vacancy import check_vacant
+        from prelowd_hpc.experiments.workspace import Workspace
 
         workspace = Workspace.of(load_study(study, overrides), out)
         check_vacant(workspace)
@@ -67,10 +67,10 @@ def files(command: Command) -> Command:
     @click.option("--file-per-snapshot", is_flag=True, help="Stack the files in time, by the numbers in their names.")
     @functools.wraps(command)
     def with_files(paths: tuple[str, ...], **options: Any) -> None:
-        from prelowd_hpc.config.settings import validate
-        from prelowd_hpc.config.yaml_file import Document
-        from prelowd_hpc.data.outside.opening import matches
-        from prelowd_hpc.study.files import READING, Files
+        from prelowd_hpc.experiments.outside.opening import matches
+        from prelowd_hpc.experiments.study.files import READING, Files
+        from prelowd_hpc.settings.validation import validate
+        from prelowd_hpc.settings.yaml_file import Document
 
         given = {key: options.pop(key) for key in READING}
         for key, listed in (("fields", ",".join(given["fields"])), ("offset", given["offset"])):
@@ -88,8 +88,8 @@ def folder(command: Command) -> Command:
     @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
     @functools.wraps(command)
     def with_workspace(folder: Path, **options: Any) -> None:
-        from prelowd_hpc.launch.vacancy import check_vacant
-        from prelowd_hpc.workspace.layout import Workspace
+        from prelowd_hpc.experiments.vacancy import check_vacant
+        from prelowd_hpc.experiments.workspace import Workspace
 
         workspace = Workspace.open(folder)
         check_vacant(workspace)

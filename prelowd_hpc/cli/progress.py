@@ -8,17 +8,17 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from prelowd_hpc.cli import text
-from prelowd_hpc.launch.estimate import Estimator
-from prelowd_hpc.launch.policy import Choice
-from prelowd_hpc.launch.pool import Listener
-from prelowd_hpc.launch.share import Share
-from prelowd_hpc.launch.status import Survey
-from prelowd_hpc.study.tasks import Task
-from prelowd_hpc.workspace.causes import Cause, Ending
+from prelowd_hpc.experiments.claims import Cause, Outcome
+from prelowd_hpc.experiments.local.pool import Listener
+from prelowd_hpc.experiments.local.resources import Resources
+from prelowd_hpc.experiments.plan import Estimator
+from prelowd_hpc.experiments.policy import Choice
+from prelowd_hpc.experiments.status import StudyStatus
+from prelowd_hpc.experiments.study.tasks import Task
 
 
 class _View(Listener):
-    def __init__(self, survey: Survey, choice: Choice, workers: int, bar: Progress) -> None:
+    def __init__(self, survey: StudyStatus, choice: Choice, workers: int, bar: Progress) -> None:
         self.bar, self.workers, self.total = bar, workers, len(choice.chosen)
         self.row = bar.add_task("", total=self.total)
         self.estimator = Estimator(survey)
@@ -36,7 +36,7 @@ class _View(Listener):
         self.heard[task.id] = now, share
         self._refresh()
 
-    def ended(self, task: Task, ending: Ending) -> None:
+    def ended(self, task: Task, ending: Outcome) -> None:
         del self.left[task.id]
         now = time.monotonic()
         then, before = self.heard.pop(task.id, (now, 0))
@@ -64,7 +64,7 @@ class _View(Listener):
 
 
 @contextlib.contextmanager
-def show_progress(share: Share, survey: Survey, choice: Choice) -> Iterator[Listener]:
+def show_progress(share: Resources, survey: StudyStatus, choice: Choice) -> Iterator[Listener]:
     text.log.info(
         "Tasks to run: %d. At once: %d. Threads of each: %d.", len(choice.chosen), share.workers, share.threads
     )

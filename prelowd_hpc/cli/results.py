@@ -12,14 +12,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from prelowd_hpc.cli import options, text
-from prelowd_hpc.errors import InputError
-from prelowd_hpc.launch.signals import exiting_on_signals
-from prelowd_hpc.storage.files import why_closed
-from prelowd_hpc.storage.outputs import InTheWayError
-from prelowd_hpc.words import counted
+from prelowd_hpc.errors import InputError, counted
+from prelowd_hpc.experiments.local.signals import exiting_on_signals
+from prelowd_hpc.io.files import why_closed
+from prelowd_hpc.io.outputs import InTheWayError
 
 if TYPE_CHECKING:
-    from prelowd_hpc.workspace.layout import Workspace
+    from prelowd_hpc.experiments.workspace import Workspace
 
 
 def _out(default: str) -> Callable[[options.Command], options.Command]:
@@ -136,10 +135,10 @@ def best(workspace: Workspace, only: tuple[str, ...], **criterion: Any) -> None:
     Without options that is the next-step error, and runs whose rollout exploded or went above 100% come last.
     With several datasets, choose one: --only dataset=NAME.
     """
+    from prelowd_hpc.experiments.study.expansion import select
+    from prelowd_hpc.experiments.workspace import MODEL
     from prelowd_hpc.report.frames import Results
     from prelowd_hpc.report.ranking import Criterion, Ranking
-    from prelowd_hpc.study.selection import select
-    from prelowd_hpc.workspace.layout import MODEL
 
     results, ids = Results(workspace), {task.id for task in select(workspace.runs, only)}
     if not results.scores["id"].isin(ids).any():
@@ -170,14 +169,14 @@ def best(workspace: Workspace, only: tuple[str, ...], **criterion: Any) -> None:
 @click.option("--overwrite", is_flag=True, help="Also delete what cannot be made again, such as the last copy of data.")
 def clean(workspace: Workspace, yes: bool, overwrite: bool, **kinds: bool) -> None:
     """Free disk, after showing what would go. Results always stay."""
-    from prelowd_hpc.launch.clean import KINDS, removable
-    from prelowd_hpc.launch.status import Survey
+    from prelowd_hpc.experiments.clean import KINDS, removable
+    from prelowd_hpc.experiments.status import StudyStatus
 
     shown = [kind for kind in KINDS if kinds[kind]] or list(KINDS)
 
     def look() -> tuple[dict[str, list[Path]], set[Path]]:
         """What would go, by kind, and the folders of what stays because it cannot be made again."""
-        files = removable(Survey(workspace), shown)
+        files = removable(StudyStatus(workspace), shown)
         going = {kind: [one.path for one in files[kind] if overwrite or one.can_be_made_again] for kind in shown}
         return going, {one.path.parent for kind in shown for one in files[kind] if not one.can_be_made_again}
 

@@ -6,10 +6,10 @@ import click
 
 from prelowd_hpc.cli import text
 from prelowd_hpc.cli.logs_view import failures
-from prelowd_hpc.launch.estimate import Estimator
-from prelowd_hpc.launch.status import STATES, Survey
-from prelowd_hpc.study.tasks import STAGES
-from prelowd_hpc.words import counted
+from prelowd_hpc.errors import counted
+from prelowd_hpc.experiments.plan import Estimator
+from prelowd_hpc.experiments.status import STATES, StudyStatus
+from prelowd_hpc.experiments.study.tasks import STAGES
 
 # Worst first: a cell of the grid shows the worst state among its seeds.
 _MARKS = {
@@ -23,7 +23,7 @@ _MARKS = {
 }
 
 
-def print_json(survey: Survey) -> None:
+def print_json(survey: StudyStatus) -> None:
     counts = Counter(status.state for status in survey.statuses.values())
     asked = {task.id for task in survey.workspace.asked()}
     text.print_json(
@@ -42,7 +42,7 @@ def print_json(survey: Survey) -> None:
     )
 
 
-def print_overview(survey: Survey) -> None:
+def print_overview(survey: StudyStatus) -> None:
     statuses, where = list(survey.statuses.values()), text.argument(survey.workspace.root)
     click.echo(f"Study {survey.workspace.study.name}, in {where}\n")
     counts = Counter((status.task.stage, status.state) for status in statuses)
@@ -78,7 +78,7 @@ def print_overview(survey: Survey) -> None:
         )
 
 
-def print_stuck_jobs(survey: Survey) -> None:
+def print_stuck_jobs(survey: StudyStatus) -> None:
     """Say of each job that can never start why not, and what to change."""
     for stuck, count in survey.stuck_jobs():
         held_up = counted(count, "task") if count else "the tables"
@@ -86,7 +86,7 @@ def print_stuck_jobs(survey: Survey) -> None:
         click.echo(stuck.way_out(text.argument(survey.workspace.root)))
 
 
-def _print_grid(survey: Survey) -> None:
+def _print_grid(survey: StudyStatus) -> None:
     cells: dict[str, dict[str, dict[int, set[str]]]] = defaultdict(lambda: defaultdict(lambda: defaultdict(set)))
     for run in survey.workspace.runs:
         cells[run.labels["dataset"]][run.config.name][run.samples].add(survey.statuses[run.id].state)
@@ -107,7 +107,7 @@ def _marks(sizes: dict[int, set[str]]) -> str:
     return "".join(click.style(mark, fg=colour) for mark, colour in worst)
 
 
-def _seconds_remaining(survey: Survey) -> float | None:
+def _seconds_remaining(survey: StudyStatus) -> float | None:
     """At the present number of running tasks, or failing that the profile's."""
     statuses, site = survey.statuses.values(), survey.workspace.site()
     running = [status for status in statuses if status.state == "running"]

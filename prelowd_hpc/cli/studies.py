@@ -12,7 +12,7 @@ from prelowd_hpc.cli import options, text
 from prelowd_hpc.errors import InputError
 
 if TYPE_CHECKING:
-    from prelowd_hpc.workspace.layout import Workspace
+    from prelowd_hpc.experiments.workspace import Workspace
 
 
 @click.command()
@@ -23,14 +23,14 @@ def init(study: str, file: Path | None, overwrite: bool) -> None:
     """Write a commented copy of a shipped study or site profile to edit."""
     import yaml
 
-    from prelowd_hpc.config.settings import nearest
-    from prelowd_hpc.config.site import PROFILE
-    from prelowd_hpc.storage.outputs import OutputFile
-    from prelowd_hpc.study.loading import STUDY
+    from prelowd_hpc.experiments.site import PROFILE
+    from prelowd_hpc.experiments.study.documents import STUDY
+    from prelowd_hpc.io.outputs import OutputFile
+    from prelowd_hpc.settings.validation import did_you_mean
 
     known = STUDY.shipped() | PROFILE.shipped()
     if study not in known:
-        raise InputError(f"{study!r} is not a shipped study or site profile. {nearest(study, known)}")
+        raise InputError(f"{study!r} is not a shipped study or site profile. {did_you_mean(study, known)}")
     file = file or Path(f"{study}.yaml")
     name = yaml.safe_dump({"name": file.stem}, allow_unicode=True).strip()
     with OutputFile(file, overwrite).writing() as temporary:
@@ -45,9 +45,9 @@ def init(study: str, file: Path | None, overwrite: bool) -> None:
 @options.as_json
 def plan(workspace: Workspace, only: tuple[str, ...], site: str | None, as_json: bool) -> None:
     """Show a study's tasks, disk, memory, arrays and hours. Changes nothing."""
-    from prelowd_hpc.config.site import load_site
-    from prelowd_hpc.launch.plan import plan
-    from prelowd_hpc.study.selection import select
+    from prelowd_hpc.experiments.plan import plan
+    from prelowd_hpc.experiments.site import load_site
+    from prelowd_hpc.experiments.study.expansion import select
 
     summary = plan(workspace, select(workspace.runs, only), load_site(site) if site else None)
     try:

@@ -11,7 +11,7 @@ from prelowd_hpc.cli import options, text
 from prelowd_hpc.errors import InputError
 
 if TYPE_CHECKING:
-    from prelowd_hpc.workspace.layout import Workspace
+    from prelowd_hpc.experiments.workspace import Workspace
 
 
 @click.command()
@@ -22,11 +22,11 @@ if TYPE_CHECKING:
 def status(workspace: Workspace, as_json: bool, watch: bool, interval: float) -> None:
     """Show what is done, running, waiting, stuck and failed, and why."""
     from prelowd_hpc.cli import status_view
-    from prelowd_hpc.launch.status import Survey
-    from prelowd_hpc.workspace.finished import recall
+    from prelowd_hpc.experiments.status import StudyStatus
+    from prelowd_hpc.experiments.task_state import cached_states
 
     while True:
-        survey = Survey(workspace, recall(workspace))
+        survey = StudyStatus(workspace, cached_states(workspace))
         if watch and not as_json:
             click.clear()
         (status_view.print_json if as_json else status_view.print_overview)(survey)
@@ -51,10 +51,10 @@ def logs(workspace: Workspace, task: str | None, failed: bool) -> None:
     TASK is a task's id, or any part of it that no other has.
     """
     from prelowd_hpc.cli import logs_view, status_view
-    from prelowd_hpc.launch.status import Survey
-    from prelowd_hpc.workspace.finished import recall
+    from prelowd_hpc.experiments.status import StudyStatus
+    from prelowd_hpc.experiments.task_state import cached_states
 
-    survey = Survey(workspace, recall(workspace))
+    survey = StudyStatus(workspace, cached_states(workspace))
     wanted = (task or "").rstrip("/").rpartition("/")[2].lower()
     matches = [status for name, status in survey.statuses.items() if wanted in name.lower()]
     if not matches:

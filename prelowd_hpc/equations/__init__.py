@@ -1,1 +1,1 @@
-"""The built-in equations, a file each."""
+"""The built-in PDEs, a file each, with their initial conditions and the pseudo-spectral solver."""

@@ -8,8 +8,8 @@ Every channel starts as a smooth field. The part of u without divergence stays a
 
 import numpy as np
 
-from prelowd_hpc.pde.fourier import FourierGrid
-from prelowd_hpc.pde.problem import Doubles, Initial, Problem
+from prelowd_hpc.equations.problem import Doubles, Initial, Problem
+from prelowd_hpc.equations.pseudospectral import FourierGrid
 
 PRELOWD = {
     "channels": ["p", "u", "v", "w"],

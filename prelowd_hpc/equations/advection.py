@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from prelowd_hpc.pde.fourier import FourierGrid
-from prelowd_hpc.pde.problem import Doubles, Initial, Problem
+from prelowd_hpc.equations.problem import Doubles, Initial, Problem
+from prelowd_hpc.equations.pseudospectral import FourierGrid
 
 PRELOWD = {"linear": True, "stepped": False, "boundaries": ["periodic"], "half_precision": True, "rank": 1}
 

@@ -3,9 +3,15 @@
 Fronts are about sqrt(2 nu) wide. It is stable for solver_dt below about 0.9 / max(u^2).
 """
 
-from prelowd_hpc.pde.fourier import FourierGrid, Modes
-from prelowd_hpc.pde.problem import Doubles, Initial, Problem
-from prelowd_hpc.pde.spectral import Parameters, Terms, integrate, rate_of
+from prelowd_hpc.equations.problem import Doubles, Initial, Problem
+from prelowd_hpc.equations.pseudospectral import (
+    FourierGrid,
+    Modes,
+    Parameters,
+    SemilinearTerms,
+    integrate,
+    right_hand_side,
+)
 
 PRELOWD = {"signed": False, "refined": True, "boundaries": ["periodic", "wall"], "rank": 3}
 
@@ -15,7 +21,9 @@ def _cube(modes: Modes, grid: FourierGrid, parameters: Parameters) -> Modes:
     return grid.modes(u * u * u)
 
 
-_TERMS = Terms(lambda grid, p: 1 - p["coefficient"] * grid.k_squared, _cube, degree=3, forcing=lambda grid, p: -1.0)
+_TERMS = SemilinearTerms(
+    lambda grid, p: 1 - p["coefficient"] * grid.k_squared, _cube, degree=3, forcing=lambda grid, p: -1.0
+)
 
 
 def solve(initial: Initial, problem: Problem) -> Doubles:
@@ -23,4 +31,4 @@ def solve(initial: Initial, problem: Problem) -> Doubles:
 
 
 def true_rate(u: Doubles, problem: Problem) -> Doubles:
-    return rate_of(u, problem, _TERMS)
+    return right_hand_side(u, problem, _TERMS)

@@ -4,12 +4,12 @@ Fronts are about nu / |u| wide, and the solver's grid must resolve them. With n 
 solver_dt below about 1.3 / (dims * n * max|u|).
 """
 
-from prelowd_hpc.pde.problem import Doubles, Initial, Problem
-from prelowd_hpc.pde.spectral import Terms, integrate, rate_of
+from prelowd_hpc.equations.problem import Doubles, Initial, Problem
+from prelowd_hpc.equations.pseudospectral import SemilinearTerms, integrate, right_hand_side
 
 PRELOWD = {"signed": False, "refined": True, "boundaries": ["periodic"], "rank": 2}
 
-_TERMS = Terms(
+_TERMS = SemilinearTerms(
     linear=lambda grid, p: -p["coefficient"] * grid.k_squared,
     nonlinear=lambda modes, grid, p: grid.modes(grid.values(modes) ** 2),
     degree=2,
@@ -22,4 +22,4 @@ def solve(initial: Initial, problem: Problem) -> Doubles:
 
 
 def true_rate(u: Doubles, problem: Problem) -> Doubles:
-    return rate_of(u, problem, _TERMS)
+    return right_hand_side(u, problem, _TERMS)

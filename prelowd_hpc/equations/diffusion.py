@@ -9,8 +9,8 @@ import functools
 import numpy as np
 import scipy.fft
 
-from prelowd_hpc.pde.fourier import FourierGrid, Modes
-from prelowd_hpc.pde.problem import Doubles, Initial, Problem
+from prelowd_hpc.equations.problem import Doubles, Initial, Problem
+from prelowd_hpc.equations.pseudospectral import FourierGrid, Modes
 
 PRELOWD = {
     "linear": True,

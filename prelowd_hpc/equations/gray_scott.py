@@ -11,9 +11,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from prelowd_hpc.pde.fourier import FourierGrid, Modes
-from prelowd_hpc.pde.problem import Doubles, Initial, Problem
-from prelowd_hpc.pde.spectral import Parameters, Terms, integrate, rate_of
+from prelowd_hpc.equations.problem import Doubles, Initial, Problem
+from prelowd_hpc.equations.pseudospectral import (
+    FourierGrid,
+    Modes,
+    Parameters,
+    SemilinearTerms,
+    integrate,
+    right_hand_side,
+)
 
 PRELOWD = {
     "channels": ["u", "v"],
@@ -35,7 +41,7 @@ def _reaction(modes: Modes, grid: FourierGrid, parameters: Parameters) -> Modes:
     return grid.modes(np.stack([feed * (1 - u) - eaten, eaten - (feed + kill) * v]))
 
 
-_TERMS = Terms(_diffusion, _reaction, degree=3, forcing=lambda grid, p: p["rate"])
+_TERMS = SemilinearTerms(_diffusion, _reaction, degree=3, forcing=lambda grid, p: p["rate"])
 
 
 def solve(initial: Initial, problem: Problem) -> Doubles:
@@ -48,4 +54,4 @@ def solve(initial: Initial, problem: Problem) -> Doubles:
 
 
 def true_rate(u: Doubles, problem: Problem) -> Doubles:
-    return rate_of(u, problem, _TERMS)
+    return right_hand_side(u, problem, _TERMS)

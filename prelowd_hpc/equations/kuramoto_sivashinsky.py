@@ -7,9 +7,15 @@ stable for solver_dt below about 0.5 / rate.
 
 import numpy as np
 
-from prelowd_hpc.pde.fourier import FourierGrid, Modes
-from prelowd_hpc.pde.problem import Doubles, Initial, Problem
-from prelowd_hpc.pde.spectral import Parameters, Terms, integrate, rate_of
+from prelowd_hpc.equations.problem import Doubles, Initial, Problem
+from prelowd_hpc.equations.pseudospectral import (
+    FourierGrid,
+    Modes,
+    Parameters,
+    SemilinearTerms,
+    integrate,
+    right_hand_side,
+)
 
 PRELOWD = {
     "parameters": {"coefficient": 0.0016, "rate": 10.0, "amplitude": 3.0},
@@ -29,7 +35,7 @@ def _squared_slope(modes: Modes, grid: FourierGrid, parameters: Parameters) -> M
     return grid.modes(np.square(grid.values(grid.gradient(modes))).sum(0))
 
 
-_TERMS = Terms(
+_TERMS = SemilinearTerms(
     _growth, _squared_slope, degree=2, forcing=lambda grid, p: -p["rate"] * p["coefficient"] / 2 * (grid.k_squared > 0)
 )
 
@@ -39,4 +45,4 @@ def solve(initial: Initial, problem: Problem) -> Doubles:
 
 
 def true_rate(u: Doubles, problem: Problem) -> Doubles:
-    return rate_of(u, problem, _TERMS)
+    return right_hand_side(u, problem, _TERMS)

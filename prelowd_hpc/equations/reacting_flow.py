@@ -6,9 +6,15 @@ It is Allen-Cahn's rate plus that of advection or of Burgers' equation. With n p
 is stable for solver_dt below about 1.3 / (dims * n * (speed + steepening * max|u|)).
 """
 
-from prelowd_hpc.pde.fourier import FourierGrid, Modes
-from prelowd_hpc.pde.problem import Doubles, Initial, Problem
-from prelowd_hpc.pde.spectral import Parameters, Terms, integrate, rate_of
+from prelowd_hpc.equations.problem import Doubles, Initial, Problem
+from prelowd_hpc.equations.pseudospectral import (
+    FourierGrid,
+    Modes,
+    Parameters,
+    SemilinearTerms,
+    integrate,
+    right_hand_side,
+)
 
 PRELOWD = {
     "parameters": {"coefficient": 0.002, "speed": 0.4, "steepening": 0.0},
@@ -25,7 +31,9 @@ def _lost(modes: Modes, grid: FourierGrid, parameters: Parameters) -> Modes:
     return grid.modes(u * u * u) + grid.gradient(flux).sum(0)
 
 
-_TERMS = Terms(lambda grid, p: 1 - p["coefficient"] * grid.k_squared, _lost, degree=3, forcing=lambda grid, p: -1.0)
+_TERMS = SemilinearTerms(
+    lambda grid, p: 1 - p["coefficient"] * grid.k_squared, _lost, degree=3, forcing=lambda grid, p: -1.0
+)
 
 
 def solve(initial: Initial, problem: Problem) -> Doubles:
@@ -33,4 +41,4 @@ def solve(initial: Initial, problem: Problem) -> Doubles:
 
 
 def true_rate(u: Doubles, problem: Problem) -> Doubles:
-    return rate_of(u, problem, _TERMS)
+    return right_hand_side(u, problem, _TERMS)

@@ -12,9 +12,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from prelowd_hpc.pde.fourier import FourierGrid, Modes
-from prelowd_hpc.pde.problem import Doubles, Initial, Problem
-from prelowd_hpc.pde.spectral import Parameters, Terms, integrate, rate_of
+from prelowd_hpc.equations.problem import Doubles, Initial, Problem
+from prelowd_hpc.equations.pseudospectral import (
+    FourierGrid,
+    Modes,
+    Parameters,
+    SemilinearTerms,
+    integrate,
+    right_hand_side,
+)
 
 PRELOWD = {
     "channels": ["h", "hu", "hv", "hw"],
@@ -42,7 +48,7 @@ def _outflow(modes: Modes, grid: FourierGrid, parameters: Parameters) -> Modes:
 
 
 # The flux is no polynomial, but while h stays near 1 its terms above the second degree are small.
-_TERMS = Terms(_viscosity, _outflow, degree=2, forcing=lambda grid, p: -1.0)
+_TERMS = SemilinearTerms(_viscosity, _outflow, degree=2, forcing=lambda grid, p: -1.0)
 
 
 def solve(initial: Initial, problem: Problem) -> Doubles:
@@ -55,4 +61,4 @@ def solve(initial: Initial, problem: Problem) -> Doubles:
 
 
 def true_rate(u: Doubles, problem: Problem) -> Doubles:
-    return rate_of(u, problem, _TERMS)
+    return right_hand_side(u, problem, _TERMS)

@@ -8,9 +8,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from prelowd_hpc.pde.fourier import FourierGrid, Modes
-from prelowd_hpc.pde.problem import Doubles, Initial, Problem
-from prelowd_hpc.pde.spectral import Parameters, Terms, integrate, rate_of
+from prelowd_hpc.equations.problem import Doubles, Initial, Problem
+from prelowd_hpc.equations.pseudospectral import (
+    FourierGrid,
+    Modes,
+    Parameters,
+    SemilinearTerms,
+    integrate,
+    right_hand_side,
+)
 
 PRELOWD = {
     "channels": ["u", "v", "w"],
@@ -28,7 +34,9 @@ def _convection(modes: Modes, grid: FourierGrid, parameters: Parameters) -> Mode
     return grid.divergence(grid.modes(u[: grid.dims, None] * u))
 
 
-_TERMS = Terms(lambda grid, p: -p["coefficient"] * grid.k_squared, _convection, degree=2, forcing=lambda grid, p: -0.5)
+_TERMS = SemilinearTerms(
+    lambda grid, p: -p["coefficient"] * grid.k_squared, _convection, degree=2, forcing=lambda grid, p: -0.5
+)
 
 
 def solve(initial: Initial, problem: Problem) -> Doubles:
@@ -40,4 +48,4 @@ def solve(initial: Initial, problem: Problem) -> Doubles:
 
 
 def true_rate(u: Doubles, problem: Problem) -> Doubles:
-    return rate_of(u, problem, _TERMS)
+    return right_hand_side(u, problem, _TERMS)

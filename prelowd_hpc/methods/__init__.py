@@ -1,1 +1,1 @@
-"""The built-in methods: each leads from a source model, or from nothing, to the model that a run trains."""
+"""The built-in methods, a file each: how the model that a run trains is obtained."""

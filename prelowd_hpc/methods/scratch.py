@@ -1,7 +1,7 @@
 """Training from random weights."""
 
-from prelowd_hpc.models.operator import Operator
-from prelowd_hpc.models.start import Start
+from prelowd_hpc.operators.method_context import MethodContext
+from prelowd_hpc.operators.operator import Operator
 
 PRELOWD = {
     "source": False,
@@ -13,5 +13,5 @@ PRELOWD = {
 }
 
 
-def prepare(start: Start) -> Operator:
+def prepare(start: MethodContext) -> Operator:
     return start.new()

@@ -8,13 +8,13 @@ from typing import Any
 
 import pandas as pd
 
+from prelowd_hpc.experiments.study.tasks import ModelImport, Run
+from prelowd_hpc.plugins.method import baseline
 from prelowd_hpc.report import means
 from prelowd_hpc.report.entries import WHOLE, channel_label
 from prelowd_hpc.report.frames import Results
 from prelowd_hpc.report.means import TEST, VALIDATION
 from prelowd_hpc.report.texts import MISSING, Table, cell_text, dataset_title, gain_text, no_change_text, swept_texts
-from prelowd_hpc.specs.method import baseline
-from prelowd_hpc.study.tasks import Adoption, Run
 
 FEW = 4  # samples: the smallest size in the paper's figures
 
@@ -28,7 +28,7 @@ def few_of(samples: Iterable[int]) -> int:
 
 
 @dataclass
-class Outcome:
+class CaseSummary:
     """The finished cells and runs of one dataset at one point of the sweep."""
 
     results: Results
@@ -41,7 +41,7 @@ class Outcome:
         return self.runs[0].labels["dataset"]
 
     @property
-    def pretraining(self) -> Run | Adoption | None:
+    def pretraining(self) -> Run | ModelImport | None:
         """The first whose network a run starts from."""
         return next((run.parent for run in self.runs if run.parent and not run.fits), None)
 
@@ -118,24 +118,24 @@ def header(results: Results) -> list[str]:
     return [*_HEADER, *(text for name in further for text in (name, "no change"))]
 
 
-def outcomes(results: Results) -> list[Outcome]:
+def outcomes(results: Results) -> list[CaseSummary]:
     finished = results.places.loc[results.scores["place"].unique()]
     places, found = {key: part.index for key, part in finished.groupby(results.case)}, []
     for key, cells in results.cells[results.cells["seeds"] > 0].groupby(results.case, sort=False):
         title = ", ".join([dataset_title(next(cells.itertuples())), *swept_texts(results.case[1:], key[1:])])
-        found.append(Outcome(results, title, cells, [results.workspace.runs[place] for place in places[key]]))
+        found.append(CaseSummary(results, title, cells, [results.workspace.runs[place] for place in places[key]]))
     return found
 
 
-def headline(results: Results, found: list[Outcome]) -> Table:
+def headline(results: Results, found: list[CaseSummary]) -> Table:
     return _table(results, "With few samples", [(outcome, outcome.few) for outcome in found], titled=True)
 
 
-def by_size(outcome: Outcome) -> Table:
+def by_size(outcome: CaseSummary) -> Table:
     return _table(outcome.results, outcome.title, [(outcome, size) for size in outcome.sizes], titled=False)
 
 
-def _table(results: Results, title: str, places: list[tuple[Outcome, int]], *, titled: bool) -> Table:
+def _table(results: Results, title: str, places: list[tuple[CaseSummary, int]], *, titled: bool) -> Table:
     named = any(len(results.lines(outcome.dataset)) > 1 for outcome, _ in places)
     rows, best = [], []
     for outcome, samples in places:

@@ -7,11 +7,11 @@ from typing import Any
 
 import pandas as pd
 
+from prelowd_hpc.errors import counted
+from prelowd_hpc.plugins.method import Diagnosis, MethodConfig
 from prelowd_hpc.report.claims import LEAST_EPOCHS
 from prelowd_hpc.report.entries import WHOLE
 from prelowd_hpc.report.means import VALIDATION
-from prelowd_hpc.specs.method import Config, Verdict
-from prelowd_hpc.words import counted
 
 
 def exploded(scores: pd.DataFrame, total: int) -> Iterator[str]:
@@ -26,7 +26,7 @@ def exploded(scores: pd.DataFrame, total: int) -> Iterator[str]:
         )
 
 
-def verdicts(scores: pd.DataFrame, configs: Mapping[str, Config], case: list[str]) -> Iterator[Verdict]:
+def verdicts(scores: pd.DataFrame, configs: Mapping[str, MethodConfig], case: list[str]) -> Iterator[Diagnosis]:
     """On the share of a step's change that a model explains, at a dataset's best point of the sweep."""
     own = [name for name, config in configs.items() if config.method.pretrains]
     steps = scores[scores["config"].isin(own) & (scores["rollout"] == 1) & (scores["split"] == VALIDATION)]

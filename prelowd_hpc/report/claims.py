@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-from prelowd_hpc.words import counted
+from prelowd_hpc.errors import counted
 
 HOLDS, FAILS, NOT_TESTED = "holds", "does not hold", "not tested"
 LEAST_EPOCHS = 2

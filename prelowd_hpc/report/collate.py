@@ -1,5 +1,9 @@
 """Writing a study's tables."""
 
+from prelowd_hpc.experiments.study.tasks import short_hash
+from prelowd_hpc.experiments.task_state import MANY, stamp
+from prelowd_hpc.io.outputs import OutputFolder
+from prelowd_hpc.io.records import FORMAT_VERSION
 from prelowd_hpc.report import tuned
 from prelowd_hpc.report.destinations import TABLES, TUNED
 from prelowd_hpc.report.frames import Results
@@ -7,10 +11,6 @@ from prelowd_hpc.report.markup import latex, markdown
 from prelowd_hpc.report.sheets import csv_text
 from prelowd_hpc.report.steps import write_steps
 from prelowd_hpc.report.tables import tables
-from prelowd_hpc.storage.outputs import OutputFolder
-from prelowd_hpc.storage.records import FORMAT_VERSION
-from prelowd_hpc.study.tasks import short_hash
-from prelowd_hpc.workspace.memo import MANY, stamp
 
 
 def write_tables(results: Results, folder: OutputFolder) -> None:

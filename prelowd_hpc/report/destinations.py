@@ -6,8 +6,8 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from prelowd_hpc.storage.outputs import OutputFolder
-from prelowd_hpc.workspace.layout import Workspace
+from prelowd_hpc.experiments.workspace import Workspace
+from prelowd_hpc.io.outputs import OutputFolder
 
 TABLES = ("results.csv", "results.json", "summary.csv", "summary.json", "steps.csv", "tables.md", "tables.tex")
 TUNED = "tuned.csv"

@@ -6,19 +6,26 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
+from prelowd_hpc.experiments.claims import Cause
+from prelowd_hpc.experiments.study.cost import epochs
+from prelowd_hpc.experiments.study.tasks import EvalSpec, Run
+from prelowd_hpc.experiments.task_state import (
+    MANY,
+    CachedTaskState,
+    TaskState,
+    WorkspaceCache,
+    forget_finished,
+    read_state,
+    read_states,
+    stamp,
+)
+from prelowd_hpc.experiments.workspace import RESULT, Workspace
+from prelowd_hpc.io.files import names_in
+from prelowd_hpc.plugins.metric import has_diverged
 from prelowd_hpc.report.entries import WHOLE, by_field, useful_steps
 from prelowd_hpc.report.means import TEST, VALIDATION
 from prelowd_hpc.report.spreading import spread
-from prelowd_hpc.specs.metric import has_diverged
-from prelowd_hpc.storage.files import names_in
-from prelowd_hpc.study.cost import epochs
-from prelowd_hpc.study.tasks import Exam, Run
 from prelowd_hpc.version import PACKAGE, digest_of
-from prelowd_hpc.workspace.causes import Cause
-from prelowd_hpc.workspace.finished import Recalled, strike_off
-from prelowd_hpc.workspace.layout import RESULT, Workspace
-from prelowd_hpc.workspace.memo import MANY, Memo, stamp
-from prelowd_hpc.workspace.state import Stored, look, look_at
 
 T = TypeVar("T")
 
@@ -40,7 +47,7 @@ class Digest(NamedTuple):
         return dict(zip(OF_RECORD, self.values, strict=False))
 
 
-def split_of(exam: Exam) -> str:
+def split_of(exam: EvalSpec) -> str:
     return TEST if exam.is_test else VALIDATION
 
 
@@ -59,12 +66,14 @@ class Reader:
         self._fresh: dict[str, Digest] = {}
         self.look = functools.lru_cache(maxsize=MANY)(self._look)
 
-    def memo(self, name: str) -> Memo:
-        return Memo(self.workspace, name, report_code())
+    def memo(self, name: str) -> WorkspaceCache:
+        return WorkspaceCache(self.workspace, name, report_code())
 
-    def _look(self, name: str) -> Stored:
+    def _look(self, name: str) -> TaskState:
         run = self.runs[name]
-        return look(self.workspace, run) if name in self.stamps else Stored(run, self.workspace.folder(run), [])
+        return (
+            read_state(self.workspace, run) if name in self.stamps else TaskState(run, self.workspace.folder(run), [])
+        )
 
     def through(self, names: Sequence[str], also: Callable[[int], T]) -> Iterator[T]:
         """Digest these results. While each is at hand, `also` is called with its place among them."""
@@ -76,7 +85,7 @@ class Reader:
             self._fresh[name] = digest
             yield answer
 
-    def _digest(self, run: Run, stored: Stored) -> Digest:
+    def _digest(self, run: Run, stored: TaskState) -> Digest:
         if (record := stored.record) is None:
             ending = stored.last and stored.last.ending
             return Digest(False, [], [], stored.damage, bool(ending and ending.cause is Cause.DIVERGED))
@@ -109,13 +118,14 @@ class Reader:
         whole = {name: [self.stamps[name], *one] for name, one in found.items() if one.values and self.stamps[name]}
         if len(whole) >= max(MANY, len(kept) + MANY // 8):
             memo.write(whole)
-        strike_off(self.workspace, (name for name, one in found.items() if not one.finished))
+        forget_finished(self.workspace, (name for name, one in found.items() if not one.finished))
         return {name: found[name] for name in reversed(self.runs)}
 
-    def as_stored(self) -> dict[str, Stored]:
+    def as_stored(self) -> dict[str, TaskState]:
         """Of all tasks, for a survey that needs no more of a finished one."""
         done, tasks = {name: one for name, one in self.digests.items() if one.finished}, self.workspace.root / "tasks"
-        others = look_at(self.workspace, [task for task in self.workspace.tasks if task.id not in done])
+        others = read_states(self.workspace, [task for task in self.workspace.tasks if task.id not in done])
         return {
-            task.id: others.get(task.id) or Recalled(task, tasks, done[task.id].record) for task in self.workspace.tasks
+            task.id: others.get(task.id) or CachedTaskState(task, tasks, done[task.id].record)
+            for task in self.workspace.tasks
         }

@@ -13,8 +13,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
+from prelowd_hpc.plugins.method import built_in_configs
 from prelowd_hpc.report.styles import PALETTE
-from prelowd_hpc.specs.method import built_in_configs
 
 NO_CHANGE: dict[str, Any] = {"color": "#888888", "linestyle": (0, (1, 1.5)), "linewidth": 1.8, "label": "no change"}
 ERROR = "relative L2 error (%)"

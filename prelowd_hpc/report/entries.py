@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from prelowd_hpc.specs.metric import ALWAYS_SCORED
+from prelowd_hpc.plugins.metric import ALWAYS_SCORED
 
 Entry = Mapping[str, Any]
 Series = Sequence[float | None]

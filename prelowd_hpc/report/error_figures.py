@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from prelowd_hpc.report import drawing, means, tuned
-from prelowd_hpc.report.answers import FEW, Outcome, few_of
+from prelowd_hpc.report.answers import FEW, CaseSummary, few_of
 from prelowd_hpc.report.entries import RELATIVE, curves, whole_curve
 from prelowd_hpc.report.frames import Results
 from prelowd_hpc.report.texts import dataset_title, mark, setting_text, swept_texts
@@ -138,7 +138,7 @@ def against_settings(group: list[Slice], looks: Looks) -> Figure:
     return figure
 
 
-def against_parameters(places: list[tuple[Outcome, str]], looks: Looks) -> Figure:
+def against_parameters(places: list[tuple[CaseSummary, str]], looks: Looks) -> Figure:
     length = places[0][0].results.rollouts[-1]
     figure, panels = drawing.panels([View(outcome).few_title + f", rollout {length}" for outcome, _ in places])
     for axes, (outcome, parameter) in zip(panels, places, strict=True):

@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
+from prelowd_hpc.io.outputs import OutputFile
 from prelowd_hpc.report.styles import house_style
-from prelowd_hpc.storage.outputs import OutputFile
 
 Values = NDArray[Any]
 

@@ -10,11 +10,11 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
+from prelowd_hpc.experiments.study.tasks import short_hash
 from prelowd_hpc.report import drawing, error_figures, learned, run_figures
-from prelowd_hpc.report.answers import FEW, Outcome
+from prelowd_hpc.report.answers import FEW, CaseSummary
 from prelowd_hpc.report.frames import Results
 from prelowd_hpc.report.views import Looks, View, fields_alone, with_fields
-from prelowd_hpc.study.tasks import short_hash
 
 FILE_TYPES = ("png", "pdf")
 
@@ -68,7 +68,7 @@ class Sketch:
         return _CAPTIONS[self.section]
 
 
-def sketches(results: Results, outcomes: list[Outcome]) -> Iterator[Sketch]:
+def sketches(results: Results, outcomes: list[CaseSummary]) -> Iterator[Sketch]:
     looks = {name: drawing.styled(look) for name, look in drawing.looks(results.places["config"]).items()}
     for name, items, draw in _plan(results, outcomes):
         for number, group in enumerate(_groups(items), start=1):
@@ -79,15 +79,17 @@ def sketches(results: Results, outcomes: list[Outcome]) -> Iterator[Sketch]:
 def _sources(results: Results, section: str, outcome: Any, item: Any) -> Any:
     if section == "learned":
         return repr(item)
-    if not isinstance(outcome, Outcome):
+    if not isinstance(outcome, CaseSummary):
         return [item.title, item.setting, results.reader.stamps]
     runs = outcome.runs if section == "errors" else [run for runs in outcome.few_runs.values() for run in runs]
     parent = outcome.pretraining and outcome.pretraining.id
     return [outcome.title, outcome.few, item[1], parent, [results.reader.stamps[run.id] for run in runs]]
 
 
-def _plan(results: Results, outcomes: list[Outcome]) -> Iterator[tuple[str, list[Any], Callable[[Any, Looks], Figure]]]:
-    by_equation: dict[str, list[Outcome]] = {}
+def _plan(
+    results: Results, outcomes: list[CaseSummary]
+) -> Iterator[tuple[str, list[Any], Callable[[Any, Looks], Figure]]]:
+    by_equation: dict[str, list[CaseSummary]] = {}
     for outcome in outcomes:
         pde = outcome.cells["pde"].iloc[0]
         by_equation.setdefault("own-data" if pd.isna(pde) else pde, []).append(outcome)

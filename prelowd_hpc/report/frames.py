@@ -6,15 +6,15 @@ from typing import Any
 
 import pandas as pd
 
+from prelowd_hpc.experiments.study.checks import limitations
+from prelowd_hpc.experiments.study.tasks import EvalSpec, Run
+from prelowd_hpc.experiments.workspace import Workspace
+from prelowd_hpc.plugins.method import Diagnosis
 from prelowd_hpc.report import cautions, means
 from prelowd_hpc.report.digests import OF_RECORD, Digest, Reader, split_of
 from prelowd_hpc.report.entries import WHOLE, Entry
 from prelowd_hpc.report.means import PLACE, TEST, WORST
 from prelowd_hpc.report.privacy import short_names
-from prelowd_hpc.specs.method import Verdict
-from prelowd_hpc.study.omissions import omissions
-from prelowd_hpc.study.tasks import Exam, Run
-from prelowd_hpc.workspace.layout import Workspace
 
 _OF_RECORD = [
     *["steps", "epochs", "stopped_when_stalled", "trainable_parameters", "train_seconds", "wall_seconds"],
@@ -85,7 +85,7 @@ class Results:
     def has_test(self) -> bool:
         return any(TEST in self.splits(dataset) for dataset in self.channels)
 
-    def entry(self, run: Run, length: int, exam: Exam | None = None) -> Entry | None:
+    def entry(self, run: Run, length: int, exam: EvalSpec | None = None) -> Entry | None:
         """On the validation set, unless another exam is given."""
         return self.record(run).get("errors", {}).get((exam or run.exams[0]).key(length))
 
@@ -164,7 +164,7 @@ class Results:
         return [one.damage for one in self.digests.values() if one.damage]
 
     @cached_property
-    def _verdicts(self) -> list[Verdict]:
+    def _verdicts(self) -> list[Diagnosis]:
         configs = {run.config.name: run.config for run in self.workspace.runs}
         return list(cautions.verdicts(self.scores, configs, self.case))
 
@@ -187,5 +187,5 @@ class Results:
             *(words for words, is_warning in self._verdicts if is_warning),
             *cautions.without_fields(self.scores, self.channels),
             *cautions.mixed(records, self.case),
-            *omissions(self.workspace.study),
+            *limitations(self.workspace.study),
         ]

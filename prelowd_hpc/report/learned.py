@@ -9,19 +9,19 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from prelowd_hpc.errors import DamagedError
+from prelowd_hpc.experiments.study.spacing import GridSteps, steps_of
+from prelowd_hpc.experiments.study.tasks import DataImport, Run
+from prelowd_hpc.experiments.workspace import LEARNED, Workspace
+from prelowd_hpc.io.records import read_record
 from prelowd_hpc.report import drawing
 from prelowd_hpc.report.views import Looks
-from prelowd_hpc.storage.records import read_record
-from prelowd_hpc.study.spacing import Steps, steps_of
-from prelowd_hpc.study.tasks import Import, Run
-from prelowd_hpc.workspace.layout import LEARNED, Workspace
 
 _TRUTH: dict[str, Any] = {"color": "#777777", "linewidth": 4, "alpha": 0.45, "zorder": 1.5, "label": "truth"}
 
 
 class Learned(NamedTuple):
     title: str
-    steps: Steps
+    steps: GridSteps
     record: dict[str, Any]
 
 
@@ -29,7 +29,7 @@ def learned(workspace: Workspace) -> Iterator[Learned]:
     """The first pretraining on each set of lines. A missing or damaged file costs only its picture."""
     first = {task.data.id: task for task in reversed(workspace.tasks) if isinstance(task, Run) and not task.fits}
     for run in (run for run in reversed(first.values()) if run.stage == "pretrain"):
-        name = run.data.parts[0].path[0].rpartition("/")[2] if isinstance(run.data, Import) else run.data.name
+        name = run.data.parts[0].path[0].rpartition("/")[2] if isinstance(run.data, DataImport) else run.data.name
         with contextlib.suppress(FileNotFoundError, DamagedError):
             yield Learned(name, steps_of(run.data), read_record(workspace.folder(run) / LEARNED))
 
@@ -52,7 +52,7 @@ def draw(found: list[Learned], looks: Looks) -> Figure:
     return figure
 
 
-def _axis(steps: Steps, name: str, length: int, time: int) -> tuple[str, float]:
+def _axis(steps: GridSteps, name: str, length: int, time: int) -> tuple[str, float]:
     """Its label, and the factor from cells and snapshots, for a quantity with these powers of length and time."""
     counted = ["cells"] * bool(length and not steps.knows_spacing) + ["snapshots"] * bool(time and not steps.knows_dt)
     factor = steps.spacing[0] ** (length * steps.knows_spacing) * steps.dt ** (time * steps.knows_dt)

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
+from prelowd_hpc.plugins.method import baseline
 from prelowd_hpc.report.entries import WHOLE
-from prelowd_hpc.specs.method import baseline
 
 VALIDATION, TEST = "validation", "test"
 PLACE = ["config", "samples", "rollout"]

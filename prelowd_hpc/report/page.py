@@ -10,7 +10,9 @@ from typing import Any
 import jinja2
 import pandas as pd
 
-from prelowd_hpc.launch.status import Survey
+from prelowd_hpc.experiments.status import StudyStatus
+from prelowd_hpc.experiments.study.tasks import STAGES
+from prelowd_hpc.io.outputs import OutputFolder
 from prelowd_hpc.report import answers, cautions, paper, tuned
 from prelowd_hpc.report.destinations import COMPARISONS, PAGE
 from prelowd_hpc.report.figures import sketches
@@ -22,8 +24,6 @@ from prelowd_hpc.report.sheets import csv_text
 from prelowd_hpc.report.styles import house_style, read_style
 from prelowd_hpc.report.tables import tables
 from prelowd_hpc.report.texts import MARKS, Table, legend
-from prelowd_hpc.storage.outputs import OutputFolder
-from prelowd_hpc.study.tasks import STAGES
 from prelowd_hpc.version import __version__
 
 _LISTED = 200  # unfinished tasks
@@ -35,7 +35,7 @@ def write_report(
     """Returns the page's path, and what was found against the paper."""
     study = results.workspace.study
     chosen, scrub = [read_style(style) for style in styles], Scrubber(results.workspace)
-    outcomes, survey = answers.outcomes(results), Survey(results.workspace, results.reader.as_stored())
+    outcomes, survey = answers.outcomes(results), StudyStatus(results.workspace, results.reader.as_stored())
     comparisons = list(paper.compare(results)) if compare else []
     differences = paper.differences(study) if compare else None
     texts = _comparison_files(comparisons, differences) if differences else {}
@@ -83,7 +83,7 @@ def _comparison_files(comparisons: list[paper.Comparison], differences: Table) -
     return texts
 
 
-def _progress(survey: Survey, scrub: Scrubber) -> dict[str, Any]:
+def _progress(survey: StudyStatus, scrub: Scrubber) -> dict[str, Any]:
     """What the study has cost, and what it lacks."""
     rows = []
     for stage in STAGES:

@@ -13,16 +13,16 @@ from typing import Any
 
 import pandas as pd
 
+from prelowd_hpc.experiments.study.cases import Case, cases_of
+from prelowd_hpc.experiments.study.documents import STUDY, read_study
+from prelowd_hpc.experiments.study.schema import Study
+from prelowd_hpc.plugins.code import Code
 from prelowd_hpc.report.claims import Cell, Place, Verdict, judge
 from prelowd_hpc.report.entries import WHOLE
 from prelowd_hpc.report.frames import Results
 from prelowd_hpc.report.means import VALIDATION
 from prelowd_hpc.report.privacy import short_names
 from prelowd_hpc.report.texts import Table, mark, percent, setting_text, swept_texts
-from prelowd_hpc.specs.code import Code
-from prelowd_hpc.study.cases import Case, cases
-from prelowd_hpc.study.loading import STUDY, read_study
-from prelowd_hpc.study.schema import Study
 
 _ALWAYS = [
     "The data is drawn anew. The authors' 2D fields are velocities from a PDEBench flow file, at every second point.",
@@ -57,7 +57,7 @@ def published() -> dict[Place, Cell]:
 
 def compare(results: Results) -> Iterator[Comparison]:
     theirs, swept = published(), results.case[1:]
-    names = {case.name for case in cases(results.workspace.study) if _is_theirs(case)}
+    names = {case.name for case in cases_of(results.workspace.study) if _is_theirs(case)}
     summary = results.cells[results.cells["dataset"].isin(names)]
     summary = summary[(summary["split"] == VALIDATION) & (summary["channel"] == WHOLE)]
     for key, part in summary.groupby(swept, sort=False) if swept else [((), summary)]:
@@ -120,7 +120,7 @@ def _listed(values: tuple[Any, ...]) -> str:
 
 
 def other_differences(study: Study) -> list[str]:
-    studies = [case.study for case in cases(study)]
+    studies = [case.study for case in cases_of(study)]
     recipes = [recipe for one in studies for recipe in (one.training, one.pretraining)]
     stalls = any(recipe.stop_when_stalled and recipe.schedule == "plateau" for recipe in recipes)
     may_be_half = any(recipe.precision != "fp32" for recipe in recipes)

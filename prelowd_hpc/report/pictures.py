@@ -9,12 +9,12 @@ from pathlib import Path
 
 import matplotlib
 
+from prelowd_hpc.experiments.study.tasks import short_hash
+from prelowd_hpc.experiments.task_state import stamp
+from prelowd_hpc.io.outputs import OutputFolder
 from prelowd_hpc.report.figures import Sketch, figure_files
 from prelowd_hpc.report.frames import Results
 from prelowd_hpc.report.spreading import spread
-from prelowd_hpc.storage.outputs import OutputFolder
-from prelowd_hpc.study.tasks import short_hash
-from prelowd_hpc.workspace.memo import stamp
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 
-from prelowd_hpc.study.loading import dump
-from prelowd_hpc.workspace.layout import Workspace
+from prelowd_hpc.experiments.study.documents import dump
+from prelowd_hpc.experiments.workspace import Workspace
 
 # The folders of a path. Only quotes tell where one with spaces ends.
 _FOLDERS = re.compile(r"""(?<=['"])/(?:[^/'"\n\\]+/)+(?=[^/'"\n]*['"])|(?<![^\s'"`(\[{<=,:])/(?:[^\s/'"]+/)+""")

@@ -7,13 +7,12 @@ from typing import Any
 
 import pandas as pd
 
-from prelowd_hpc.config.settings import nearest
-from prelowd_hpc.errors import InputError
+from prelowd_hpc.errors import InputError, counted
 from prelowd_hpc.report.entries import RELATIVE, WHOLE, Entry, curves, metric_names, whole_curve
 from prelowd_hpc.report.frames import Results
 from prelowd_hpc.report.means import TEST, VALIDATION, judged
 from prelowd_hpc.report.texts import percent, swept_texts
-from prelowd_hpc.words import counted
+from prelowd_hpc.settings.validation import did_you_mean
 
 _SCORE_AGAIN = "List evaluation.metrics and run the study again: that scores them without training."
 
@@ -72,13 +71,15 @@ class Ranking:
         if not entries:
             raise InputError(f"No run is scored over {counted(self.rollout, 'step')} yet. Run the study again.")
         if channel is not None and channel not in self.channels:
-            raise InputError(f"--channel is {channel!r}, which is not predicted. {nearest(channel, self.channels)}")
+            raise InputError(
+                f"--channel is {channel!r}, which is not predicted. {did_you_mean(channel, self.channels)}"
+            )
         stored = list(dict.fromkeys(name for entry in entries for name in metric_names(entry, self.channels)))
         if not stored and (metric or channel):
             raise InputError(f"These runs have no errors by metric or channel. {_SCORE_AGAIN}")
         if metric is not None and metric not in stored:
             raise InputError(
-                f"--metric is {metric!r}, which these runs do not have. {nearest(metric, stored)} To add one, list it "
+                f"--metric is {metric!r}, which these runs do not have. {did_you_mean(metric, stored)} To add one, list it "
                 "in evaluation.metrics and run the study again: that trains nothing."
             )
 

@@ -10,13 +10,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from prelowd_hpc.errors import check_format
+from prelowd_hpc.experiments.study.tasks import Task
+from prelowd_hpc.experiments.workspace import EXAMPLE, HISTORY
+from prelowd_hpc.io.records import FORMAT_VERSION
+from prelowd_hpc.plugins.architecture import GROUPS
 from prelowd_hpc.report import drawing
 from prelowd_hpc.report.fields import draw_comparison
 from prelowd_hpc.report.views import Looks, View
-from prelowd_hpc.specs.architecture import GROUPS
-from prelowd_hpc.storage.records import FORMAT_VERSION
-from prelowd_hpc.study.tasks import Task
-from prelowd_hpc.workspace.layout import EXAMPLE, HISTORY
 
 _GREY = "#777777"
 _SPECTRUM_RANGE = 1e-14  # below this share of the largest energy lies the rounding of float32

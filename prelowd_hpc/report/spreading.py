@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, TypeVar
 
-from prelowd_hpc.launch import hardware
+from prelowd_hpc.experiments.local import resources
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -28,7 +28,10 @@ def _do(number: int) -> Any:
 def spread(function: Callable[[T], R], items: Sequence[T], at_once: int = 1) -> Iterator[R]:
     """Like `map`. Only the answers are pickled, and what else the function changes may be lost."""
     count = min(
-        hardware.cores(), hardware.most_threads() or _MOST_PROCESSES, _MOST_PROCESSES, len(items) // at_once // 2
+        resources.available_cores(),
+        resources.most_threads() or _MOST_PROCESSES,
+        _MOST_PROCESSES,
+        len(items) // at_once // 2,
     )
     if count < 2 or multiprocessing.current_process().daemon:
         yield from map(function, items)

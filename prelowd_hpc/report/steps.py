@@ -6,16 +6,16 @@ from collections.abc import Collection, Iterator, Sequence
 from io import BytesIO
 from pathlib import Path
 
+from prelowd_hpc.experiments.study.schema import Evaluation
+from prelowd_hpc.experiments.study.tasks import Run
+from prelowd_hpc.experiments.task_state import MANY, stamp
+from prelowd_hpc.io.outputs import OutputFile, OutputFolder
+from prelowd_hpc.plugins.code import Code
+from prelowd_hpc.plugins.metric import has_diverged
 from prelowd_hpc.report.digests import split_of
 from prelowd_hpc.report.entries import Curve, Entry, channel_label, curves, metric_names, useful_steps
 from prelowd_hpc.report.frames import Results
 from prelowd_hpc.report.sheets import csv_cell, csv_cells
-from prelowd_hpc.specs.code import Code
-from prelowd_hpc.specs.metric import has_diverged
-from prelowd_hpc.storage.outputs import OutputFile, OutputFolder
-from prelowd_hpc.study.sections import Evaluation
-from prelowd_hpc.study.tasks import Run
-from prelowd_hpc.workspace.memo import MANY, stamp
 
 USEFUL = "useful"  # derived, and never stored: 1 while a rollout is useful, then 0
 

@@ -11,8 +11,8 @@ import matplotlib.rcsetup
 import matplotlib.style
 from matplotlib import font_manager
 
-from prelowd_hpc.config.settings import nearest
 from prelowd_hpc.errors import InputError
+from prelowd_hpc.settings.validation import did_you_mean
 
 # Okabe and Ito's palette for colour-blind readers, its pale yellow replaced by some of Paul Tol's colours.
 PALETTE = [
@@ -74,7 +74,9 @@ def read_style(given: str) -> Style:
     if given in names:
         return given
     if not path.is_file():
-        raise InputError(f"--style {given} is neither a file nor one of Matplotlib's styles. {nearest(given, names)}")
+        raise InputError(
+            f"--style {given} is neither a file nor one of Matplotlib's styles. {did_you_mean(given, names)}"
+        )
     way_out = "Give each line a setting of Matplotlib's, as in `font.size: 11`."
     try:
         # Matplotlib would only log a line that it cannot place, and draw on without it.

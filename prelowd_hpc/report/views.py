@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from prelowd_hpc.report.answers import Outcome
+from prelowd_hpc.report.answers import CaseSummary
 from prelowd_hpc.report.entries import WHOLE, channel_label
 from prelowd_hpc.report.means import VALIDATION
 
@@ -12,7 +12,7 @@ Looks = dict[str, dict[str, Any]]
 
 
 class View(NamedTuple):
-    outcome: Outcome
+    outcome: CaseSummary
     channel: str = WHOLE
 
     def title(self, detail: str) -> str:
@@ -32,10 +32,10 @@ class View(NamedTuple):
         ]
 
 
-def with_fields(outcomes: list[Outcome]) -> list[View]:
+def with_fields(outcomes: list[CaseSummary]) -> list[View]:
     """The whole of each, and its fields if it has several and any run was scored by field."""
     return [View(outcome, channel) for outcome in outcomes for channel in outcome.cells["channel"].unique()]
 
 
-def fields_alone(outcomes: list[Outcome]) -> list[View]:
+def fields_alone(outcomes: list[CaseSummary]) -> list[View]:
     return [View(outcome, channel) for outcome in outcomes for channel in outcome.results.channels[outcome.dataset]]

@@ -1,1 +1,1 @@
-"""One run: its data order, steps, schedule, checkpoints, evaluation and result. Nothing here knows of Slurm."""
+"""The training loop with its batches, losses, schedules and checkpoints."""

@@ -6,11 +6,11 @@ import torch
 
 from prelowd_hpc import kernels
 from prelowd_hpc.errors import InputError
-from prelowd_hpc.models.machine import device_name, has_units_for
-from prelowd_hpc.models.shortcuts import form_for
-from prelowd_hpc.study.cost import work
-from prelowd_hpc.study.sections import Training
-from prelowd_hpc.study.tasks import Generation, Run
+from prelowd_hpc.experiments.study.cost import work
+from prelowd_hpc.experiments.study.schema import Training
+from prelowd_hpc.experiments.study.tasks import Generation, Run
+from prelowd_hpc.hardware.devices import device_name, supports_precision
+from prelowd_hpc.operators.fast_paths import form_for
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -35,7 +35,7 @@ def execution_for(run: Run, device: torch.device) -> Execution:
         precision = "fp32"
     elif precision == "auto":
         precision = "fp16" if on_gpu else "bf16" if _gains_from_bf16(device) else "fp32"
-    elif precision == "bf16" and on_gpu and not has_units_for("bf16", device):
+    elif precision == "bf16" and on_gpu and not supports_precision("bf16", device):
         raise InputError(f"{device_name(device)} has no bf16. Set training.precision to fp16 or auto.")
     if training.compile == "auto":
         gains = run.data.dims > 1 and form_for(device, precision) != "native"
@@ -46,7 +46,7 @@ def execution_for(run: Run, device: torch.device) -> Execution:
 
 def _gains_from_bf16(device: torch.device) -> bool:
     """The kernels in fp32 are as fast as torch in bf16, so only their own products in bf16 gain on them."""
-    return has_units_for("bf16", device) and (kernels.has_bf16() or not kernels.library())
+    return supports_precision("bf16", device) and (kernels.has_bf16() or not kernels.library())
 
 
 def _is_known_to_bear_half(run: Run) -> bool:
@@ -57,4 +57,4 @@ def _is_known_to_bear_half(run: Run) -> bool:
     papers_recipe = (
         run.training.schedule == "plateau" and run.training.identity().keys() == Training().identity().keys()
     )
-    return papers_recipe and all(part.facts.half_precision for part in parts)
+    return papers_recipe and all(part.traits.half_precision for part in parts)

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from prelowd_hpc.models.operator import Operator
-from prelowd_hpc.models.shortcuts import Foldable, autocast, foldable, form_for, holding, piece_size
+from prelowd_hpc.operators.fast_paths import Foldable, autocast, foldable, form_for, holding, micro_batch_size
+from prelowd_hpc.operators.operator import Operator
 from prelowd_hpc.training.compiling import as_one_graph, may_be_the_compilers, report_failure
 from prelowd_hpc.training.execution import DTYPES, Execution
 from prelowd_hpc.training.losses import Objective, rollout_loss
@@ -77,9 +77,9 @@ class Gradients:
         self._form = form_for(execution.device, execution.precision, compiled=execution.compile)
         self._dtype = None if execution.precision == "fp32" else DTYPES[execution.precision]
         operator = operator_in(model)
-        self.sizes = operator.period(grid)
+        self.sizes = operator.padded_shape(grid)
         self._foldable, self._weights = foldable(model), list(model.parameters())
-        piece = piece_size(operator.footprint(grid, self._form == "native"), execution.device)
+        piece = micro_batch_size(operator.footprint(grid, self._form == "native"), execution.device)
         self.piece = max(1, min(batch_size, piece) // execution.shrink)
         # Batch statistics would see the pieces, and the padding of compiled ones.
         self.is_coupled = any(isinstance(one, nn.modules.batchnorm._BatchNorm) for one in model.modules())
@@ -87,7 +87,7 @@ class Gradients:
         self._parallel = None
         if distributed:
             self._parallel = DistributedDataParallel(
-                _WholeLoss(model), find_unused_parameters=operator.part is not None
+                _WholeLoss(model), find_unused_parameters=operator.plugin is not None
             )
         self._no_sync = getattr(self._parallel or model, "no_sync", contextlib.nullcontext)
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from prelowd_hpc.models.edges import per_channel
-from prelowd_hpc.models.operator import Operator
+from prelowd_hpc.numerics.boundaries import per_channel
+from prelowd_hpc.operators.operator import Operator
 
 _FLAT = 1e-3  # of a field's usual spread: a snapshot with less variation counts as having this much
 
@@ -51,10 +51,10 @@ class Objective(NamedTuple):
     def of(cls, name: str, model: Operator, spread: Callable[[], Tensor]) -> "Objective":
         """The default works in the model's units, and the others in those of each channel's spread in the samples."""
         domain = model.domain
-        vectors = dict.fromkeys(domain.siblings(one) for one in domain.predicted)
+        vectors = dict.fromkeys(domain.vector_of(one) for one in domain.predicted)
         fields = tuple(tuple(domain.predicted.index(one) for one in v if one in domain.predicted) for v in vectors)
         units = model.loss_units() if _LOSSES[name] is _relative else spread()
-        return cls(_LOSSES[name], units, tuple(domain.places(domain.predicted)) if model.has_inputs else None, fields)
+        return cls(_LOSSES[name], units, tuple(domain.indices(domain.predicted)) if model.has_inputs else None, fields)
 
 
 def rollout_loss(objective: Objective, model: Callable[[Tensor], Tensor], state: Tensor, targets: Tensor) -> Tensor:

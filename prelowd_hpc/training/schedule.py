@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prelowd_hpc.study.sections import Training
+from prelowd_hpc.experiments.study.schema import Training
 
 _WINDOW = 10
 _FACTOR = 0.2

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from prelowd_hpc.models.shortcuts import autocast, foldable, form_for, holding
+from prelowd_hpc.operators.fast_paths import autocast, foldable, form_for, holding
 from prelowd_hpc.training.compiling import as_one_graph, may_be_the_compilers
 from prelowd_hpc.training.execution import DTYPES
 from prelowd_hpc.training.losses import rollout_loss

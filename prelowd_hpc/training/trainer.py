@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from prelowd_hpc.errors import DivergedError, InputError
-from prelowd_hpc.models.building import weights_of
-from prelowd_hpc.models.edges import per_channel
-from prelowd_hpc.models.scales import by_vector, moments
-from prelowd_hpc.models.team import ALONE, Team
-from prelowd_hpc.study.sections import Training
+from prelowd_hpc.experiments.study.schema import Training
+from prelowd_hpc.hardware.process_group import SINGLE_PROCESS, ProcessGroup
+from prelowd_hpc.numerics.boundaries import per_channel
+from prelowd_hpc.operators.building import weights_of
+from prelowd_hpc.operators.scaling import max_over_components, moments
 from prelowd_hpc.training.batches import batches
 from prelowd_hpc.training.execution import Execution
 from prelowd_hpc.training.gradients import Gradients, operator_in
@@ -30,7 +30,7 @@ class Trainer:
         training: Training,
         seed: int,
         execution: Execution,
-        team: Team = ALONE,
+        team: ProcessGroup = SINGLE_PROCESS,
     ) -> None:
         device = self._device = execution.device
         self.model, self.training, self._trajectories, self._seed = model.train(), training, trajectories, seed
@@ -48,7 +48,7 @@ class Trainer:
             raise InputError("The model has no weight to train. A method that trains none states `steps: False`.")
         # A model's own buffers may change, as a batch norm's do.
         changing = (
-            set() if self.operator.part is None else dict(model.named_buffers()).keys() & weights_of(model).keys()
+            set() if self.operator.plugin is None else dict(model.named_buffers()).keys() & weights_of(model).keys()
         )
         self.changing = {name: model.get_buffer(name) for name in sorted(changing)}
         fused = not any(weight.is_complex() for weight in self._trained.values())
@@ -63,7 +63,7 @@ class Trainer:
     @cached_property
     def _spread(self) -> Tensor:
         """Each channel's standard deviation in the samples, and 1 for a constant one."""
-        std = by_vector(moments(self._trajectories)[1].sqrt(), self.operator.domain)
+        std = max_over_components(moments(self._trajectories)[1].sqrt(), self.operator.domain)
         return std.masked_fill(std == 0, 1).to(self._device, self._trajectories.dtype)
 
     @cached_property

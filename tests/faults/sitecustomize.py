@@ -31,9 +31,9 @@ def act(path, action, keep_going):
 
 def install():
     sys.path.insert(0, os.getcwd())  # as `python -m` is about to
-    from prelowd_hpc.workspace.pace import Pace
+    from prelowd_hpc.training.checkpoints import CheckpointPolicy
 
-    original = Pace.between_steps
+    original = CheckpointPolicy.between_steps
 
     def between_steps(self, share, save, position):
         task = os.readlink("/proc/self/fd/1")
@@ -46,15 +46,17 @@ def install():
                 act(path, action, lambda: self._keep_going(share))
         original(self, share, save, position)
 
-    Pace.between_steps = between_steps
+    CheckpointPolicy.between_steps = between_steps
 
 
-if {"prelowd_hpc.launch.worker", "prelowd_hpc.launch.slurm.element"} & {*sys.orig_argv} or "RANK" in os.environ:
+if {"prelowd_hpc.experiments.local.worker", "prelowd_hpc.experiments.slurm.element"} & {
+    *sys.orig_argv
+} or "RANK" in os.environ:
     install()
-    if os.environ.get("PRETEND_THE_GPU_WORKS") and "prelowd_hpc.launch.worker" in sys.orig_argv:
-        from prelowd_hpc.models import gpus
+    if os.environ.get("PRETEND_THE_GPU_WORKS") and "prelowd_hpc.experiments.local.worker" in sys.orig_argv:
+        from prelowd_hpc.hardware import devices
 
-        gpus.obstacle = lambda: None
+        devices.why_gpu_is_unusable = lambda: None
     if os.environ.get("ALWAYS_WORTH_COMPILING"):
         from prelowd_hpc.training import execution
 

@@ -13,9 +13,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from prelowd_hpc.architectures.ffno import products
-from prelowd_hpc.models.fourier import Basis, by_line, make_basis, mixing_blocks
-from prelowd_hpc.models.shortcuts import Form
+from prelowd_hpc.numerics.fourier import TruncatedDFT, by_line, mixing_blocks, truncated_dft
+from prelowd_hpc.operators.fast_paths import Form
+
+
+def pointwise(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A linear layer on (points, channels)."""
+    return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+
+
+def along_axis(matrix: Tensor, x: Tensor) -> Tensor:
+    """Apply one (out, in) matrix to every slice of (slices, in, columns)."""
+    return torch.bmm(matrix.to(x.dtype).expand(len(x), -1, -1), x)
+
+
+def per_mode(x: Tensor, blocks: Tensor) -> Tensor:
+    """Multiply (modes, rows, in) by (modes, in, out)."""
+    return torch.bmm(x, blocks.to(x.dtype))
 
 
 class Affine(NamedTuple):
@@ -36,7 +50,9 @@ class Folded(NamedTuple):
     modes: int
     shared: bool  # whether all axes have the same weights
     mirrored: tuple[bool, ...]  # by axis. With any, the mixing is no complex product, and takes the general path
-    bases: dict[tuple[int, bool], Basis]  # by an axis's points and whether it is mirrored, as far as they were known
+    bases: dict[
+        tuple[int, bool], TruncatedDFT
+    ]  # by an axis's points and whether it is mirrored, as far as they were known
     lift: Affine
     layers: tuple[FoldedLayer, ...]
     read: Affine
@@ -111,14 +127,14 @@ def _first(lift: Affine, fourier: Sequence[Tensor], ff1: Any, dims: int) -> Affi
 
 @functools.lru_cache(maxsize=16)
 @torch.inference_mode(False)
-def _kept_basis(points: int, modes: int, dtype: torch.dtype, device: torch.device, mirrored: bool) -> Basis:
-    return make_basis(points, modes, torch.empty(0, dtype=dtype, device=device), mirrored)
+def _kept_basis(points: int, modes: int, dtype: torch.dtype, device: torch.device, mirrored: bool) -> TruncatedDFT:
+    return truncated_dft(points, modes, torch.empty(0, dtype=dtype, device=device), mirrored)
 
 
 def forward(w: Folded, u: Tensor) -> Tensor:
     """Map (batch, C, *grid) to the same shape. The ends and the stream have `u`'s type, whatever the inner products."""
     axes = [(u.shape[axis + 2], mirror) for axis, mirror in enumerate(w.mirrored)]
-    bases = [w.bases[n, m] if (n, m) in w.bases else make_basis(n, w.modes, w.lift.weight, m) for n, m in axes]
+    bases = [w.bases[n, m] if (n, m) in w.bases else truncated_dft(n, w.modes, w.lift.weight, m) for n, m in axes]
     u = u.movedim(1, -1).contiguous()
     layers = _on_a_line if w.mirrored == (False,) else _on_a_grid
     return read_out(w, u, layers(w, bases, u, u.dtype if w.dtype is None else w.dtype))
@@ -130,14 +146,14 @@ def read_out(w: Folded, u: Tensor, shares: list[Tensor]) -> Tensor:
     return (sum(shares[1:], shares[0]) + w.read.bias).view(*u.shape[:-1], -1).movedim(-1, 1)
 
 
-def _on_a_line(w: Folded, bases: Sequence[Basis], u: Tensor, dtype: torch.dtype) -> list[Tensor]:
+def _on_a_line(w: Folded, bases: Sequence[TruncatedDFT], u: Tensor, dtype: torch.dtype) -> list[Tensor]:
     """The stream is kept as coefficients, (batch, 2 M, H). Only the ReLU and the output are on the grid."""
     (basis,), (batch, _, channels) = bases, u.shape
     rows = len(basis.analysis)
     # Adding a bias at every point adds it to one coefficient: the real part of mode 0, which is the mean.
     mean = (torch.arange(rows, device=u.device) == 0)[:, None]
 
-    spectrum = products.along_axis(basis.analysis, u)
+    spectrum = along_axis(basis.analysis, u)
     z = F.linear(spectrum, w.lift.weight) + mean * w.lift.bias
     first = w.layers[0].ff1.weight.T.reshape(rows // 2, 2, channels, -1).permute(2, 3, 0, 1)
     inner = _mix(spectrum, mixing_blocks(first), channels)
@@ -145,36 +161,36 @@ def _on_a_line(w: Folded, bases: Sequence[Basis], u: Tensor, dtype: torch.dtype)
     for i, layer in enumerate(w.layers):
         if i:
             mixed = _mix(z.to(dtype), layer.mix[0], z.shape[-1])
-            inner = products.pointwise(mixed.flatten(0, 1), layer.ff1.weight).view(batch, rows, -1)
-        hidden = products.along_axis(basis.synthesis, (inner + mean * layer.ff1.bias).to(dtype)).relu_()
+            inner = pointwise(mixed.flatten(0, 1), layer.ff1.weight).view(batch, rows, -1)
+        hidden = along_axis(basis.synthesis, (inner + mean * layer.ff1.bias).to(dtype)).relu_()
         if layer.share is not None:
             shares.append(F.linear(hidden.to(u.dtype), layer.share).flatten(0, 1))
         if layer.ff2 is not None:
-            branch = products.pointwise(products.along_axis(basis.analysis, hidden).flatten(0, 1), layer.ff2.weight)
+            branch = pointwise(along_axis(basis.analysis, hidden).flatten(0, 1), layer.ff2.weight)
             z = z + branch.view(z.shape) + mean * layer.ff2.bias
     return shares
 
 
-def _on_a_grid(w: Folded, bases: Sequence[Basis], u: Tensor, dtype: torch.dtype) -> list[Tensor]:
+def _on_a_grid(w: Folded, bases: Sequence[TruncatedDFT], u: Tensor, dtype: torch.dtype) -> list[Tensor]:
     """The stream is (points of the whole batch, H)."""
     z, shares = F.linear(u.flatten(0, -2), *w.lift), []
     for layer in w.layers:
         inner = _convolve(z.to(dtype), layer.mix, bases, u.shape[:-1]) if layer.mix else bands(w, bases, u)
-        hidden = products.pointwise(inner, *layer.ff1).relu_()
+        hidden = pointwise(inner, *layer.ff1).relu_()
         if layer.share is not None:
             shares.append(F.linear(hidden.to(u.dtype), layer.share))
         if layer.ff2 is not None:
-            z = z + products.pointwise(hidden.to(dtype), *layer.ff2)
+            z = z + pointwise(hidden.to(dtype), *layer.ff2)
     return [*shares, F.linear(z, w.read.weight)] if w.reads == "stream" else shares
 
 
-def _convolve(z: Tensor, blocks: Sequence[Tensor], bases: Sequence[Basis], shape: Sequence[int]) -> Tensor:
+def _convolve(z: Tensor, blocks: Sequence[Tensor], bases: Sequence[TruncatedDFT], shape: Sequence[int]) -> Tensor:
     """The sum over the axes of transform, mode mixing and inverse. `shape` is (batch, *grid)."""
     terms = []
     for axis, basis in enumerate(bases):
-        spectrum = products.along_axis(basis.analysis, by_line(z, shape, axis))
+        spectrum = along_axis(basis.analysis, by_line(z, shape, axis))
         mixed = _mix(spectrum, blocks[axis % len(blocks)], z.shape[1])
-        terms.append(products.along_axis(basis.synthesis, mixed).view(z.shape))
+        terms.append(along_axis(basis.synthesis, mixed).view(z.shape))
     return sum(terms[1:], terms[0])
 
 
@@ -182,21 +198,21 @@ def _mix(spectrum: Tensor, blocks: Tensor, width: int) -> Tensor:
     """Multiply each mode of (before, 2 M, after * width) by its complex matrix."""
     before, modes = len(spectrum), len(blocks)
     rows = spectrum.view(before, modes, 2, -1, width).permute(1, 0, 3, 2, 4).reshape(modes, -1, 2 * width)
-    mixed = products.per_mode(rows, blocks).view(modes, before, -1, 2, blocks.shape[2] // 2)
+    mixed = per_mode(rows, blocks).view(modes, before, -1, 2, blocks.shape[2] // 2)
     return mixed.permute(1, 0, 3, 2, 4).reshape(before, 2 * modes, -1).contiguous()
 
 
-def bands(w: Folded, bases: Sequence[Basis], u: Tensor) -> Tensor:
+def bands(w: Folded, bases: Sequence[TruncatedDFT], u: Tensor) -> Tensor:
     """What layer 0 is a linear map of, up to its ReLU."""
     each = [_bands(u, basis, axis) for axis, basis in enumerate(bases)]
     return sum(each[1:], each[0]) if w.shared else torch.cat(each, dim=1)
 
 
-def _bands(u: Tensor, basis: Basis, axis: int) -> Tensor:
+def _bands(u: Tensor, basis: TruncatedDFT, axis: int) -> Tensor:
     """Each mode's signal along `axis` and the signal a quarter period on: (points of the whole batch, 2 M C)."""
     before, points, channels = math.prod(u.shape[: axis + 1]), u.shape[axis + 1], u.shape[-1]
     modes = len(basis.analysis) // 2
-    spectrum = products.along_axis(basis.analysis, u.view(before, points, -1))
+    spectrum = along_axis(basis.analysis, u.view(before, points, -1))
     real, imaginary = spectrum.view(before, modes, 2, -1, channels).permute(0, 3, 1, 2, 4).unbind(3)
     even, odd = basis.synthesis.view(points, 1, modes, 2, 1).expand(-1, -1, -1, -1, channels).unbind(3)
 

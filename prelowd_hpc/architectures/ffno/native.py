@@ -1,19 +1,82 @@
-"""The folded FFNO on a CPU's kernels: one call for the forward pass, and one for the backward pass."""
+"""The folded FFNO on the C kernels: its packed weights, one call for each pass, and the double backward."""
 
 import ctypes
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._C import _functorch
 
 from prelowd_hpc import kernels
 from prelowd_hpc.architectures.ffno import folded
-from prelowd_hpc.architectures.ffno.packed import Entry, Layout, pack
-from prelowd_hpc.models.fourier import Basis, make_basis
+from prelowd_hpc.numerics.fourier import TruncatedDFT, truncated_dft
+
+Entry = tuple[Tensor | None, Tensor | None]  # a weight and its bias. A block that is missing has neither
+
+
+class PackedLayout(NamedTuple):
+    blocks: Tensor  # the `Block`s of kernels/network.h
+    shapes: Tensor  # the `Shape`s of kernels/packing.c
+    dense_size: int  # floats. The dense blocks come first
+    size: int
+
+    def call(self, name: str, tensors: Sequence[Tensor | None], *others: Tensor | int) -> None:
+        places = kernels.words(*tensors)
+        kernels.call(name, len(tensors) // 2, self.blocks, self.shapes, ctypes.addressof(places), *others)
+
+
+@functools.lru_cache(maxsize=64)
+def _layout(shapes: tuple[Sequence[int] | None, ...], flags: tuple[tuple[bool, bool], ...], lanes: int) -> PackedLayout:
+    blocks, at, ends = [[0] * 5 for _ in shapes], 0, []
+    for axes in (2, 4):
+        for place, shape in enumerate(shapes):
+            if shape is not None and len(shape) == axes:
+                outputs, inputs = (size + -size % lanes for size in shape[:2])
+                blocks[place] = [at, inputs, outputs, *flags[place]]
+                at += (1 + inputs) * outputs if axes == 2 else 3 * shape[2] * inputs * outputs
+        ends.append(at)
+    sizes = [(*(shape or ()), 0, 0, 0)[:3] for shape in shapes]
+    first, second = (torch.tensor(table, dtype=torch.int64, device="cpu") for table in (blocks, sizes))
+    return PackedLayout(first, second, *ends)
+
+
+class _Pack(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, layout: PackedLayout, with_gradient: bool, *flat: Tensor | None) -> tuple[Tensor, Tensor]:
+        weights = torch.zeros(layout.size, dtype=torch.float32, device="cpu")
+        backwards = weights.new_zeros(layout.size if with_gradient else layout.dense_size)
+        given = [None if one is None else one.contiguous() for one in flat]
+        layout.call("pack", given, weights, backwards, with_gradient)
+        ctx.layout, ctx.shapes = layout, [None if one is None else one.shape for one in flat]
+        ctx.mark_non_differentiable(backwards)
+        ctx.set_materialize_grads(False)
+        return weights, backwards
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        found: list[Tensor | None] = [None] * len(ctx.shapes)
+        if gradient is not None:
+            for at in range(0, len(found), 2):
+                if any(ctx.needs_input_grad[2 + at : 4 + at]):
+                    found[at : at + 2] = (one and gradient.new_empty(one) for one in ctx.shapes[at : at + 2])
+            ctx.layout.call("unpack", found, gradient.contiguous())
+        return None, None, *found
+
+
+def pack(entries: Sequence[Entry], rounds: Sequence[bool]) -> tuple[PackedLayout, Tensor, Tensor]:
+    """The layout, the weights, and the weights that take a gradient back. Autograd can differentiate it once."""
+    if any(one is not None and not (one.is_cpu and one.dtype is torch.float32) for entry in entries for one in entry):
+        raise TypeError("Some of the model's weights are float32 on the CPU, and others are not.")
+    shapes = tuple(None if weight is None else weight.shape for weight, _ in entries)
+    trains = tuple(any(one is not None and one.requires_grad for one in entry) for entry in entries)
+    layout = _layout(shapes, tuple(zip(trains, rounds, strict=True)), kernels.lanes())
+    weights, backwards = _Pack.apply(layout, torch.is_grad_enabled(), *(one for entry in entries for one in entry))
+    return layout, weights, backwards
+
 
 # A thread's share of a group of samples: values of the stream that stay in its cache, and the least lines per axis
 # and channel that make fetching the Fourier weights worth while.
@@ -25,7 +88,7 @@ class Native(NamedTuple):
     sizes: tuple[int, ...]  # channels, modes, layers and sets of Fourier weights
     has_bands: bool
     kept: Tensor | None  # (axes, 2, width), as in `parity`
-    layout: Layout
+    layout: PackedLayout
     weights: Tensor
     backwards: Tensor
 
@@ -61,9 +124,9 @@ def _filled(x: Tensor) -> Tensor:
 
 @functools.lru_cache(maxsize=16)
 @torch.inference_mode(False)
-def _waves(points: int, modes: int, mirrored: bool) -> tuple[Basis, tuple[int, int, Tensor, Tensor]]:
+def _waves(points: int, modes: int, mirrored: bool) -> tuple[TruncatedDFT, tuple[int, int, Tensor, Tensor]]:
     """The basis, and how an `Axis` of kernels/network.h starts."""
-    basis = make_basis(points, modes, torch.empty(0, dtype=torch.float32, device="cpu"), mirrored)
+    basis = truncated_dft(points, modes, torch.empty(0, dtype=torch.float32, device="cpu"), mirrored)
     fold = 1 if mirrored or points % 4 else 4
     first = (
         F.pad(one[:, : points // fold], [0, 0, 0, -len(one) % fold]) for one in (basis.analysis, basis.synthesis.T)
@@ -152,3 +215,31 @@ def forward(native: Native, u: Tensor) -> Tensor:
         keep = torch.is_grad_enabled() and (native.weights.requires_grad or u.requires_grad)
         shares = _OnAGrid.apply(net, keep, native.weights, u, bands)
     return folded.read_out(w, u, [shares.flatten(0, -2)])
+
+
+class _Fork(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, plain: Callable[..., Tensor], output: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.plain = plain
+        ctx.save_for_backward(*inputs)
+        return output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        again, needed = torch.is_grad_enabled(), ctx.needs_input_grad[2:]
+        is_batch = _functorch.is_batchedtensor(gradient) or _functorch.is_legacy_batchedtensor(gradient)
+        if not (again or is_batch) and kernels.can_take(gradient):
+            return None, gradient, *[None] * len(needed)
+        with torch.enable_grad():
+            # Views, or an input that was computed from the weights would count its share of their gradients twice.
+            inputs = [one.view_as(one) for one in ctx.saved_tensors]
+            wanted = [one for one, is_so in zip(inputs, needed, strict=True) if is_so]
+            found = iter(
+                torch.autograd.grad(ctx.plain(*inputs), wanted, gradient, create_graph=again, allow_unused=True)
+            )
+        return None, None, *(next(found) if is_so else None for is_so in needed)
+
+
+def with_double_backward(output: Tensor, plain: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """`output` equals `plain(*inputs)`, which is computed only for a backward pass that the kernels cannot do."""
+    return _Fork.apply(plain, output, *inputs) if output.requires_grad else output

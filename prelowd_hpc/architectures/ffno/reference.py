@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from prelowd_hpc.models.operator import Operator
+from prelowd_hpc.operators.operator import Operator
 
 
 def reference_forward(model: Operator, u: Tensor) -> Tensor:

@@ -1,1 +1,0 @@
-"""A factorized axial-attention operator."""

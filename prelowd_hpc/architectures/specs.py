@@ -1,0 +1,50 @@
+"""The operation counts and memory of the built-in architectures, for planning without torch."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from prelowd_hpc.numerics.domain import Domain
+from prelowd_hpc.plugins.architecture import Architecture, Cost, ReleasedInFormat1
+
+
+class FFNOSpec(ReleasedInFormat1):
+    def cost(self, options: Mapping[str, Any], domain: Domain) -> Cost:
+        """The matrix products of the folded pass. In a step one with weights is done three times, a transform twice."""
+        width, modes, layers = options["width"], options["modes"], options["layers"]
+        grid, channels = domain.unmirrored().padded_shape(domain.grid), len(domain.channels)
+        forward = _forward(width, 2 * modes, layers, grid)
+        transforms = 2 * layers - 1 if len(grid) == 1 else len(grid) * (layers - 1)
+        fourier = 2 * modes * width**2 * (1 if options["share_axes"] else len(grid))
+        weights = layers * (fourier + 4 * width**2 + 3 * width) + (2 * width + 1) * channels + width
+        return Cost(forward, 3 * forward - 8.0 * transforms * math.prod(grid) * modes * width, weights)
+
+    def kept(self, options: Mapping[str, Any], domain: Domain) -> float:
+        if domain.dims == 1 and domain.is_periodic:
+            return 12 * options["modes"] / domain.grid[0]
+        return 2.25 + sum(2 * options["modes"] / points for points in domain.padded_shape(domain.grid))
+
+
+def _forward(width: int, rows: int, layers: int, grid: Sequence[int]) -> float:
+    points = math.prod(grid)
+    if len(grid) == 1:
+        return 2.0 * rows * (points * 2 * width * (2 * layers - 1) + 6 * width**2 * (layers - 1))
+    spectral = sum(2 * rows * width + 2 * width**2 * rows / size for size in grid)
+    return 2.0 * points * (rows * 2 * width + (layers - 1) * (spectral + 4 * width**2))
+
+
+class FNOSpec(ReleasedInFormat1):
+    def cost(self, options: Mapping[str, Any], domain: Domain) -> Cost:
+        width, modes, layers = options["width"], options["modes"], options["layers"]
+        points = math.prod(domain.padded_shape(domain.grid))
+        fourier = 2 * modes * (2 * modes - 1) ** (domain.dims - 1) * width**2
+        forward = layers * (points * width * (2 * width + 5 * math.log2(points)) + 4 * fourier)
+        ends = (2 * width + 1) * len(domain.channels) + width
+        return Cost(forward, 3 * forward, layers * (fourier + width**2 + width) + ends)
+
+
+class AttentionSpec(Architecture):
+    def kept(self, options: Mapping[str, Any], domain: Domain) -> float:
+        heads = options.get("heads", 2)
+        pairs = sum(domain.padded_shape(domain.grid)) * (heads if isinstance(heads, int) else 2) / options["width"]
+        return 24 + 1.4 * pairs

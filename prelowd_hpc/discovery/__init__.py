@@ -1,0 +1,1 @@
+"""Discovering a PDE from trajectories, and lifting it to more dimensions."""

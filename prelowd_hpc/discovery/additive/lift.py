@@ -1,0 +1,61 @@
+"""From rates on lines to their sum on a target."""
+
+import copy
+import dataclasses
+import itertools
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from prelowd_hpc.discovery.additive.pde import AdditivePDE, AxisBinding
+from prelowd_hpc.discovery.additive.rhs import AxisRHS, RHSConfig
+from prelowd_hpc.numerics.domain import Domain
+from prelowd_hpc.operators.method_context import SourceModel
+
+
+def lift(sources: Sequence[SourceModel], domain: Domain) -> AdditivePDE:
+    rates: list[AxisRHS] = []
+    uses, needed, carrying = [], [1.0], 0.0
+    for model, fit, words in sources:
+        assert isinstance(model, AdditivePDE)
+        rate = copy.deepcopy(model.each_rate[0])
+        rate.form = rate.form.renamed(words.channels)
+        shares = _shares(rate.form, domain, fit.axes)
+        uses += [AxisBinding(len(rates), axis, shares[axis], fit.spacing, fit.time) for axis in fit.axes]
+        rates.append(rate)
+        needed.append(rate.form.substeps * fit.time)
+        # A wave along a diagonal is as fast as all axes and rates together. A solver's own steps have borne that.
+        carrying += needed[-1] * len(fit.axes) * (rate.moves_things and not rate.form.mimics)
+    forms = [rate.form for rate in rates]
+    scheme = max(form.order for form in forms), math.ceil(max(carrying, *needed) - 1e-9)
+    return AdditivePDE(domain, rates, uses, scheme, _conserved(forms, domain))
+
+
+def untied(model: AdditivePDE) -> AdditivePDE:
+    """The same function, with weights of its own for each axis."""
+    rates = [copy.deepcopy(model.each_rate[use.rate]) for use in model.uses]
+    for rate, use in zip(rates, model.uses, strict=True):
+        if not any(use.reacts):
+            rate.reaction.allow(rate.reaction.free.new_zeros(()))
+    uses = [dataclasses.replace(use, rate=place) for place, use in enumerate(model.uses)]
+    return AdditivePDE(model.domain, rates, uses, model.steps, model.conserved)
+
+
+def _shares(form: RHSConfig, domain: Domain, axes: Sequence[int]) -> dict[int, tuple[float, ...]]:
+    """Each channel reacts once, in the first view that has it. Lines for only some axes bring that share of it.
+
+    A mean over the views would be wrong: swapping two components reverses a rotation such as the Coriolis force.
+    """
+    views = [[domain.components_along(axis)[name] for name in form.predicted] for axis in range(domain.dims)]
+    ours, every = Counter(name for axis in axes for name in views[axis]), Counter(itertools.chain(*views))
+    return {axis: tuple(ours.pop(name, 0) / every[name] for name in views[axis]) for axis in axes}
+
+
+def _conserved(forms: Sequence[RHSConfig], domain: Domain) -> list[str]:
+    """What every rate conserves, with all of its vector that the rate has."""
+    if "open" in domain.boundaries:
+        return []
+    changed = {name for form in forms for name in form.predicted if name not in form.conserved}
+    kept = {name for form in forms for name in form.conserved}
+    vectors = {name: set(domain.vector_of(name)) for name in domain.predicted}
+    return [name for name, vector in vectors.items() if vector & kept and not vector & changed]

@@ -1,0 +1,72 @@
+"""What a solver is given."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prelowd_hpc.numerics.domain import Domain
+from prelowd_hpc.plugins.equation import COEFFICIENT
+
+Doubles = NDArray[np.float64]
+
+# Given the coordinates on each axis, its values on their product grid.
+SpatialFunction = Callable[[Sequence[Doubles]], Doubles]
+
+
+class Initial(Protocol):
+    def __call__(self, axes: Sequence[Doubles], channel: int = 0, smooth: bool = False) -> Doubles:
+        """The random field of the channel at this place, on the product of these coordinates."""
+
+
+def cell_centres(grid: Sequence[int]) -> list[Doubles]:
+    return [(np.arange(points, dtype=np.float64) + 0.5) / points for points in grid]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A solver is `solve(initial, problem)`, and returns (snapshots, channels, *grid), the first at time 0."""
+
+    domain: Domain  # with the channels to return, so without the drawn parameters
+    parameters: Mapping[str, float] = field(hash=False)  # this trajectory's, the coefficient among them
+    dt: float
+    snapshots: int
+    solver_dt: float
+    refinement: int = 1  # how many times finer than `grid` a spectral solver works
+
+    @property
+    def coefficient(self) -> float | None:
+        return self.parameters.get(COEFFICIENT)
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return self.domain.grid
+
+    @property
+    def axes(self) -> list[Doubles]:
+        """The coordinates of the grid's points, axis by axis."""
+        return cell_centres(self.grid)
+
+    @property
+    def channels(self) -> tuple[str, ...]:
+        return self.domain.channels
+
+    @property
+    def components(self) -> int:
+        """Of a vector: one per axis, or more in a plane-symmetric run."""
+        return max(map(len, self.domain.vectors), default=self.domain.dims)
+
+    @property
+    def boundaries(self) -> tuple[str, ...]:
+        return self.domain.boundaries
+
+    @property
+    def steps_per_snapshot(self) -> int:
+        return round(self.dt / self.solver_dt)
+
+    def ends(self, axis: int, channel: int = 0) -> tuple[float, float]:
+        """The values at 0 and at 1 of an axis whose boundary is `fixed`."""
+        given = {(along, name): (low, high) for along, name, low, high in self.domain.fixed_values}
+        return given.get((axis, self.channels[channel]), (0.0, 0.0))

@@ -1,0 +1,1 @@
+"""Rollouts, and their errors beside those of persistence."""

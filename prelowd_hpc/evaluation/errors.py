@@ -1,0 +1,126 @@
+"""Sums of errors over rollouts, step by step: of a model, and of predicting no change."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from prelowd_hpc.errors import InputError
+from prelowd_hpc.numerics.domain import Domain
+from prelowd_hpc.operators.scaling import max_over_components
+from prelowd_hpc.plugins.metric import Metric, has_diverged
+
+EXPLODED = 10  # times the largest true value so far
+_ROUNDING = 5e-7  # of the largest channel
+
+
+def relative_error(prediction: Tensor, target: Tensor) -> Tensor:
+    """|prediction - target| / |target| of each sample."""
+    norm = torch.linalg.vector_norm
+    return norm((prediction - target).flatten(1), dim=1) / norm(target.flatten(1), dim=1)
+
+
+def predicted_channels(u: Tensor, domain: Domain) -> Tensor:
+    """The channels that are scored."""
+    return u if domain.predicted == domain.channels else u[:, domain.indices(domain.predicted)]
+
+
+def max_magnitudes(u: Tensor, domain: Domain) -> Tensor:
+    """The largest magnitude in each channel, or in its vector: (batch, channels)."""
+    return max_over_components(u.flatten(2).abs().amax(2), domain)
+
+
+def has_exploded(state: Tensor, largest: Tensor, domain: Domain) -> Tensor:
+    """For each sample. A channel that has been zero so far, or mere rounding, is bounded by the largest other."""
+    top = largest.amax(-1, keepdim=True)
+    size, bound = max_magnitudes(state, domain), largest.where(largest > _ROUNDING * top, top)
+    return (~size.isfinite() | ((size > EXPLODED * bound) & (bound > 0))).any(1)
+
+
+class ErrorAccumulator:
+    def __init__(self, steps: int, domain: Domain, metrics: Sequence[Metric]) -> None:
+        self.steps, self.domain, self.metrics = steps, domain, metrics
+        self._scored = domain.reduced(domain.dims, domain.predicted, domain.grid)
+        # By name: (steps, 3, ...) for the model's sum, no change's sum, and how many samples they are of.
+        self.sums: dict[str, Tensor] = {}
+
+    def add(self, step: int, state: Tensor, truth: Tensor, start: Tensor, exploded: Tensor) -> Tensor:
+        """Steps count from 1. Returns each sample's error over all its channels, the model's and no change's."""
+        state, truth, start = (predicted_channels(u, self.domain) for u in (state, truth, start))
+        whole = torch.stack([relative_error(state, truth), relative_error(start, truth)])
+        self._add("/whole", step, *whole)
+        self._add("/exploded", step, exploded, torch.zeros_like(exploded))
+        for metric in self.metrics:
+            ours, still = (self._measured(metric, u, truth) for u in (state, start))
+            for name, values in ours.items():
+                self._add(name, step, values, still[name])
+        return whole
+
+    def _measured(self, metric: Metric, state: Tensor, truth: Tensor) -> dict[str, Tensor]:
+        found = metric.load().measure(state, truth, self._scored)
+        named = {f"{metric.name}_{k}": v for k, v in found.items()} if isinstance(found, dict) else {metric.name: found}
+        for values in named.values():
+            if not isinstance(values, Tensor) or values.shape not in (state.shape[:2], state.shape[:1]):
+                raise InputError(
+                    f"measure of {metric.name} must return a tensor (batch, channels) = {tuple(state.shape[:2])}, "
+                    "or (batch,) for all the channels together, or a dict of such."
+                )
+        return named
+
+    def _add(self, name: str, step: int, ours: Tensor, still: Tensor) -> None:
+        """Where even no change has no finite error, as for a truth of zero, the sample is left out."""
+        defined = still.isfinite()
+        sums = torch.stack([ours.double(), still.double(), defined.double()]).where(defined, 0).sum(1)
+        if name not in self.sums:
+            self.sums[name] = sums.new_zeros(self.steps, *sums.shape)
+        self.sums[name] = self.sums[name].to(sums.device)
+        self.sums[name][step - 1] += sums
+
+    def means(self, name: str) -> Tensor:
+        """(2, steps, ...). An overflow is infinite, and what is undefined NaN."""
+        sums = self.sums[name].cpu().transpose(0, 1)
+        return sums[:2].nan_to_num(math.inf, math.inf, -math.inf) / sums[2]
+
+    def entry(self) -> dict[str, Any]:
+        """One of the `errors` of result.json. What is not finite is `null`."""
+        model, no_change = 100 * self.means("/whole")
+        exploded = self.sums["/exploded"][:, 0].nonzero().flatten().tolist()
+        entry = {
+            "error_percent": _finite(model.nanmean().item()),
+            "diverged": bool(exploded),
+            "exploded_at": exploded[0] + 1 if exploded else None,
+            "by_step_percent": _listed(model),
+            "no_change_percent": _finite(no_change.nanmean().item()),
+            "no_change_by_step_percent": _listed(no_change),
+            "scored_with": [metric.key for metric in self.metrics],
+            "metrics": {name: self._by_channel(name) for name in self.sums if not name.startswith("/")},
+        }
+        return entry | {"diverged": has_diverged(entry)}
+
+    def _by_channel(self, name: str) -> dict[str, Any]:
+        means = self.means(name)
+        lines = means.mT if means.ndim == 3 else means[:, None]
+        rounded = [[[x and float(f"{x:.8g}") for x in _listed(line)] for line in side] for side in lines]
+        return {"model": rounded[0], "no_change": rounded[1], **({} if means.ndim == 3 else {"pooled": True})}
+
+    def state(self) -> dict[str, Any]:
+        """As JSON that is exact, and can hold an overflow."""
+        return {
+            name: {"shape": sums.shape, "values": [value.hex() for value in sums.flatten().tolist()]}
+            for name, sums in self.sums.items()
+        }
+
+    def take_in(self, state: dict[str, Any]) -> None:
+        for name, saved in state.items():
+            values = [float.fromhex(value) for value in saved["values"]]
+            self.sums[name] = torch.tensor(values, dtype=torch.float64).view(saved["shape"]) + self.sums.get(name, 0)
+
+
+def _listed(values: Tensor) -> list[float | None]:
+    return [_finite(value) for value in values.tolist()]
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

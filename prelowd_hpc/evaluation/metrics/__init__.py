@@ -1,0 +1,1 @@
+"""The built-in metrics, a file each: from two (batch, channels, *grid) to (batch, channels)."""

@@ -1,0 +1,114 @@
+"""Next-step and rollout errors on trajectories, always in float32."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from prelowd_hpc.evaluation.errors import ErrorAccumulator, has_exploded, max_magnitudes
+from prelowd_hpc.numerics.domain import Domain
+from prelowd_hpc.operators.fast_paths import fold_all, form_for, holding, micro_batch_size
+from prelowd_hpc.operators.operator import Operator
+from prelowd_hpc.plugins.metric import Metric
+
+Predictor = Callable[[Tensor], Tensor]
+Snapshots = Callable[[slice], Tensor]  # these times of some trajectories: (trajectories, times, channels, *grid)
+
+_MOST_POINTS = 256  # trajectories whose parameters and errors a result lists
+
+
+def predictor(model: Operator, grid: Sequence[int]) -> Predictor:
+    """The model with its weights folded once, taking any number of snapshots piece by piece."""
+    device = next(model.parameters(), torch.empty(0)).device
+    form = form_for(device)
+    with torch.no_grad():
+        folded = fold_all(model, form, None, model.padded_shape(grid))
+    piece = micro_batch_size(model.footprint(grid, form == "native" and bool(folded)), device)
+    model.eval()
+
+    @torch.no_grad()
+    def predict(u: Tensor) -> Tensor:
+        nonlocal piece
+        while True:
+            try:
+                with holding(folded):
+                    return torch.cat([model(part) for part in u.split(piece)])
+            except torch.OutOfMemoryError:
+                if piece == 1:
+                    raise
+                piece //= 2
+
+    return predict
+
+
+class RolloutScores:
+    """Of the trajectories so far: over pairs of snapshots, and over rollouts from every start or from the first."""
+
+    def __init__(self, domain: Domain, rollout: int, metrics: Sequence[Metric], from_first: bool = False) -> None:
+        self.domain, self.rollout, self.from_first, self.count = domain, rollout, from_first and rollout > 1, 0
+        self.tallies = {length: ErrorAccumulator(length, domain, metrics) for length in sorted({1, rollout})}
+        self.points: list[list[float | None]] = []  # a trajectory's parameters, its rollouts' error, and no change's
+
+    def add(self, predict: Predictor, read: Snapshots, starts: range, at_once: int) -> None:
+        """`starts` ends at the last snapshot. Holds `at_once` of each trajectory a few times over, however long."""
+        windows = range(1) if self.from_first else range(starts.start, starts.stop + 1 - self.rollout, starts.step)
+        total: Any = 0
+        if windows[0] not in starts:
+            total = self._from(predict, read, windows, 1, counts_alone=False)
+        for first in range(0, len(starts), at_once):
+            these = starts[first : first + at_once]
+            total = total + self._from(predict, read, these, sum(start in windows for start in these))
+        if self.domain.parameters:
+            values = read(slice(0, 1))[:, 0, self.domain.indices(self.domain.parameters)].flatten(2)[..., 0]
+            rows = torch.cat([values.double(), 100 * total.T / (len(windows) * self.rollout)], 1).tolist()
+            self.points += [[x if math.isfinite(x) else None for x in row] for row in rows]
+            del self.points[_MOST_POINTS:]
+        self.count += total.shape[1]
+
+    def _from(
+        self, predict: Predictor, read: Snapshots, starts: range, rolled: int, counts_alone: bool = True
+    ) -> Tensor | int:
+        """Predict from `starts`, and go on from the first `rolled`. Returns (2, trajectories) sums over those."""
+
+        def at(step: int, count: int) -> Tensor:
+            return read(slice(starts[0] + step, starts[count - 1] + step + 1, starts.step)).flatten(0, 1)
+
+        def first(u: Tensor) -> Tensor:
+            return u.unflatten(0, (-1, len(starts)))[:, :rolled].flatten(0, 1)
+
+        start, truth = at(0, len(starts)), at(1, len(starts))
+        state, largest = (
+            predict(start),
+            torch.maximum(max_magnitudes(start, self.domain), max_magnitudes(truth, self.domain)),
+        )
+        if self.rollout > 1 and counts_alone:
+            self.tallies[1].add(1, state, truth, start, has_exploded(state, largest, self.domain))
+        if not rolled:
+            return 0
+        start, state, truth, largest = map(first, (start, state, truth, largest))
+        total: Any = 0
+        for step in range(1, self.rollout + 1):
+            if step > 1:
+                state, truth = predict(state), at(step, rolled)
+                largest = torch.maximum(largest, max_magnitudes(truth, self.domain))
+            exploded = has_exploded(state, largest, self.domain)
+            total = total + self.tallies[self.rollout].add(step, state, truth, start, exploded).double()
+        return total.unflatten(1, (-1, rolled)).sum(2)
+
+    def errors(self) -> dict[int, dict[str, Any]]:
+        """By rollout length."""
+        entries = {length: tally.entry() for length, tally in self.tallies.items()}
+        if self.points:
+            entries[self.rollout]["by_trajectory"] = self.points
+        return entries
+
+    def state(self) -> dict[str, Any]:
+        return {"count": self.count, "points": self.points, "tallies": [one.state() for one in self.tallies.values()]}
+
+    def take_in(self, state: dict[str, Any]) -> None:
+        """Add the trajectories of a saved state."""
+        self.count, self.points = self.count + state["count"], [*self.points, *state["points"]][:_MOST_POINTS]
+        for tally, saved in zip(self.tallies.values(), state["tallies"], strict=True):
+            tally.take_in(saved)

@@ -1,0 +1,1 @@
+"""Running a study: its tasks, its workspace, the local pool and Slurm."""

@@ -1,0 +1,1 @@
+"""Running tasks on one machine or inside one Slurm job."""

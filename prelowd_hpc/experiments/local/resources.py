@@ -1,0 +1,187 @@
+"""The cores, memory and GPUs that this process was given, and how runs divide them. Found without torch."""
+
+import contextlib
+import functools
+import importlib.util
+import logging
+import math
+import os
+import runpy
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+
+from prelowd_hpc.experiments.study.cost import memory_bytes
+from prelowd_hpc.experiments.study.tasks import Run, Task
+from prelowd_hpc.hardware import gpu_info
+
+log = logging.getLogger(__name__)
+
+
+_GROUPS, _MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_CUDA, _ROCR, _HIP = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
+
+
+def _limits(*files: str) -> Iterator[list[int]]:
+    """The numbers in these files, for each control group around this process that has them."""
+    with contextlib.suppress(OSError):
+        for line in _GROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            for level in (Path(path), *Path(path).parents):
+                with contextlib.suppress(OSError, ValueError):
+                    folder = _MOUNT / controllers / level.relative_to("/")
+                    yield [int(word) for name in files for word in (folder / name).read_text().split()]
+
+
+def _number_in(variable: str) -> int | None:
+    first = os.environ.get(variable, "").partition(",")[0].strip()
+    return int(first) or None if first.isdecimal() else None
+
+
+def _cores_of_job() -> int | None:
+    return _number_in("SLURM_CPUS_ON_NODE")
+
+
+def available_cores() -> int:
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = [*_limits("cpu.max"), *_limits("cpu.cfs_quota_us", "cpu.cfs_period_us")]
+    return min([count, _cores_of_job() or count, *(math.ceil(quota / period) for quota, period in quotas if quota > 0)])
+
+
+def most_threads() -> int | None:
+    """The user's limit for each process."""
+    return _number_in("OMP_NUM_THREADS")
+
+
+def available_memory() -> int:
+    """In bytes."""
+    of_job = _number_in("SLURM_MEM_PER_NODE") or (_number_in("SLURM_MEM_PER_CPU") or 0) * (_cores_of_job() or 0)
+    limits = [limit for name in ("memory.max", "memory.limit_in_bytes") for (limit,) in _limits(name)]
+    return min([psutil.virtual_memory().total, *limits, *([of_job * 2**20] if of_job else [])])
+
+
+def _listed(variable: str) -> list[str] | None:
+    names = os.environ.get(variable)
+    return None if names is None else [name for name in names.split(",") if name not in ("", "-1", "NoDevFiles")]
+
+
+@functools.cache
+def _torch_is_for_rocm() -> bool:
+    """`torch.version.hip`, read without the seconds that importing torch takes."""
+    spec = importlib.util.find_spec("torch")
+    return bool(spec and spec.origin and runpy.run_path(str(Path(spec.origin).with_name("version.py"))).get("hip"))
+
+
+def _named_for_rocm() -> list[str] | None:
+    """ROCR_VISIBLE_DEVICES picks among the node's GPUs, and HIP's variable, or else CUDA's, among those."""
+    outer, inner = _listed(_ROCR), _listed(_HIP) or _listed(_CUDA)
+    if outer is None or inner is None or inner == outer:  # Slurm writes one list into all of them
+        return inner if outer is None else outer
+    return [name for place, name in enumerate(outer) if str(place) in inner]
+
+
+def visible_gpus() -> list[str]:
+    """A name for each GPU that this process was given. A job may see all of its node's, but has only Slurm's.
+
+    Unless gres.conf says otherwise Slurm sets every vendor's variable, so torch's build decides which one counts.
+    """
+    in_job = "SLURM_JOB_ID" in os.environ
+    if _listed(_CUDA) == []:
+        return []
+    if (names := _named_for_rocm() if _torch_is_for_rocm() else _listed(_CUDA)) is not None:
+        return names
+    if in_job and (names := _listed(_ROCR)):  # given, though this torch cannot use them, which the run will report
+        return names
+    if in_job and not _number_in("SLURM_GPUS_ON_NODE"):
+        return []
+    return gpu_info.ask("uuid")[: _number_in("SLURM_GPUS_ON_NODE")]
+
+
+def job_has_gpus() -> bool:
+    return "SLURM_JOB_ID" in os.environ and bool(visible_gpus())
+
+
+def visible_device_variables(names: Sequence[str]) -> dict[str, str]:
+    """The variables with which a process sees just these of `gpus()`. Outside a job, no names leave it to torch."""
+    in_job, listed = "SLURM_JOB_ID" in os.environ, ",".join(names)
+    if not names:
+        return dict.fromkeys((_CUDA, _HIP), "") if in_job else {}
+    if not _torch_is_for_rocm():
+        # Slurm numbers cards by their bus, and CUDA by default puts the fastest first.
+        order = {"CUDA_DEVICE_ORDER": os.environ.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID")} if in_job else {}
+        return {_CUDA: listed} | order
+    if _listed(_ROCR):
+        return {_ROCR: listed} | dict.fromkeys((_HIP, _CUDA), ",".join(map(str, range(len(names)))))
+    return dict.fromkeys((_HIP, _CUDA), listed)
+
+
+def takes_one_process() -> bool:
+    """Whether the GPUs are in exclusive-process mode, without the server that lets processes share them even so."""
+    return "CUDA_MPS_PIPE_DIRECTORY" not in os.environ and "Exclusive_Process" in gpu_info.ask("compute_mode")
+
+
+_THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS")
+# By default a thread that waits for another spins for milliseconds, on the core that the other may need.
+_CIVIL = {"GOMP_SPINCOUNT": "2000", "KMP_BLOCKTIME": "0"}
+
+
+def training_environment(threads: int, sharers: int, scratch: Path) -> dict[str, str]:
+    """For one of `sharers` processes on this node, with a folder of its own there. What the user has set stays."""
+    defaults = {"PRELOWD_MEMORY_GB": f"{available_memory() / sharers / 2**30:.3f}"}
+    defaults |= {"TRITON_CACHE_DIR": str(scratch / "triton")} | ({} if "OMP_WAIT_POLICY" in os.environ else _CIVIL)
+    if "TORCHINDUCTOR_CACHE_DIR" not in os.environ:
+        defaults |= dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "PRELOWD_CACHE"), str(scratch / "inductor"))
+    return defaults | dict(os.environ) | dict.fromkeys(_THREADS, str(threads))
+
+
+_MOST_IN_A_STACK, _VALUES_OF_A_STACK = 16, 2**24  # in one layer, for all its batches
+
+
+@dataclass(frozen=True)
+class Resources:
+    workers: int
+    threads: int
+    stack: int | None = None  # runs that a worker trains together. By default small ones on a GPU, and one on a CPU
+    needs_gpu: bool = False  # whether a run that can use none must fail
+
+    def on(self, gpus: list[str]) -> "Resources":
+        """Workers that cannot share a GPU become one, which stacks their runs."""
+        if not gpus or self.workers <= len(gpus) or not takes_one_process():
+            return self
+        each = math.ceil(self.workers / len(gpus))
+        log.warning("The GPUs take one process each, so %d runs share that process.", each)
+        threads = self.threads * self.workers // len(gpus)
+        return replace(self, workers=len(gpus), threads=threads, stack=max(each, self.stack or 1))
+
+    def room_for(self, run: Run, has_gpu: bool) -> int:
+        """How many runs like this one a worker takes at once."""
+        if self.stack or not has_gpu:
+            return self.stack or 1
+        values = run.training.batch_size * run.training.unroll * math.prod(run.data.grid) * run.model.shared["width"]
+        by_memory = available_memory() // self.workers // memory_bytes(run)
+        return max(1, min(_MOST_IN_A_STACK, _VALUES_OF_A_STACK // values, by_memory))
+
+
+def stack_of(task: Task) -> Hashable | None:
+    """Equal for runs that are worth giving to one worker, and None for a task that goes alone."""
+    if not (isinstance(task, Run) and task.config.variant.steps):
+        return None
+    recipe = (getattr(task.training, key) for key in ("batch_size", "unroll", "loss", "precision"))
+    return repr(task.model.identity), task.domain, *recipe
+
+
+def divide_resources(
+    tasks: list[Task], workers: int | None = None, threads: int | None = None, stack: int | None = None
+) -> Resources:
+    """By default one worker per GPU, or as many as there are cores, runs and memory for."""
+    cores, runs, gpus = available_cores(), [task for task in tasks if isinstance(task, Run)], visible_gpus()
+    if workers is None:
+        fit = available_memory() // max(map(memory_bytes, runs), default=1)
+        useful = math.ceil(sum(run.stage == "finetune" for run in runs) / (stack or 1)) or len(tasks)
+        workers = max(1, min(len(gpus) or cores, cores // (threads or 1), useful, fit))
+    threads = threads or max(1, min(cores // workers, most_threads() or cores))
+    if workers * threads > cores:
+        log.warning("%d workers of %d threads exceed this machine's %d cores.", workers, threads, cores)
+    return Resources(workers, threads, stack, job_has_gpus())

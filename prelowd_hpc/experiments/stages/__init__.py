@@ -1,0 +1,1 @@
+"""What a task does: generating data, training, scoring."""

@@ -1,0 +1,124 @@
+"""Training several runs in one process, step for step. Each keeps its own seed, schedule, checkpoint and ending."""
+
+import contextlib
+import functools
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from prelowd_hpc.experiments.stages.run import check_held_out, saved_model
+from prelowd_hpc.experiments.stages.train import Fitting, Steps, own_randomness
+from prelowd_hpc.experiments.study.tasks import Run
+from prelowd_hpc.experiments.workspace import Workspace
+from prelowd_hpc.hardware.devices import default_device, exact_float32
+from prelowd_hpc.training.checkpoints import CheckpointPolicy
+from prelowd_hpc.training.stack import Batch, shape_of, stacked_losses
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _Member:
+    run: Run
+    seconds: float = 0  # of its own work, and its share of the common
+    steps: Steps | None = None
+    shape: Hashable = None
+
+
+class StackedTraining:
+    """`attend` hears whose turn it is, and `failed` of each run that raised, which then takes no further part."""
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        keep_going: Callable[[Run, float], bool],
+        attend: Callable[[Run], None],
+        failed: Callable[[Run, Exception], None],
+    ) -> None:
+        self._workspace, self._keep_going, self._attend, self._failed = workspace, keep_going, attend, failed
+        self._members: list[_Member] = []
+
+    def train(self, runs: Sequence[Run]) -> None:
+        """Each run that does not fail is left with its model file."""
+        self._members = [_Member(run) for run in runs]
+        with exact_float32(), own_randomness(default_device()):
+            for member in list(self._members):
+                with self._turn(member):
+                    self._begin(member, len(runs))
+            while self._members:
+                stacks = defaultdict(list)
+                for member in self._members:
+                    stacks[member.shape].append(member)
+                for stack in stacks.values():
+                    self._step(stack)
+
+    @contextlib.contextmanager
+    def _turn(self, member: _Member) -> Iterator[None]:
+        started = time.monotonic()
+        self._attend(member.run)
+        try:
+            yield
+        except Exception as error:
+            self._leave(member)
+            self._failed(member.run, error)
+        member.seconds += time.monotonic() - started
+
+    def _leave(self, member: _Member) -> None:
+        self._members.remove(member)
+        if member.steps:
+            member.steps.close()
+
+    def _begin(self, member: _Member, count: int) -> None:
+        check_held_out(self._workspace, member.run)
+        if saved_model(self._workspace, member.run):
+            self._leave(member)
+            return
+        pace = CheckpointPolicy(
+            functools.partial(self._keep_going, member.run), self._workspace.study.checkpoint_seconds
+        )
+        fitting = Fitting(self._workspace, member.run, default_device(), pace, clock=lambda: member.seconds)
+        member.steps = Steps(fitting, count)
+        member.shape = shape_of(member.steps.trainer)
+        self._finish_if_over(member, member.steps)
+
+    def _finish_if_over(self, member: _Member, steps: Steps) -> None:
+        if steps.are_over():
+            steps.fitting.finish(steps)
+            self._leave(member)
+
+    def _step(self, stack: list[_Member]) -> None:
+        batches: dict[_Member, Batch] = {}
+        for member in stack:
+            with self._turn(member):
+                assert member.steps
+                batches[member] = member.steps.trainer.next_batch()
+        losses = self._stacked(batches) if len(batches) > 1 else None
+        for place, (member, batch) in enumerate(batches.items()):
+            with self._turn(member):
+                assert member.steps
+                trainer = member.steps.trainer
+                if losses is None:
+                    trainer.reseed()
+                else:
+                    member.steps.fitting.conditions.engine = "stacked"
+                trainer.update(trainer.loss_of(*batch) if losses is None else losses[place])
+                member.steps.after_one()
+                self._finish_if_over(member, member.steps)
+
+    def _stacked(self, batches: dict[_Member, Batch]) -> Tensor | None:
+        started = time.monotonic()
+        try:
+            losses = stacked_losses([one.steps.trainer for one in batches if one.steps], list(batches.values()))
+        except Exception as error:
+            reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+            log.warning("These runs cannot be stacked, so they take turns: %s", reason)
+            for member in batches:
+                member.shape = member
+            return None
+        for member in batches:
+            member.seconds += (time.monotonic() - started) / len(batches)
+        return losses

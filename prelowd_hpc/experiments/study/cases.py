@@ -1,0 +1,273 @@
+"""A study cut into cases: each is one dataset at one point of the sweep, with the plugins that it names."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from prelowd_hpc.experiments.study import domains
+from prelowd_hpc.experiments.study.datasets import LEAVE_ONE_OUT, DatasetConfig, TermSource
+from prelowd_hpc.experiments.study.files import Files, Span
+from prelowd_hpc.experiments.study.schema import Evaluation, Model, Study, with_value
+from prelowd_hpc.experiments.study.tasks import DataImport, DataTask, Generation
+from prelowd_hpc.numerics.domain import Domain
+from prelowd_hpc.plugins.architecture import SHARED_SETTINGS, Architecture, ModelSpec
+from prelowd_hpc.plugins.code import Code
+from prelowd_hpc.plugins.equation import COEFFICIENT, Range
+from prelowd_hpc.plugins.method import Method, MethodConfig, built_in_configs, custom
+from prelowd_hpc.plugins.metric import ALWAYS_SCORED, Metric
+from prelowd_hpc.settings.validation import SettingsConflict, did_you_mean
+
+
+def architectures_of(study: Study) -> dict[str, Architecture]:
+    """By kind. `model.file` is that of the one kind that is not built in, or of the kind that it is named after."""
+    file, built_in = study.model.file, Architecture.built_in()
+    kinds = study.sweep.get("model.kind", (study.model.kind,))
+    own = [kind for kind in kinds if kind not in built_in or (file and kind == Path(file.path).stem)]
+    for kind in own[1 if file else 0 :]:
+        hint = f"{did_you_mean(kind, built_in)} Your own architecture needs model.file, and a study has one."
+        raise SettingsConflict(f"model.kind is {kind!r}.\n{hint}", "model.kind", ("sweep", "model.kind"))
+    if file and not own and study.model.kind in built_in and study.model.kind != Path(file.path).stem:
+        raise SettingsConflict(
+            f"model.kind is {study.model.kind}, which is built in, so model.file would not be used.\n"
+            "Give your architecture a name of its own, or remove model.file.",
+            "model.kind",
+            "model.file",
+        )
+    return {kind: Architecture.find(kind, file if kind in own else None) for kind in kinds}
+
+
+def model_spec_of(study: Study, model: Model) -> ModelSpec:
+    """Of `model`, which is the study's at one point of the sweep. Each swept kind takes the options it has."""
+    every = architectures_of(study)
+    architecture, shared = every[model.kind], {key: getattr(model, key) for key in SHARED_SETTINGS}
+    wanted = architecture.traits.settings
+    for key in shared.keys() - set(wanted):  # sweeping a setting that has no effect must not make further tasks
+        if swept := study.sweep.get(f"model.{key}"):
+            shared[key] = getattr(study.model, key) if getattr(study.model, key) in swept else swept[0]
+    for key in model.options.keys() & set(wanted):
+        raise SettingsConflict(f"{model.kind} takes its {key} from model.{key}.\nSet it there.", "model.options")
+    given = {
+        name: value
+        for name, value in model.options.items()
+        if architecture.takes(name) or not any(other.takes(name) for other in every.values())
+    }
+    options = architecture.options(given | {key: shared[key] for key in wanted}, "model.options")
+    return ModelSpec(architecture, options, model.scale, model.predicts, shared)
+
+
+def method_config_of(study: Study, name: str) -> MethodConfig:
+    if name in study.configurations:
+        return custom(name, study.configurations[name])
+    if own := study.methods.get(name):
+        method = Method.find(name, own.file)
+        return MethodConfig(name, method, method.traits, method.options(own.options, f"methods.{name}.options"))
+    if name not in built_in_configs():
+        valid = [*built_in_configs(), *study.configurations, *study.methods]
+        raise SettingsConflict(f"grid.configs has {name!r}.\n{did_you_mean(name, valid)}", "grid.configs")
+    found = built_in_configs()[name]
+    section = found.method.traits.section
+    return dataclasses.replace(found, options=getattr(study, section).identity() | found.options) if section else found
+
+
+def metrics_of(evaluation: Evaluation) -> tuple[Metric, ...]:
+    """Those that are listed, or else all that are built in; and those that are always needed."""
+    listed = [*ALWAYS_SCORED, *(evaluation.metrics or Metric.built_in())]
+    found = [Metric.find(Path(one.path).stem, one) if isinstance(one, Code) else Metric.find(one) for one in listed]
+    named: dict[str, Metric] = {}
+    for metric in found:
+        if named.setdefault(metric.name, metric) != metric:
+            raise SettingsConflict(f"two metrics are called {metric.name}.\nRename your file.", "evaluation.metrics")
+    return tuple(named.values())
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    whole: Study
+    swept: dict[str, Any]
+    family: DatasetConfig
+    coefficient: float | None  # one of the dataset's `coefficients`
+    within: "Case | None" = None  # if this is one of that case's `terms`
+    axes: tuple[int, ...] | None = None  # that such a term is for
+
+    @cached_property
+    def study(self) -> Study:
+        """With the swept values in place."""
+        return functools.reduce(lambda study, item: with_value(study, *item), self.swept.items(), self.whole)
+
+    @property
+    def name(self) -> str:
+        family = self.family
+        if family.target:
+            return family.name or Path(family.target.path[0]).stem
+        if self.coefficient is None or (family.name and len(family.coefficients or ()) == 1):
+            return family.name or str(family.pde)
+        return f"{family.name or family.pde}-{self.coefficient:g}"
+
+    @cached_property
+    def labels(self) -> dict[str, Any]:
+        return {"pde": self.family.pde, "coefficient": self.coefficient, "dataset": self.name, **self.swept}
+
+    @cached_property
+    def model(self) -> ModelSpec:
+        return model_spec_of(self.whole, self.study.model)
+
+    def obstacle(self, config: MethodConfig) -> str | None:
+        """Why it cannot run."""
+        family, method = self.family, config.method
+        if not method.traits.source:
+            return None
+        if not (method.pretrains or self.model.architecture.moves):
+            return f"model.kind is {self.model.architecture.name}, which has no `transfer` between dimensions"
+        has_source = family.pde or family.source or (family.rates if method.pretrains else family.pretrained)
+        return None if has_source else f"a dataset has no source, as with {self.name!r}"
+
+    @cached_property
+    def listed(self) -> list[MethodConfig]:
+        return [method_config_of(self.study, name) for name in self.study.grid.configs]
+
+    @cached_property
+    def configs(self) -> list[MethodConfig]:
+        return [config for config in self.listed if not self.obstacle(config)]
+
+    @property
+    def uses_architecture(self) -> bool:
+        return any(config.method.traits.architecture for config in self.configs)
+
+    @property
+    def first_obstacle(self) -> str | None:
+        return next(filter(None, map(self.obstacle, self.listed)), None)
+
+    @property
+    def transfers(self) -> bool:
+        """Whether it needs its own source."""
+        needing = [config.method.pretrains for config in self.configs if config.method.traits.source]
+        return self.within is not None or not all(needing)
+
+    @cached_property
+    def terms(self) -> list["Case"]:
+        """A case for each source of the methods that pretrain by themselves."""
+        if not any(config.method.pretrains for config in self.configs):
+            return []
+        terms = []
+        for lines in self.family.rates or [TermSource(source=self.family.source)]:
+            is_ours = lines.coefficient is None and lines.pde in (None, self.family.pde)
+            coefficient = self.coefficient if is_ours else lines.coefficient
+            terms.append(Case(self.whole, self.swept, self.family.with_only(lines), coefficient, self, lines.axes))
+        return terms
+
+    @property
+    def sample_sizes(self) -> tuple[int, ...]:
+        return self.family.sample_sizes or self.study.grid.sample_sizes
+
+    @cached_property
+    def domain(self) -> Domain:
+        if self.within:
+            return self.within.domain
+        files, side = self.family.target, self.study.target
+        return domains.target_domain(self.family, files.known.shape[3:] if files else (side.resolution,) * side.dims)
+
+    @cached_property
+    def target(self) -> DataTask:
+        if self.within:
+            return self.within.target
+        if self.family.target is None:
+            return self._generated(self.domain, self.coefficient, self.study.data.samples)
+        apart = [self.family.validation] if isinstance(self.family.validation, Files) else []
+        return DataImport(*apart, self.family.target)
+
+    @property
+    def validation(self) -> int:
+        """The target's trajectories that a run holds out."""
+        given = self.family.validation or self.study.data.validation
+        return given.known.shape[0] if isinstance(given, Files) else given if isinstance(given, int) else 1
+
+    @cached_property
+    def test(self) -> tuple[DataTask, range] | None:
+        """Generated ones are a dataset of their own, so that asking for them later trains nothing again."""
+        given, target = self.family.test or self.study.data.test, self.target
+        if isinstance(given, Files):
+            return DataImport(given), range(given.known.shape[0])
+        if given and isinstance(target, Generation):
+            return dataclasses.replace(target, samples=given, for_test=True), range(given)
+        return (target, range(target.samples - given, target.samples)) if given else None
+
+    @property
+    def reserved(self) -> int:
+        return len(self.test[1]) if self.test and self.test[0] is self.target else 0
+
+    @property
+    def folds(self) -> range | list[None]:
+        return range(self.target.samples - self.reserved) if self.family.validation == LEAVE_ONE_OUT else [None]
+
+    @cached_property
+    def source_domain(self) -> Domain | None:
+        """Unknown for a saved model whose file does not state it."""
+        family, side, target = self.family, self.study.source, self.domain
+        if not self.transfers:
+            return None
+        if self.axes and self.axes[0] < target.dims:
+            target = target.turned(self.axes[0])
+        if saved := family.pretrained:
+            plain = Domain.plain(saved.dims, saved.channels) if saved.dims and saved.channels else None
+            return domains.saved_domain(known, target) if (known := saved.domain or plain) else None
+        if family.source:
+            return domains.source_domain(family.source, target, family.target.supplied if family.target else None)
+        names = target.channels if side.components == "all" else target.along(side.dims)
+        names = tuple(name for name in names if name not in target.parameters or name in family.varying)
+        return target.reduced(side.dims, names, (side.resolution,) * side.dims)
+
+    @cached_property
+    def source(self) -> DataTask | None:
+        """The data to pretrain on, if any is needed."""
+        if self.family.pretrained or self.source_domain is None:
+            return None
+        if self.family.source:
+            return DataImport(self.family.source)
+        side = self.study.source
+        coefficient = self.coefficient if side.coefficient is None else side.coefficient
+        lines_of = self.target.dims if side.initial == "lines" else None
+        return self._generated(self.source_domain, coefficient, side.samples or self.study.data.samples, lines_of)
+
+    @property
+    def source_validation(self) -> int:
+        """A pretraining's error is only for the log, so the user's source files give up just a tenth for it."""
+        files = self.family.source
+        return min(max(files.known.shape[0] // 10, 1), 2000) if files else self.study.data.validation
+
+    def _generated(
+        self, domain: Domain, coefficient: float | None, samples: int, lines_of: int | None = None
+    ) -> Generation:
+        data, equation = self.study.data, self.family.equation
+        assert equation
+        parameters: dict[str, float | Range] = dict(equation.traits.parameters)
+        for name, value in (self.family.parameters or {}).items():
+            assert value is not None
+            parameters[name] = Range(value.low, value.high, value.log) if isinstance(value, Span) else value
+        if isinstance(fixed := parameters.get(COEFFICIENT), float):
+            del parameters[COEFFICIENT]
+            coefficient = fixed if coefficient is None else coefficient
+        return Generation(
+            equation,
+            coefficient,
+            domain,
+            samples,
+            data.snapshots,
+            data.dt,
+            solver_dt=data.solver_dt if equation.traits.stepped else None,
+            seed=data.seed,
+            refinement=data.refinement if equation.traits.refined else None,
+            lines_of=lines_of,
+            parameters=parameters,
+        )
+
+
+def cases_of(study: Study) -> Iterator[Case]:
+    for family in study.datasets:
+        coefficients: tuple[float | None, ...] = family.coefficients or (None,)
+        for coefficient, *values in itertools.product(coefficients, *study.sweep.values()):
+            yield Case(study, dict(zip(study.sweep, values, strict=True)), family, coefficient)

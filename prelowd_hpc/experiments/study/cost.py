@@ -1,0 +1,74 @@
+"""What a task costs in operations and bytes, from its settings alone."""
+
+import functools
+import math
+
+from prelowd_hpc.experiments.study.tasks import EvalSpec, ModelImport, Run, Task
+from prelowd_hpc.numerics.domain import Domain
+from prelowd_hpc.plugins.architecture import Cost, ModelSpec, size_of
+from prelowd_hpc.plugins.method import MethodConfig
+
+_TORCH, _OWN_FIT = 395 * 2**20, 200 * 2**20
+_PIECE = 2**21  # values of a layer that a CPU takes at once
+
+
+def sample_cost(run: Run) -> Cost:
+    """In the run's own kind of model."""
+    return _cost(run.config, run.model, run.domain)
+
+
+@functools.lru_cache(maxsize=256)
+def _cost(config: MethodConfig, model: ModelSpec, domain: Domain) -> Cost:
+    return config.method.cost(config, model, domain)
+
+
+def _epoch(run: Run) -> tuple[int, int]:
+    """Its windows and its batches."""
+    windows = run.samples * (run.data.snapshots - run.training.unroll)
+    return windows, max(1, math.ceil(windows / run.training.batch_size))
+
+
+def epochs(run: Run, steps: int) -> float | None:
+    """How often a run of this many steps has seen its data."""
+    return steps / _epoch(run)[1] if steps else None
+
+
+def _passes(exam: EvalSpec) -> float:
+    """Each rollout's first step is one of the next-step predictions."""
+    snapshots = exam.data.snapshots
+    rollouts = 1 if exam.from_first else (snapshots - exam.rollout) / exam.stride
+    return len(exam.rows) * ((snapshots - 1) / exam.stride + rollouts * (exam.rollout - 1))
+
+
+def work(task: Task) -> float:
+    """Operations of a run that takes all its iterations, or bytes of a dataset. Comparable within a stage."""
+    if not isinstance(task, Run):
+        return 0 if isinstance(task, ModelImport) else disk_bytes(task)
+    cost, (windows, batches), training = sample_cost(task), _epoch(task), task.training
+    steps = training.iterations * (windows / batches) * training.unroll if task.config.variant.steps else 0
+    return cost.preparation + steps * cost.step + sum(map(_passes, task.exams)) * cost.forward
+
+
+def disk_bytes(task: Task) -> int:
+    """The size of a dataset, or about that of a model."""
+    if isinstance(task, Run):
+        return 4 * sample_cost(task).weights
+    if isinstance(task, ModelImport):
+        return 4 * task.model.cost(Domain.plain(1, grid=[2])).weights
+    return 4 * task.samples * task.snapshots * task.channels * math.prod(task.grid)
+
+
+def memory_bytes(run: Run) -> int:
+    """The peak of a run on a CPU: torch itself, the trajectories, the weights with their copies, and a piece's layers.
+
+    The factors are fitted to measurements.
+    """
+    data = disk_bytes(run.data) // run.data.samples * run.samples
+    if not run.config.method.traits.architecture:
+        return _TORCH + _OWN_FIT + data
+    model, domain, training = run.model, run.domain, run.training
+    width, layers = size_of(model.options)
+    layer = width * math.prod(domain.padded_shape(domain.grid))
+    at_once = max(layer * training.unroll, min(layer * training.unroll * training.batch_size, _PIECE))
+    kept = layers * model.architecture.kept(model.options, domain)
+    return _TORCH + data + 9 * disk_bytes(run) + int(4 * at_once * (5 + kept * run.config.variant.steps))

@@ -1,0 +1,80 @@
+"""A study's words against the values in its files."""
+
+import logging
+from pathlib import Path
+
+from prelowd_hpc.experiments.outside import seams
+from prelowd_hpc.experiments.outside.content import Examined, examine
+from prelowd_hpc.experiments.outside.findings import Findings
+from prelowd_hpc.experiments.study.cases import cases_of
+from prelowd_hpc.experiments.study.expansion import grid_runs
+from prelowd_hpc.experiments.study.files import Files
+from prelowd_hpc.experiments.study.leaks import Leaks, recorded_in
+from prelowd_hpc.experiments.study.schema import Study
+from prelowd_hpc.numerics.domain import Domain
+from prelowd_hpc.settings.validation import SettingsConflict
+
+log = logging.getLogger(__name__)
+
+
+def check_data(study: Study) -> None:
+    """Raises a Conflict, or warns."""
+    notes: list[str] = []
+    distinct = {id(case.family): case for case in cases_of(study)}.values()
+    for case in (one for whole in distinct for one in (whole, *whole.terms)):
+        for role, files in case.family.files.items():
+            domain = case.source_domain if role == "source" else case.domain
+            if domain and files.are_there:
+                found = examine(files)
+                notes += _check_channels(files, role, found.findings, domain) + _edge_notes(files, found, domain)
+        if (saved := case.family.pretrained) and saved.dims == case.target.dims:
+            record = recorded_in(Path(saved.path))
+            if record and not record.complete:
+                notes.append(
+                    f"{saved.path} does not record all that it has trained on, so that cannot be compared with the "
+                    "validation and test data. Make sure that they differ."
+                )
+    for leak in Leaks().among(grid_runs(study)).values():
+        raise SettingsConflict(leak, "datasets")
+    for note in dict.fromkeys(notes):
+        log.warning("%s", note)
+
+
+def _check_channels(files: Files, role: str, findings: Findings, domain: Domain) -> list[str]:
+    notes, own = [], files.supplied.channels if files.supplied else ()
+    if own != domain.channels and sorted(own) == sorted(domain.channels):
+        notes.append(
+            f"{files.path[0]} is read as {', '.join(own)}, which are taken for {', '.join(domain.channels)}, in that "
+            "order. If that is not meant, reorder its `fields`."
+        )
+    for name, changes, varies in zip(domain.channels, findings.changes, findings.varies, strict=True):
+        if name not in domain.predicted and changes:
+            raise SettingsConflict(
+                f"{name} changes in time in {files.path[0]}.\nTake it out of `static` and `parameters`, or check the "
+                "order of `channels`.",
+                "datasets",
+            )
+        if name in domain.parameters and varies:
+            raise SettingsConflict(
+                f"the parameter {name} varies over the grid.\nList it under `static` instead.", "datasets"
+            )
+        if changes or name not in domain.predicted:
+            continue
+        if len(domain.vector_of(name)) == 1:
+            notes.append(
+                f"{name} never changes in {files.path[0]}, yet it will be predicted and scored. If it is an input, "
+                f"list it under `{'static' if varies else 'parameters'}`; if a component, under `vectors`."
+            )
+        elif role == "source":
+            notes.append(
+                f"{name} never changes in {files.path[0]}, so the source does not show how the flow carries it. Start "
+                "those runs with all of the vector's components, as from lines cut out of later snapshots, or let R1 "
+                "or C1 learn that from samples."
+            )
+    return notes
+
+
+def _edge_notes(files: Files, found: Examined, domain: Domain) -> list[str]:
+    if domain.is_periodic and not found.periodic:
+        return [f"{files.path[0]} holds problems that are not periodic. {seams.NOT_PERIODIC}"]
+    return [f"{files.path[0]} {words}" for words in [seams.misfit(found.findings.sample, domain)] if words]

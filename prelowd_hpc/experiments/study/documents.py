@@ -1,0 +1,115 @@
+"""From a study's YAML to a Study and back. Paths are absolute while it is in use, and relative where it is stored."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from prelowd_hpc.errors import DamagedError
+from prelowd_hpc.experiments.study.checks import check
+from prelowd_hpc.experiments.study.datasets import ROLES, is_count_or_rule
+from prelowd_hpc.experiments.study.schema import FORMAT_VERSION, Study
+from prelowd_hpc.io.records import read_record
+from prelowd_hpc.settings.documents import DocumentType, merge, override
+from prelowd_hpc.settings.validation import SettingsConflict, as_list, validate
+from prelowd_hpc.settings.yaml_file import Document
+
+
+def change_paths(values: dict[str, Any], change: Callable[[str], str]) -> None:
+    """In place. The values may be as typed, and not yet valid."""
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, dict):
+            return value | {"path": changed(value["path"])} if "path" in value else value
+        if isinstance(value, list):
+            return [changed(item) for item in value]
+        return change(value) if isinstance(value, str) and value else value
+
+    def section(parent: dict[str, Any], key: str) -> dict[str, Any]:
+        return parent[key] if isinstance(parent.get(key), dict) else {}
+
+    methods = section(values, "methods")
+    places = [(values, "store"), (section(values, "model"), "file")]
+    places += [(entry, "file") if isinstance(entry, dict) else (methods, name) for name, entry in methods.items()]
+    for entry in filter(lambda entry: isinstance(entry, dict), as_list(values.get("datasets"))):
+        counts = [key for key in ("validation", "test") if is_count_or_rule(entry.get(key))]
+        places += [(entry, key) for key in (*ROLES, "solver", "pretrained") if key not in counts]
+        if entry.get("rates"):
+            entry["rates"] = [one if isinstance(one, dict) else {"source": one} for one in as_list(entry["rates"])]
+            places += [(one, "source") for one in entry["rates"]]
+    for parent, key in places:
+        if parent.get(key):
+            parent[key] = changed(parent[key])
+    if listed := (evaluation := section(values, "evaluation")).get("metrics"):
+        evaluation["metrics"] = [one if is_name(one) else changed(one) for one in as_list(listed)]
+
+
+def is_name(metric: Any) -> bool:
+    return isinstance(metric, str) and not metric.endswith(".py")
+
+
+def anchor(values: dict[str, Any], folder: Path, earlier: Path | None = None) -> None:
+    """So that they mean the same from wherever a command runs. `earlier` is where a moved study was stored."""
+
+    def absolute(path: str) -> str:
+        here = (folder / Path(path).expanduser()).resolve()
+        if earlier is None:
+            return str(here)
+        before = (earlier / path).resolve()
+        moved_along = here.exists() and (before.is_relative_to(earlier) or not before.exists())
+        return str(here if moved_along else before)
+
+    change_paths(values, absolute)
+
+
+def relative_to(folder: Path) -> Callable[[str], str]:
+    """A bare name gets ./ in front, or a file called 4 would be read as a count."""
+    return lambda path: near if os.sep in (near := os.path.relpath(path, folder)) else os.path.join(os.curdir, near)
+
+
+ORIGIN = "origin.json"  # beside a stored study: the folder that its relative paths were written for
+
+
+def _anchor(values: dict[str, Any], file: Path) -> None:
+    earlier = None
+    if file.name == "study.yaml":
+        with contextlib.suppress(OSError, DamagedError):
+            earlier = Path(read_record(file.with_name(ORIGIN))["folder"])
+    anchor(values, file.parent, earlier)
+
+
+STUDY = DocumentType("study", "jobs", FORMAT_VERSION, _anchor)
+
+
+def read_document(study: str | Path, overrides: Iterable[str] = ()) -> Document:
+    path = STUDY.locate(study)
+    document = STUDY.read(path)
+    document.values["name"] = document.values.get("name") or path.stem
+    for text in overrides:
+        change = override(text, lists=("grid", "sweep", "evaluation.metrics"), texts=("name", "store"))
+        anchor(change.values, Path.cwd())
+        document = merge(document, change)
+    return document
+
+
+def checked(document: Document, *further: Callable[[Study], None]) -> Study:
+    study = validate(Study, document)
+    try:
+        for one in (check, *further):
+            one(study)
+    except SettingsConflict as conflict:
+        raise conflict.located(document) from None
+    return study
+
+
+def read_study(study: str | Path) -> Study:
+    """One that is stored or shipped. The files that it names are not looked at: it has described them."""
+    return checked(read_document(study))
+
+
+def dump(study: Study, change_path: Callable[[str], str] = str) -> str:
+    """YAML that loads to an equal study, unless its paths are changed."""
+    values = study.model_dump(mode="json", exclude_none=True)
+    change_paths(values, change_path)
+    return STUDY.text(values)

@@ -1,0 +1,147 @@
+"""A dataset's domains: from its own words, or else from what its files or its equation say."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from prelowd_hpc.experiments.study.datasets import DatasetConfig
+from prelowd_hpc.experiments.study.files import Files, Fixed, Supplied
+from prelowd_hpc.numerics.domain import Domain, default_names
+from prelowd_hpc.settings.validation import SettingsConflict, did_you_mean
+
+
+def target_domain(family: DatasetConfig, grid: Sequence[int]) -> Domain:
+    facts, dims, files = family.traits, len(grid), family.target
+    supplied = (files and files.supplied) or Supplied()
+    static = facts.static if family.static is None else family.static
+    own = Domain((), facts.channels, vectors=facts.vectors)
+    channels = family.channels or own.along(dims)
+    if family.channels and facts.channels:
+        if len(family.channels) not in (len(own.along(dims)), len(own.along(dims)) + len(family.varying)):
+            raise _conflict(
+                f"{family.pde} has the channels {_listed(own.along(dims))}.\nName as many, or leave it out."
+            )
+        own = own.reduced(0, own.along(dims)).renamed(family.channels[: len(own.along(dims))])
+    if files:
+        channels = _named(files, channels or supplied.channels, (*family.varying, *static))
+    else:
+        channels = _with(channels or default_names(1), (*static, *family.varying))
+    vectors = family.vectors
+    if vectors is None:
+        vectors = tuple(tuple(channels[place] for place in vector) for vector in supplied.vectors)
+        vectors = vectors or tuple(vector[:dims] for vector in own.vectors)
+    domain = Domain(("periodic",) * dims, channels, tuple(grid), vectors, family.varying, static)
+    _check_names(domain)
+    return _bounded(domain, family.boundaries or supplied.boundaries)
+
+
+def source_domain(files: Files, target: Domain, targets_own: Supplied | None) -> Domain:
+    count, grid = files.known.shape[2], files.known.shape[3:]
+    inputs = (*target.parameters, *target.static)
+    renamed = (
+        dict(zip(targets_own.channels, target.channels, strict=True)) if targets_own and targets_own.channels else {}
+    )
+    own = files.supplied.channels if files.supplied else ()
+    own = () if own == default_names(count) else tuple(renamed.get(name, name) for name in own)
+    channels = _named(files, files.channels, inputs) if files.channels else _matched(own, count, len(grid), target)
+    if channels is None:
+        along = target.along(len(grid))
+        likely = _listed(along if len(along) == count else target.channels[:count])
+        raise _conflict(
+            f"the source ({files.path[0]}) has {count} channels, and the target {len(target.channels)}: "
+            f"{_listed(target.channels)}.\nSay which the source has, as in `source: {{path: ..., channels: "
+            f"[{likely}]}}`, and list the target's `vectors`."
+        )
+    for name in channels:
+        if name not in target.channels:
+            raise _conflict(f"the source has {name!r}, and the target does not.\n{did_you_mean(name, target.channels)}")
+        if not set((vector := target.vector_of(name))[: vector.index(name)]) <= set(channels):
+            raise _conflict(f"the source has {name} without {vector[0]}.\nIts line is the target's first axis.")
+    domain = target.reduced(len(grid), channels, grid)
+    return _bounded(domain, files.boundaries or (files.supplied.boundaries if files.supplied else ()))
+
+
+def saved_domain(saved: Domain, target: Domain) -> Domain | None:
+    """A saved model's, in the target's words. None if it does not fit."""
+    count = len(saved.channels)
+    names = _matched(() if saved.channels == default_names(count) else saved.channels, count, saved.dims, target)
+    if names is None or saved.dims > target.dims:
+        return None
+    domain = dataclasses.replace(saved.renamed(names), vectors=target.reduced(saved.dims, names).vectors)
+    return domain if domain.predicted == tuple(name for name in names if name in target.predicted) else None
+
+
+def _matched(own: tuple[str, ...], count: int, dims: int, target: Domain) -> tuple[str, ...] | None:
+    """A source's channels: by its own names, or else all of the target's, or all but the components across its axes.
+
+    With as many plain channels as the target it goes by position, as in format 1.
+    """
+    if own and set(own) <= set(target.channels) and (count < len(target.channels) or target.identity()):
+        return own
+    return next((names for names in (target.channels, target.along(dims)) if len(names) == count), None)
+
+
+def _named(files: Files, names: tuple[str, ...], inputs: Sequence[str]) -> tuple[str, ...]:
+    count = files.known.shape[2]
+    if not names:
+        return default_names(count)
+    appended = [name for name in (files.supplied.channels if files.supplied else ()) if name in inputs]
+    whole = names if len(names) == count else _with(names, appended)
+    if len(whole) != count:
+        raise _conflict(
+            f"channels has {len(names)} names, {_listed(names)}, but {files.path[0]} is read with {count} channels.\n"
+            "Name each, in stored order. `prelowd data inspect` shows how a file is read."
+        )
+    for name in appended:
+        if files.supplied and whole.index(name) != files.supplied.channels.index(name):
+            order = _listed(files.supplied.channels)
+            raise _conflict(f"{files.path[0]} is read as {order}.\nPut {name} in that place of `channels`.")
+    return whole
+
+
+def _with(names: Sequence[str], further: Sequence[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys([*names, *further]))
+
+
+def _check_names(domain: Domain) -> None:
+    components = [name for vector in domain.vectors for name in vector]
+    for key, names in (("vectors", components), ("parameters", domain.parameters), ("static", domain.static)):
+        for name in names:
+            if name not in domain.channels:
+                also = "" if key == "vectors" else " or an array of the files"
+                raise _conflict(
+                    f"{key} has {name!r}, which is no channel{also}.\n{did_you_mean(name, domain.channels)}"
+                )
+    if len(set(components)) < len(components):
+        raise _conflict("a channel is in two vectors.\nList each component once.")
+    for vector in domain.vectors:
+        if not domain.dims <= len(vector) <= 3:
+            raise _conflict(
+                f"the vector [{_listed(vector)}] has {len(vector)} components, and the target {domain.dims} axes.\n"
+                "List one component per axis, in the order of the axes."
+            )
+    if not domain.predicted:
+        raise _conflict("every channel is static or a parameter.\nLeave one to predict.")
+
+
+def _bounded(domain: Domain, given: Sequence[str | Fixed]) -> Domain:
+    if not given:
+        return domain
+    if len(given) not in (1, domain.dims):
+        raise _conflict(f"boundaries has {len(given)} entries for {domain.dims} axes.\nGive one, or one per axis.")
+    entries, values = [*given] * (domain.dims // len(given)), []
+    for axis, entry in enumerate(entries):
+        if isinstance(entry, Fixed):
+            ends = entry.fixed if isinstance(entry.fixed, dict) else dict.fromkeys(domain.predicted, entry.fixed)
+            for name in ends.keys() - set(domain.predicted):
+                raise _conflict(f"a fixed value is given for {name!r}.\n{did_you_mean(name, domain.predicted)}")
+            values += [(axis, name, *pair) for name, pair in ends.items() if any(pair)]
+    kinds = tuple("fixed" if isinstance(entry, Fixed) else entry for entry in entries)
+    return dataclasses.replace(domain, boundaries=kinds, fixed_values=tuple(values))
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names)
+
+
+def _conflict(message: str) -> SettingsConflict:
+    return SettingsConflict(message, "datasets")

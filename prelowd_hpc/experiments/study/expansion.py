@@ -1,0 +1,165 @@
+"""From a study to its tasks, or to the part of them that `--only` selects."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from prelowd_hpc.errors import InputError
+from prelowd_hpc.experiments.study import cases
+from prelowd_hpc.experiments.study.cases import Case, cases_of
+from prelowd_hpc.experiments.study.schema import Study
+from prelowd_hpc.experiments.study.spacing import grid_scaling_of
+from prelowd_hpc.experiments.study.tasks import EvalSpec, ModelImport, Run, Task
+from prelowd_hpc.plugins.method import MethodConfig
+from prelowd_hpc.plugins.metric import ALWAYS_SCORED, Metric
+from prelowd_hpc.settings.validation import did_you_mean
+
+
+def grid_runs(study: Study) -> list[Run]:
+    """A run for each place in the grid. Neighbours share data and frozen weights, so that packs reuse compiled code.
+
+    Where a swept setting has no effect on a run, several places hold the same id.
+    """
+    return [run for case in cases_of(study) for run in _finetunings(case)]
+
+
+def tasks_for(runs: Iterable[Run]) -> list[Task]:
+    """These runs with all that they descend from: each id once, stage by stage."""
+    datasets: dict[str, Task] = {}
+    parents: dict[str, Task] = {}
+    unique: dict[str, Task] = {}
+    for run in runs:
+        unique.setdefault(run.id, run)
+        datasets |= {data.id: data for data in run.datasets}
+        for parent in run.parents:
+            parents[parent.id] = parent
+            datasets |= {data.id: data for data in parent.inputs}
+    return [*sorted(datasets.values(), key=lambda data: data.id), *parents.values(), *unique.values()]
+
+
+def expand(study: Study) -> list[Task]:
+    return tasks_for(grid_runs(study))
+
+
+def _parents(case: Case, config: MethodConfig, seed: int) -> dict[str, Any]:
+    """As fields of a run."""
+    if not config.method.traits.source:
+        return {"parent": None}
+    if config.method.pretrains:
+        first, *others = (_pretraining(term, config, seed) for term in case.terms)
+        return {"parent": first, "others": tuple(others), "fits": tuple(map(grid_scaling_of, case.terms))}
+    if case.family.pretrained:
+        return {"parent": ModelImport(case.family.pretrained, case.model, case.source_domain)}
+    return {"parent": _pretraining(case, config, seed)}
+
+
+def _pretraining(case: Case, config: MethodConfig, seed: int) -> Run:
+    assert case.source
+    assert case.source_domain
+    return Run(
+        data=case.source,
+        domain=case.source_domain,
+        model=case.model,
+        training=case.study.pretraining,
+        config=config.pretraining,
+        samples=case.source.samples - case.source_validation,
+        seed=seed,
+        parent=None,
+        exams=(EvalSpec(case.source, range(case.source_validation), 1, tuple(map(Metric.find, ALWAYS_SCORED))),),
+        stage="pretrain",
+    )
+
+
+def _exams(case: Case, fold: int | None) -> tuple[EvalSpec, ...]:
+    evaluation, first = case.study.evaluation, fold or 0
+    metrics = cases.metrics_of(evaluation)
+    required = frozenset(metric.key for metric in metrics if evaluation.metrics)
+    rows = range(first, first + case.validation)
+    from_first = evaluation.starts == "first"
+    starts = case.target.snapshots - (1 if from_first else evaluation.rollout)
+    stride = max(1, min(evaluation.stride, starts))
+    validation = EvalSpec(case.target, rows, evaluation.rollout, metrics, required, from_first, stride=stride)
+    if case.test is None:
+        return (validation,)
+    return validation, dataclasses.replace(validation, data=case.test[0], rows=case.test[1], is_test=True)
+
+
+def _finetunings(case: Case) -> Iterator[Run]:
+    study = case.study
+    exams = {fold: _exams(case, fold) for fold in case.folds}
+    shared: dict[MethodConfig | None, dict[int, dict[str, Any]]] = {}  # so that each parent's id is hashed once
+    for config in case.configs:
+        sizes = case.sample_sizes if config.variant.samples else (0,)
+        if (pretraining := config.pretraining if config.method.traits.source else None) not in shared:
+            shared[pretraining] = {seed: _parents(case, config, seed) for seed in study.grid.seeds}
+        for seed, samples, fold in itertools.product(study.grid.seeds, sizes, case.folds):
+            yield Run(
+                data=case.target,
+                domain=case.domain,
+                model=case.model,
+                training=study.training,
+                config=config,
+                samples=samples,
+                seed=seed,
+                exams=exams[fold],
+                fold=fold,
+                labels=case.labels,
+                **shared[pretraining][seed],
+            )
+
+
+_PLURALS = {
+    "configs": "config",
+    "seeds": "seed",
+    "coefficients": "coefficient",
+    "sample_sizes": "samples",
+    "datasets": "dataset",
+}
+
+
+def select(runs: Sequence[Run], only: Iterable[str]) -> list[Task]:
+    """Filters read like `config=C0,C1`. Values of one key add up; different keys must all match."""
+    wanted: dict[str, set[object]] = {}
+    for text in only:
+        key, values = _parse(text, runs)
+        wanted.setdefault(key, set()).update(values)
+    chosen = [run for run in runs if all(run.coordinates.get(key) in values for key, values in wanted.items())]
+    if not chosen:
+        raise InputError("No run matches all the --only filters at once. Drop or change one.")
+    return tasks_for(chosen)
+
+
+def with_inputs(tasks: Sequence[Task], ids: Iterable[str]) -> list[Task]:
+    """The tasks with these ids and all that they descend from, in the order of `tasks`."""
+    needed = set(ids)
+    for task in reversed(tasks):
+        if task.id in needed:
+            needed.update(parent.id for parent in task.inputs)
+    return [task for task in tasks if task.id in needed]
+
+
+def _parse(text: str, runs: Sequence[Run]) -> tuple[str, list[object]]:
+    name, _, listed = text.partition("=")
+    key = _PLURALS.get(name.strip().lower(), name.strip().lower())
+    words = [word.strip(" '\"") for word in listed.strip().strip("[]").split(",") if word.strip()]
+    if not words:
+        raise InputError(f"--only {text}: expected KEY=VALUE[,VALUE...], as in --only config=C0,C1.")
+    places = [run.coordinates for run in runs]
+    keys = dict.fromkeys(name for place in places for name in place)
+    if key not in keys:
+        raise InputError(f"--only {text}: unknown key {key!r}. {did_you_mean(key, keys)}")
+    present = {_comparable(value): value for value in dict.fromkeys(place.get(key) for place in places)}
+    for word in words:
+        if _comparable(word) not in present:
+            raise InputError(
+                f"--only {text}: the study has no {key} {word!r}. {did_you_mean(word, map(str, present.values()))}"
+            )
+    return key, [present[_comparable(word)] for word in words]
+
+
+def _comparable(value: object) -> float | str:
+    try:
+        return float(str(value))
+    except ValueError:
+        return str(value).lower()

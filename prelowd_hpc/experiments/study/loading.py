@@ -1,0 +1,283 @@
+"""Loading a user's study with the data, models and plugins that it names: their contents are part of its identity."""
+
+import hashlib
+import importlib.util
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import safetensors
+
+from prelowd_hpc.errors import InputError
+from prelowd_hpc.experiments.study import cases
+from prelowd_hpc.experiments.study.datasets import LEAVE_ONE_OUT, DatasetConfig, TermSource, equation_name
+from prelowd_hpc.experiments.study.documents import checked, is_name, read_document
+from prelowd_hpc.experiments.study.files import READING, Files, SavedModel
+from prelowd_hpc.experiments.study.schema import Data, Evaluation, Grid, Model, Study
+from prelowd_hpc.io.model_description import ModelDescription, read_description
+from prelowd_hpc.numerics.domain import Domain
+from prelowd_hpc.plugins.architecture import Architecture
+from prelowd_hpc.plugins.code import Code
+from prelowd_hpc.plugins.equation import Equation
+from prelowd_hpc.plugins.method import Method, built_in_configs
+from prelowd_hpc.plugins.metric import Metric
+from prelowd_hpc.plugins.plugin import Plugin
+from prelowd_hpc.settings.validation import SettingsConflict, as_list, validate
+from prelowd_hpc.settings.yaml_file import Document, Key, SettingError
+
+
+def read_plugins(document: Document) -> None:
+    """The values are as typed. What is malformed is left for validation to name."""
+    values = document.values
+    _add_installed(values)
+    places: list[tuple[type[Plugin], Key]] = [(Architecture, ("model", "file"))]
+    places += [(Equation, ("datasets", index, "solver")) for index in range(len(values.get("datasets") or ()))]
+    for name, entry in _section(values, "methods").items():
+        places.append((Method, ("methods", name, "file") if isinstance(entry, dict) else ("methods", name)))
+    listed = _section(values, "evaluation").get("metrics") or ()
+    places += [(Metric, ("evaluation", "metrics", index)) for index, one in enumerate(listed) if not is_name(one)]
+    for kind, key in places:
+        parent: Any = values
+        for step in key[:-1]:
+            parent = parent[step] if isinstance(step, int) else _section(parent, step, (dict, list))
+        if isinstance(key[-1], int) or (isinstance(parent, dict) and parent.get(key[-1])):
+            given = validate(Code, document, key)
+            try:
+                # The text that a stored study carries stands in for a file that has gone.
+                code = Code.read(given.path, given.package) if not given.code or Path(given.path).exists() else given
+                kind("", code).check_text()
+            except InputError as error:
+                raise SettingError(document.place(key), error) from error
+            parent[key[-1]] = code
+
+
+def _section(values: Any, key: str, kinds: tuple[type, ...] = (dict,)) -> Any:
+    return values[key] if isinstance(values, dict) and isinstance(values.get(key), kinds) else {}
+
+
+def _add_installed(values: dict[str, Any]) -> None:
+    """A name that is neither built in nor given a file may be an entry point's."""
+
+    def installed(kind: type[Plugin], name: Any) -> Code | None:
+        return kind.installed(name) if isinstance(name, str) and name.lower() not in kind.built_in() else None
+
+    model, sweep = _section(values, "model"), _section(values, "sweep")
+    swept = sweep.get("model.kind") or _section(sweep, "model").get("kind") or ()
+    for kind in () if model.get("file") else (model.get("kind"), *as_list(swept)):
+        if code := installed(Architecture, kind):
+            values["model"] = model | {"kind": model.get("kind") or kind, "file": code}
+    for entry in values.get("datasets") or ():
+        if isinstance(entry, dict) and isinstance(entry.get("pde"), str) and not entry.get("solver"):
+            entry["solver"] = installed(Equation, equation_name(entry["pde"]))
+    for name in as_list(_section(values, "grid").get("configs") or ()):
+        entry = _section(values, "methods").get(str(name)) or {}
+        known = str(name).upper() in built_in_configs() or str(name) in _section(values, "configurations")
+        if not known and isinstance(entry, dict) and not entry.get("file") and (code := installed(Method, name)):
+            values["methods"] = _section(values, "methods") | {name: entry | {"file": code}}
+    if listed := (evaluation := _section(values, "evaluation")).get("metrics"):
+        evaluation["metrics"] = [(is_name(one) and installed(Metric, one)) or one for one in listed]
+
+
+def describe_model(path: str) -> tuple[SavedModel, dict[str, Any]]:
+    """The file, and the keys of `model` that it implies."""
+    try:
+        digest = hashlib.sha256(Path(path).read_bytes()).hexdigest()
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Paths are relative to the study file.") from error
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            found = ModelDescription.of(read_description(file.metadata(), Path(path)), Path(path))
+    except safetensors.SafetensorError:
+        return SavedModel(path=path, sha256=digest), {"readout": "branch"}  # the authors' files have no header
+    if found.source or (found.kind in Method.built_in() and not found.code):
+        raise InputError(f"{path} holds a model of kind {found.kind}, which cannot be fine-tuned. Give its source.")
+    shared = {key: value for key, value in found.options.items() if key in Model.model_fields and not found.code}
+    own = {key: value for key, value in found.options.items() if key not in shared}
+    model = {"kind": found.kind, "scale": found.scale, "predicts": found.predicts, "options": own, **shared}
+    domain, count = found.domain, len(found.domain.channels)
+    own_words = None if domain == Domain.plain(domain.dims, count, domain.grid) else domain
+    return SavedModel(path=path, sha256=digest, dims=domain.dims, channels=count, domain=own_words), model
+
+
+_FEW = 10  # trajectories, below which each takes its turn as the validation set
+
+
+def complete(document: Document) -> None:
+    values = document.values
+    if not values.get("datasets"):
+        return
+    values["datasets"] = list(as_list(values["datasets"]))
+    read_plugins(document)
+    families = [_completed(document, index) for index in range(len(values["datasets"]))]
+    if any(family.vectors or family.traits.vectors for family in families):
+        _suggest(values, "model", share_axes=False)
+    shapes = [files.known.shape for family in families for files in (family.source, family.target) if files]
+    if shapes:
+        _suggest(values, "model", modes=min(Model().modes, *(min(shape[3:]) // 2 + 1 for shape in shapes)))
+    if lengths := [family.target.known.shape[1] for family in families if family.target]:
+        _suggest(values, "evaluation", rollout=min(Evaluation().rollout, min(lengths) - 1))
+
+
+def _completed(document: Document, index: int) -> DatasetConfig:
+    entries, key = document.values["datasets"], ("datasets", index)
+    family = validate(DatasetConfig, document, key)
+    for role, value in family:
+        described: Files | SavedModel | None = None
+        try:
+            if isinstance(value, Files):
+                described = _described_files(value, family, role)
+            elif isinstance(value, SavedModel):
+                described = _described_model(value, document.values)
+        except InputError as error:
+            raise SettingError(document.place((*key, role)), error) from error
+        if described:
+            entries[index] = entries[index] | {role: described}
+    if family.rates:
+        entries[index] = entries[index] | {"rates": list(_described_rates(family, document, key))}
+    family = validate(DatasetConfig, document, key)
+    if family.target:
+        entries[index] |= _sizes(family, family.target.known.shape[0], document)
+    return validate(DatasetConfig, document, key)
+
+
+def _described_rates(family: DatasetConfig, document: Document, key: Key) -> Iterator[TermSource]:
+    for number, lines in enumerate(family.rates or ()):
+        try:
+            described = lines.source and _described_files(lines.source, family, "source")
+        except InputError as error:
+            raise SettingError(document.place((*key, "rates", number)), error) from error
+        yield lines.model_copy(update={"source": described}) if described else lines
+
+
+def _described_files(files: Files, family: DatasetConfig, role: str) -> Files | None:
+    """A description that a stored study carries stands in for files that have gone."""
+    from prelowd_hpc.experiments.outside.content import examine
+    from prelowd_hpc.experiments.outside.opening import matches
+
+    if role != "source" and (files.channels or files.boundaries):
+        raise InputError(f"channels and boundaries belong to the dataset, not to its {role}. Move them up a level.")
+    if role in ("validation", "test") and (files.spacing or files.dt):
+        raise InputError(f"the {role} files have the target's spacing and dt. State them there.")
+    if role in ("validation", "test") and family.target:
+        files = _read_like(files, family.target)
+    inputs = (*(family.static or ()), *family.varying)
+    in_order = dict.fromkeys([*(name for name in files.channels or family.channels or () if name in inputs), *inputs])
+    files = files.model_copy(
+        update={
+            "path": tuple(match for path in files.path for match in matches(path)),
+            "inputs": tuple(in_order),
+            "names": files.channels or family.channels or (),
+            "counts": _counts(files, family, role),
+        }
+    )
+    if files.content and not files.are_there:
+        return None
+    content, supplied, *_ = examine(files, aloud=True)
+    of_format_1 = files.is_of_format_1 and files.content == content
+    return files.model_copy(update={"content": content, "supplied": None if of_format_1 else supplied})
+
+
+def _counts(files: Files, family: DatasetConfig, role: str) -> tuple[int, ...]:
+    """A source that does not name its channels may lack one or two components of each vector, and so may an
+    equation's channels, which are those of 3D.
+    """
+    if not (names := files.channels or family.channels or family.traits.channels):
+        return ()
+    is_open = not files.channels and (role == "source" or not family.channels)
+    lacking, vectors = range(3 if is_open else 1), family.vectors or family.traits.vectors
+    counts = {len({*names, *family.varying, *(family.static or ())}) - k * len(vectors) for k in lacking}
+    return tuple(sorted(count for count in counts if count > 0))
+
+
+def _described_model(saved: SavedModel, study: dict[str, Any]) -> SavedModel | None:
+
+    if saved.sha256 and not Path(saved.path).exists():
+        return None
+    saved, implied = describe_model(saved.path)
+    _suggest(study, "model", **implied)
+    return saved
+
+
+def _read_like(files: Files, model: Files) -> Files:
+    """With the reading options of `model` that it does not set itself. An imported folder has been read already."""
+    from prelowd_hpc.experiments.outside.reader import is_imported
+
+    keys = set(READING) - files.model_fields_set
+    return files if is_imported(Path(files.path[0])) else files.model_copy(update={k: getattr(model, k) for k in keys})
+
+
+def _sizes(family: DatasetConfig, trajectories: int, document: Document) -> dict[str, Any]:
+    """A dataset's validation and sample sizes: its own, else those that the study sets, else what suits the data."""
+
+    def is_set(section: str, key: str) -> bool:
+        return isinstance(given := document.values.get(section), dict) and given.get(key) is not None
+
+    reserved = family.test or (validate(Data, document, ("data",)).test if is_set("data", "test") else 0)
+    trajectories -= reserved if isinstance(reserved, int) else 0
+    validation = family.validation
+    if validation is None and is_set("data", "validation"):
+        validation = validate(Data, document, ("data",)).validation
+    elif validation is None:
+        validation = LEAVE_ONE_OUT if trajectories < _FEW else min(trajectories // 5, Data().validation)
+    if family.sample_sizes or is_set("grid", "sample_sizes"):
+        return {"validation": validation}
+    held = 0 if isinstance(validation, Files) else validation if isinstance(validation, int) else 1
+    return {
+        "validation": validation,
+        "sample_sizes": [min(size, max(trajectories - held, 1)) for size in Grid().sample_sizes],
+    }
+
+
+def _suggest(study: dict[str, Any], section: str, **defaults: Any) -> None:
+    if isinstance(given := study.get(section) or {}, dict):
+        study[section] = defaults | {key: value for key, value in given.items() if value is not None}
+
+
+def load_study(study: str | Path, overrides: Iterable[str] = ()) -> Study:
+    """Read a study file, or a shipped study by name. Overrides read like `training.iterations=200`."""
+    overrides = [overrides] if isinstance(overrides, str) else [*overrides]
+    try:
+        return _loaded(study, overrides)
+    except SettingError as mistake:
+        if mistake.place.startswith("--set "):
+            raise
+        # An override can make a line wrong through any number of other settings. Only loading without it shows that.
+        for count in reversed(range(len(overrides))):
+            if _is_sound(study, overrides[:count]):
+                raise SettingError(f"--set {overrides[count]}", mistake.text) from None
+        raise
+
+
+def _is_sound(study: str | Path, overrides: list[str]) -> bool:
+    try:
+        _loaded(study, overrides)
+    except InputError:
+        return False
+    return True
+
+
+def _loaded(study: str | Path, overrides: list[str]) -> Study:
+    complete(document := read_document(study, overrides))
+    return checked(document, _vet)
+
+
+def _vet(study: Study) -> None:
+    if study.tensorboard and importlib.util.find_spec("tensorboard") is None:
+        raise SettingsConflict(
+            "tensorboard is not installed.\nRun `pip install 'prelowd-hpc[tensorboard]'`.", "tensorboard"
+        )
+    # Most studies need neither numpy nor h5py to load.
+    if any(family.has_files or family.pretrained for family in study.datasets):
+        from prelowd_hpc.experiments.study.data_checks import check_data
+
+        check_data(study)
+
+
+def load_metrics(names: list[str]) -> tuple[Metric, ...]:
+    """As a study's `evaluation.metrics` would give them."""
+    document = Document({"evaluation": {"metrics": [name.strip() for name in names]}}, {(): "--metrics"})
+    read_plugins(document)
+    try:
+        return cases.metrics_of(validate(Evaluation, document, ("evaluation",)))
+    except SettingsConflict as conflict:
+        raise conflict.located(document) from None

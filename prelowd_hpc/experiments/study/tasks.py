@@ -1,0 +1,260 @@
+"""The tasks of a study, and their identity.
+
+A task's id ends in a hash of `settings`: all that can change its numbers, and its inputs' ids. Stored work is found by
+that id, so `settings` is a format. What was added later may enter it only where it departs from the earlier behaviour.
+"""
+
+import functools
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from prelowd_hpc.experiments.study.files import Files, SavedModel
+from prelowd_hpc.experiments.study.schema import Training
+from prelowd_hpc.numerics.domain import Domain
+from prelowd_hpc.plugins.architecture import ModelSpec
+from prelowd_hpc.plugins.equation import Equation, Range
+from prelowd_hpc.plugins.method import GridScaling, MethodConfig
+from prelowd_hpc.plugins.metric import Metric
+
+STAGES = ("generate", "pretrain", "finetune")
+
+_NO_COORDINATES = dict.fromkeys(("pde", "coefficient", "config", "samples", "seed", "dataset"))
+
+
+def short_hash(values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def _departures(**settings: Any) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if value}
+
+
+_recipe = functools.lru_cache(maxsize=256)(Training.identity)
+_facts = functools.lru_cache(maxsize=256)(Domain.identity)
+
+
+@dataclass(frozen=True, eq=False)
+class Generation:
+    """One dataset: an equation at one coefficient, or over a range of them, on one grid."""
+
+    equation: Equation
+    coefficient: float | None
+    domain: Domain  # its last channels are the parameters that are drawn
+    samples: int
+    snapshots: int
+    dt: float
+    solver_dt: float | None
+    seed: int
+    refinement: int | None = None
+    lines_of: int | None = None  # the initial conditions are lines cut from fields of this dimension
+    parameters: dict[str, float | Range] = field(default_factory=dict)  # all but a coefficient that is fixed
+    for_test: bool = False  # its random numbers are a stream of their own
+
+    stage = "generate"
+    inputs = ()
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        sizes = {"dims": self.dims, "resolution": self.grid[0], "samples": self.samples, "snapshots": self.snapshots}
+        times = {"dt": self.dt, "solver_dt": self.solver_dt}
+        later = _departures(
+            refinement=self.refinement,
+            lines_of=self.lines_of,
+            solver=self.equation.digest and self.equation.code.code,
+            channels=self.channels if self.channels > 1 else None,
+            domain=self.domain.identity(),
+            parameters=self.parameters,
+            drawn=list(self.domain.parameters),
+            for_test=self.for_test,
+        )
+        return {"pde": self.pde, "coefficient": self.coefficient, **sizes, **times, "seed": self.seed, **later}
+
+    @property
+    def pde(self) -> str:
+        return self.equation.name
+
+    @cached_property
+    def name(self) -> str:
+        return self.pde if self.coefficient is None else f"{self.pde}-{self.coefficient:g}"
+
+    @cached_property
+    def id(self) -> str:
+        return f"{self.name}{'-test' * self.for_test}-{self.dims}d-{short_hash(self.settings)}"
+
+    @property
+    def dims(self) -> int:
+        return self.domain.dims
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return self.domain.grid
+
+    @property
+    def channels(self) -> int:
+        return len(self.domain.channels)
+
+    @property
+    def coordinates(self) -> dict[str, Any]:
+        return _NO_COORDINATES | {"pde": self.pde, "coefficient": self.coefficient, "dataset": self.name}
+
+
+class DataImport:
+    """One dataset made of the user's files, one after another. Its id follows their values, and no name or path."""
+
+    stage = "generate"
+    inputs = ()
+    coordinates = _NO_COORDINATES
+
+    def __init__(self, *parts: Files) -> None:
+        self.parts = parts
+        self.samples = sum(part.known.shape[0] for part in parts)
+        self.snapshots, self.channels = parts[0].known.shape[1:3]
+        self.grid = parts[0].known.shape[3:]
+        self.dims = len(self.grid)
+        self.settings = {"imported": [part.known.sha256 for part in parts]}
+        self.name = f"imported-{parts[-1].known.sha256[:4]}"
+        self.id = f"{self.name}-{self.dims}d-{short_hash(self.settings)}"
+
+
+DataTask = Generation | DataImport
+
+
+@dataclass(frozen=True, eq=False)
+class ModelImport:
+    """Copying a saved model into the workspace, in place of a pretraining."""
+
+    file: SavedModel
+    model: ModelSpec
+    domain: Domain | None  # not in the hash: the model's, in the words of the dataset that starts from it
+
+    stage = "pretrain"
+    inputs = ()
+    coordinates = _NO_COORDINATES
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"adopted": self.file.sha256, "model": self.model.identity}
+
+    @cached_property
+    def id(self) -> str:
+        return f"saved-model-{short_hash(self.settings)}"
+
+
+@dataclass(frozen=True, eq=False)
+class EvalSpec:
+    """Scoring a trained model on some trajectories. It is no part of an id: another exam scores the model again."""
+
+    data: DataTask
+    rows: range
+    rollout: int
+    metrics: tuple[Metric, ...]
+    required: frozenset[str] = frozenset()  # keys of metrics without which a stored result does not count
+    from_first: bool = False  # rollouts start from the first snapshot alone
+    is_test: bool = False
+    stride: int = 1  # each trajectory is predicted from every so-manieth snapshot, and they take turns in which
+
+    def key(self, length: int) -> str:
+        """Of its errors over this many steps, in a result's `errors`."""
+        test = f" test {short_hash([self.data.id, self.rows.start, self.rows.stop])}" if self.is_test else ""
+        return f"{length}{' from first' if self.from_first and length > 1 else ''}{test}"
+
+    def is_in(self, errors: Mapping[str, Any]) -> bool:
+        """Errors from all starts serve for any stride."""
+        if (entry := errors.get(self.key(self.rollout))) is None:
+            return False
+        return entry.get("stride", 1) in (1, self.stride) and self.required <= set(entry.get("scored_with", ()))
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """One training with its evaluation."""
+
+    data: DataTask
+    domain: Domain
+    model: ModelSpec
+    training: Training
+    config: MethodConfig
+    samples: int
+    seed: int
+    parent: "Run | ModelImport | None"
+    exams: tuple[EvalSpec, ...]  # on the validation set, then on the test set if there is one
+    stage: str = "finetune"
+    fold: int | None = None  # the one trajectory that is held out, in place of the first ones
+    labels: dict[str, Any] = field(default_factory=dict)  # not in the hash: its dataset's name and swept values
+    others: tuple["Run", ...] = ()  # further parents
+    fits: tuple[GridScaling, ...] = ()  # of all parents, where a method has its own pretraining
+
+    @property
+    def parents(self) -> tuple["Run | ModelImport", ...]:
+        return (self.parent, *self.others) if self.parent else ()
+
+    @property
+    def held_out(self) -> range:
+        return self.exams[0].rows
+
+    @property
+    def rollout(self) -> int:
+        return self.exams[0].rollout
+
+    @property
+    def reserved(self) -> int:
+        """The last trajectories of `data` that are the test set."""
+        return sum(len(exam.rows) for exam in self.exams[1:] if exam.data is self.data)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        config, parent = self.config, self.parent
+        order = self.domain.indices(parent.domain.channels) if parent and parent.domain else None
+        settings = {
+            "data": self.data.id,
+            "validation": len(self.held_out),
+            "model": self.model.identity if config.method.traits.architecture else config.name,
+            "training": _recipe(self.training) if config.variant.steps else None,
+            "samples": self.samples,
+            "seed": self.seed,
+            "parent": parent.id if parent else None,
+        }
+        later = _departures(
+            domain=self._domain_that_matters(),
+            source_channels=None if order == list(range(self.data.channels)) else order,
+            reserved=self.reserved,
+            others=[[other.id, self.domain.indices(other.domain.channels)] for other in self.others],
+            fits=self.fits,
+        )
+        return settings | config.identity | later | ({} if self.fold is None else {"fold": self.fold})
+
+    def _domain_that_matters(self) -> dict[str, Any]:
+        """Files of The Well have come to supply vectors, which must leave the ids of runs that they do not affect."""
+        facts, model, method = _facts(self.domain), self.model, self.config.method
+        if facts.keys() != {"vectors"} or method.traits.vectors or method.digest or model.architecture.digest:
+            return facts
+        return (
+            facts if model.scale == "channels" or model.predicts == "change" or self.training.loss == "channels" else {}
+        )
+
+    @cached_property
+    def id(self) -> str:
+        role = f"{self.config.name}-n{self.samples}" if self.stage == "finetune" else self.stage
+        fold = "" if self.fold is None else f"-fold{self.fold}"
+        return f"{self.data.name}-{role}-s{self.seed}{fold}-{short_hash(self.settings)}"
+
+    @cached_property
+    def datasets(self) -> tuple[DataTask, ...]:
+        return tuple(dict.fromkeys(exam.data for exam in self.exams))
+
+    @property
+    def inputs(self) -> tuple["Task", ...]:
+        return (*self.datasets, *self.parents)
+
+    @property
+    def coordinates(self) -> dict[str, Any]:
+        name = self.config.name if self.stage == "finetune" else None
+        place = {"config": name, "samples": self.samples, "seed": self.seed}
+        return self.data.coordinates | place | self.labels | ({} if self.fold is None else {"fold": self.fold})
+
+
+Task = DataTask | ModelImport | Run

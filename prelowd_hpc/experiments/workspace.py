@@ -1,0 +1,185 @@
+"""The folder of a study: where everything lies, what it remembers, and which changes of the study it accepts."""
+
+import contextlib
+import logging
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from prelowd_hpc.errors import DamagedError, InputError
+from prelowd_hpc.experiments.site import Site, dump_site, load_site
+from prelowd_hpc.experiments.study.documents import ORIGIN, dump, read_study, relative_to
+from prelowd_hpc.experiments.study.expansion import grid_runs, tasks_for, with_inputs
+from prelowd_hpc.experiments.study.files import Supplied
+from prelowd_hpc.experiments.study.schema import Study
+from prelowd_hpc.experiments.study.tasks import Run, Task, short_hash
+from prelowd_hpc.io.files import write_text
+from prelowd_hpc.io.records import read_record, write_record
+from prelowd_hpc.plugins.code import Code, trust_code
+
+log = logging.getLogger(__name__)
+
+
+_NUMERICAL_SECTIONS = ("data", "source", "target", "model", "training", "pretraining", "split", "rate")
+_TAKEN = {"compile", "test"}  # neither changes a trained model
+
+
+def differences(old: Study, new: Study) -> Iterator[str]:
+    """The settings by which their numbers would differ."""
+    for section in _NUMERICAL_SECTIONS:
+        for (key, before), (_, now) in zip(getattr(old, section), getattr(new, section), strict=True):
+            if key not in _TAKEN and _comparable(before) != _comparable(now):
+                yield f"{section}.{key}: {_comparable(before)} there, {_comparable(now)} now"
+
+
+def _comparable(value: Any) -> Any:
+    return f"text {value.sha256[:8]}" if isinstance(value, Code) else value
+
+
+def continued(old: Study, new: Study) -> Study:
+    """Format 1 took no vectors or boundaries from files. Work that it began goes on that way, and keeps its ids."""
+    paths = {one.path: one.known for family in old.datasets for one in family.files.values() if one.is_of_format_1}
+    plain = {files.known for family in old.datasets for files in family.files.values() if files.is_of_format_1}
+    families = []
+    for family in new.datasets:
+        for role, files in family.files.items():
+            facts = files.supplied or Supplied()
+            if (before := paths.get(files.path)) and before != files.known:
+                log.warning(
+                    "%s gives other values than when this workspace began, so its runs are made anew. If it is the "
+                    "same file, its dimensions are now read by name; `axes: ntxy` or the like would keep the old runs.",
+                    files.path[0],
+                )
+            if (
+                files.known in plain
+                and (facts.vectors or facts.boundaries)
+                and not (family.vectors or family.boundaries)
+            ):
+                log.warning(
+                    "%s states vectors or boundaries, which this workspace's runs were made without. "
+                    "To use them, give --out another folder.",
+                    files.path[0],
+                )
+                family = family.model_copy(update={role: files.model_copy(update={"supplied": None})})
+        families.append(family)
+    return new.model_copy(update={"datasets": tuple(families)})
+
+
+MANIFEST = "manifest.json"
+RESULT = "result.json"
+MODEL = "model.safetensors"
+CHECKPOINT = "checkpoint.safetensors"
+SCORING = "checkpoint-evaluation.json"
+HISTORY = "history.npz"
+EXAMPLE = "example.npz"
+LEARNED = "learned.json"
+LOG = "log.txt"
+BOARD = "tensorboard"
+
+
+class Workspace:
+    """A study and its folder. Making one writes nothing."""
+
+    def __init__(self, study: Study, root: str | Path | None = None) -> None:
+        if root is None:
+            name = unicodedata.normalize("NFC", study.name)
+            root = Path("runs", re.sub(r"[^\w.-]+", "-", name).strip(".-")[:100] or "study")
+        self.study = study
+        self.root = Path(root).expanduser().resolve()
+        self._folders: dict[str, Path] = {}
+
+    @classmethod
+    def open(cls, root: str | Path) -> "Workspace":
+        path = Path(root).expanduser() / "study.yaml"
+        if not path.is_file():
+            hint = f"Did you mean runs/{root}?" if Path("runs", root, "study.yaml").is_file() else ""
+            hint = hint or "Give the folder that `prelowd run` or `submit` made, by default runs/<name>."
+            raise InputError(f"{root} is not a workspace: it has no study.yaml. {hint}")
+        return cls(read_study(path), root)
+
+    @classmethod
+    def of(cls, study: Study, root: str | Path | None = None) -> "Workspace":
+        """For a study that was just loaded, and may have been run here before."""
+        new = cls(study, root)
+        if any(family.files for family in study.datasets):
+            with contextlib.suppress(InputError):
+                return cls(continued(cls.open(new.root).study, study), new.root)
+        return new
+
+    @cached_property
+    def runs(self) -> list[Run]:
+        """The places of the grid, several of which may hold one task."""
+        return grid_runs(self.study)
+
+    @cached_property
+    def tasks(self) -> list[Task]:
+        return tasks_for(self.runs)
+
+    def folder(self, task: Task) -> Path:
+        """Data and pretrainings go to the store, unless the workspace held them before it had one."""
+        if task.id not in self._folders:
+            kind = "data" if task.stage == "generate" else "tasks"
+            folder = self.root.joinpath(kind, task.id)
+            if self.study.store and task.stage != "finetune" and not folder.exists():
+                folder = Path(self.study.store, kind, task.id)
+            self._folders[task.id] = folder
+        return self._folders[task.id]
+
+    def check_compatible(self, *, replace: bool = False) -> None:
+        """Refuse a study whose numbers would differ from those of the study that is here already."""
+        if self.root.exists() and not self.root.is_dir():
+            raise InputError(f"{self.root} is a file. Give --out a folder.")
+        if replace or not (self.root / "study.yaml").exists():
+            return
+        if changes := list(differences(Workspace.open(self.root).study, self.study)):
+            raise InputError(
+                f"{self.root} holds a study with other settings:\n  " + "\n  ".join(changes) + "\n"
+                "Use --out for another folder, or --replace to change this one's study; that deletes nothing."
+            )
+
+    def remember(self, tasks: Iterable[Task]) -> None:
+        """Store the study, and add these tasks to what has been asked for."""
+        path, text = self.root / "study.yaml", dump(self.study, relative_to(self.root))
+        old = path.read_text(encoding="utf-8") if path.exists() else None
+        if old != text:
+            if old:
+                write_text(self.root / "earlier" / f"study-{short_hash(old)}.yaml", old)
+            if text != dump(self.study):
+                write_record(self.root / ORIGIN, {"folder": str(self.root)})
+            write_text(path, text)
+        for code in filter(None, (self.study.model.file, *(method.file for method in self.study.methods.values()))):
+            for folder in {self.root, Path(self.study.store or self.root)}:
+                trust_code(folder, code.sha256, code.model_dump())
+        # One file per request: two commands at once cannot lose each other's.
+        ids = sorted(task.id for task in tasks)
+        request = self.root / "requests" / f"{short_hash(ids)}.json"
+        if not (request.exists() and _requested(request) == ids):
+            write_record(request, {"tasks": ids})
+
+    def asked(self, among: list[Task] | None = None) -> list[Task]:
+        """The tasks that were asked for, with their inputs; or those of the fine-tunings `among` these."""
+        ids = {name for path in self.root.glob("requests/*.json") for name in _requested(path)}
+        if among is not None:
+            ids &= {task.id for task in among if task.stage == "finetune"}
+        return with_inputs(self.tasks, ids)
+
+    def remember_site(self, site: Site) -> None:
+        """Store the profile. The one that it replaces may have been edited, so that is kept."""
+        path, text = self.root / "site.yaml", dump_site(site)
+        if path.exists() and (old := path.read_text(encoding="utf-8")) != text:
+            write_text(self.root / "earlier" / f"site-{short_hash(old)}.yaml", old)
+        write_text(path, text)
+
+    def site(self) -> Site | None:
+        return load_site(self.root / "site.yaml") if (self.root / "site.yaml").exists() else None
+
+
+def _requested(path: Path) -> list[str]:
+    try:
+        return read_record(path)["tasks"]
+    except DamagedError as error:
+        log.warning("%s It said what to run: repeat that `run` or `submit`, or use `resume --all`.", error)
+        return []

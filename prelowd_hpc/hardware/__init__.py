@@ -1,0 +1,1 @@
+"""Devices, GPUs and the process group of distributed training."""

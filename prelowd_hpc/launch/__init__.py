@@ -1,1 +1,0 @@
-"""Running tasks on this machine or on Slurm, telling how they stand, and deciding what runs again."""

@@ -1,1 +1,0 @@
-"""The Slurm back end."""

@@ -1,0 +1,23 @@
+"""The source's weights, moved to the target's dimension. Some groups of them train, and all that are in no layer."""
+
+from prelowd_hpc.operators.method_context import MethodContext
+from prelowd_hpc.operators.operator import Operator
+
+PRELOWD = {
+    "custom": True,
+    "half_precision": True,
+    "configs": {
+        "C1": {"trains": ["first.fourier", "first.ff", "middle.fourier", "middle.ff", "last.fourier", "last.ff"]},
+        "C2": {"trains": ["first.fourier", "middle.fourier", "last.fourier"]},
+        "C3": {"trains": ["first.ff", "middle.ff", "last.ff"]},
+        "C4": {"trains": ["last.ff"]},
+        "C5": {"trains": ["first.fourier"]},
+        "C6": {"trains": ["first.fourier", "first.ff"]},
+        "C7": {"trains": ["first.fourier", "last.ff"]},
+        "C8": {"trains": ["last.fourier", "last.ff"]},
+    },
+}
+
+
+def prepare(start: MethodContext) -> Operator:
+    return start.moved()

@@ -1,1 +1,0 @@
-"""Rates that are learned on lines and added up over the axes."""

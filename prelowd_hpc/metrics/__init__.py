@@ -1,1 +1,0 @@
-"""The built-in metrics, a file each. Each gives (batch, channels) from two (batch, channels, *grid)."""

@@ -1,9 +1,0 @@
-"""The largest error at any point, in the data's units."""
-
-from torch import Tensor
-
-from prelowd_hpc.specs.domain import Domain
-
-
-def measure(prediction: Tensor, truth: Tensor, domain: Domain) -> Tensor:
-    return (prediction - truth).flatten(2).abs().amax(2)

@@ -1,1 +1,0 @@
-"""What all models share: units, boundaries, building, moving between dimensions, and their files."""

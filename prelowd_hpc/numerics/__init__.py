@@ -1,0 +1,1 @@
+"""Grids and boundary conditions, spectral derivatives and time integrators."""

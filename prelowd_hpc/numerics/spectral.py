@@ -1,0 +1,83 @@
+"""Spectral derivatives and power spectra of fields, with any boundary conditions."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from prelowd_hpc.numerics.boundaries import BoundaryPadding, crop, pad_to_periodic, per_channel
+from prelowd_hpc.numerics.domain import Domain
+
+
+class SpectralGrid:
+    """For fields like `u`. Modes are those of the field less its fixed values, and lengths are in cells."""
+
+    def __init__(self, edges: BoundaryPadding, u: Tensor) -> None:
+        self.padding, self.domain, self.grid = edges, edges.domain, tuple(u.shape[2:])
+        self.period, self.ramp = self.domain.padded_shape(self.grid), edges.ramp(u)
+        self.real, self.complex = u.dtype, torch.promote_types(u.dtype, torch.complex64)
+        self._dims = tuple(range(-len(self.grid), 0))
+        self.k = [self._wavenumbers(axis, u.device) for axis in range(len(self.grid))]
+
+    def _wavenumbers(self, axis: int, device: torch.device) -> Tensor:
+        frequencies = torch.fft.rfftfreq if axis == len(self.grid) - 1 else torch.fft.fftfreq
+        k = 2 * math.pi * frequencies(self.period[axis], dtype=torch.float64, device=device)
+        return k.view([-1 if other == axis else 1 for other in range(len(self.grid))])
+
+    @property
+    def size(self) -> Tensor:
+        """Of each mode's wavenumber."""
+        return torch.stack(torch.broadcast_tensors(*self.k)).square().sum(0).sqrt()
+
+    def odd(self, symbol: Tensor, axis: int) -> Tensor:
+        """i times a symbol that is odd along the axis. The shortest wave has no direction, so it gets none."""
+        return 1j * symbol * (self.k[axis].abs() < math.pi - 1e-9)
+
+    def modes(self, values: Tensor, flux_along: int | None = None) -> Tensor:
+        """Of all the channels. A flux has the opposite sign to its field in a mirror across its axis."""
+        if not self.domain.is_periodic:
+            signs = torch.stack([-row if axis == flux_along else row for axis, row in enumerate(self.padding.signs)])
+            values = pad_to_periodic(values, self.domain, signs)
+        return torch.fft.rfftn(values, dim=self._dims)
+
+    def values(self, modes: Tensor) -> Tensor:
+        return crop(torch.fft.irfftn(modes, s=self.period, dim=self._dims), self.grid)
+
+    def state(self, modes: Tensor) -> Tensor:
+        return self.values(modes) + self.ramp if self.padding.has_ramp else self.values(modes)
+
+    def slope(self, axis: int, like: Tensor) -> Tensor | float:
+        """Of the ramp."""
+        if not (self.padding.has_ramp and axis in self.padding.fixed):
+            return 0.0
+        low, high = self.padding.ends[axis]
+        return per_channel((high - low) / (self.grid[axis] * len(self.padding.fixed)), like)
+
+
+def power_spectrum(u: Tensor, domain: Domain) -> tuple[Tensor, Tensor]:
+    """(batch, channels, modes), which add up to the mean square; and each mode's wavenumber, in radians per point.
+
+    An axis that is not periodic is mirrored, or the jump between its ends would fill all the modes.
+    """
+    for axis, kind in enumerate(domain.boundaries):
+        if kind != "periodic":
+            u = torch.cat([u, u.flip(axis + 2) * per_channel(u.new_tensor(domain.reflection_signs(axis)), u)], axis + 2)
+    *others, last = u.shape[2:]
+    axes = [
+        *(torch.fft.fftfreq(points, device=u.device) for points in others),
+        torch.fft.rfftfreq(last, device=u.device),
+    ]
+    wavenumber = 2 * math.pi * torch.stack(torch.meshgrid(axes, indexing="ij")).square().sum(0).sqrt()
+    mode = torch.arange(last // 2 + 1, device=u.device)
+    spectrum = torch.fft.rfftn(u, dim=list(range(2, u.ndim)), norm="forward")
+    energy = (spectrum.real.square() + spectrum.imag.square()) * (1 + ((mode > 0) & (2 * mode != last)))
+    return energy.flatten(2), wavenumber.flatten()
+
+
+def shell_spectrum(u: Tensor, domain: Domain) -> Tensor:
+    """(batch, channels, k): the energy of the modes with about k waves across the longest axis."""
+    energy, wavenumber = power_spectrum(u, domain)
+    points = max(u.shape[2:])
+    shells = (wavenumber * points / (2 * math.pi) + 0.499).floor().long()
+    total = energy.new_zeros(*energy.shape[:2], int(shells.max()) + 1).index_add(2, shells, energy)
+    return total[..., : points // 2 + 1]

@@ -1,0 +1,1 @@
+"""What all models share: scaling, boundary padding, transfer between dimensions, model files and export."""

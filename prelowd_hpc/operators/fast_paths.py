@@ -1,0 +1,94 @@
+"""Fast paths: a module may compute its function from products of its weights, made once for many calls."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from prelowd_hpc import kernels
+
+# Three ways to compute one function: in plain operations; for products in half precision; and on the CPU's kernels.
+Form = Literal["plain", "half", "native"]
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+class Foldable(nn.Module):
+    """While `held` is set, `forward` uses it in place of the submodules."""
+
+    held: Any = None
+
+    def can_fold(self) -> bool:
+        """Whether the fast path equals calling the submodules, with all that a user may have done to them."""
+        raise NotImplementedError
+
+    def fold(self, form: Form, dtype: torch.dtype | None, sizes: Sequence[int]) -> Any:
+        """Nested tuples of differentiable tensors, for products in `dtype` on axes of these sizes."""
+        raise NotImplementedError
+
+
+def is_unmodified(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether calling it would do just what its class says, with weights that are plain parameters."""
+    return (
+        type(module) is kind
+        and "forward" not in module.__dict__
+        and not any(getattr(module, hooks) for hooks in _HOOKS)
+        and all(type(weight) is nn.Parameter for weight in module._parameters.values())
+    )
+
+
+def is_traced(u: Tensor) -> bool:
+    """Whether PyTorch is transforming or recording the call, and so must see ordinary modules."""
+    return (
+        torch.compiler.is_exporting()
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or (not u.is_meta and torch.is_autocast_enabled(u.device.type))
+    )
+
+
+def has_global_hooks() -> bool:
+    return any(getattr(nn.modules.module, f"_global{hooks}") for hooks in _HOOKS)
+
+
+def foldable(model: nn.Module) -> list[Foldable]:
+    return [module for module in model.modules() if isinstance(module, Foldable) and module.can_fold()]
+
+
+def fold_all(model: nn.Module, form: Form, dtype: torch.dtype | None, sizes: Sequence[int]) -> dict[Foldable, Any]:
+    return {module: module.fold(form, dtype, sizes) for module in foldable(model)}
+
+
+@contextlib.contextmanager
+def holding(folded: dict[Foldable, Any]) -> Iterator[None]:
+    try:
+        for module, weights in folded.items():
+            module.held = weights
+        yield
+    finally:
+        for module in folded:
+            module.held = None
+
+
+def autocast(device: torch.device, dtype: torch.dtype | None) -> contextlib.AbstractContextManager[Any]:
+    """With no type, full precision whatever the caller has set."""
+    if device.type == "meta":
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, dtype, enabled=dtype is not None)
+
+
+def form_for(device: torch.device, precision: str = "fp32", *, compiled: bool = False) -> Form:
+    """Compiled code fuses by itself."""
+    on_kernels = device.type == "cpu" and not compiled and kernels.library()
+    if on_kernels and (precision == "fp32" or (precision == "bf16" and kernels.has_bf16())):
+        return "native"
+    return "plain" if precision == "fp32" else "half"
+
+
+def micro_batch_size(footprint: int, device: torch.device) -> int:
+    """Samples to take at once: on a CPU as many as keep a layer in cache, on a GPU as many as keep it busy."""
+    values = 2**26 if device.type == "cuda" else 2**19 * max(4, torch.get_num_threads())
+    return 2 ** max(0, int(math.log2(values / footprint)))

@@ -1,0 +1,99 @@
+"""Fitting a model's units to the trajectories that it trains on: (samples, snapshots, channels, *grid)."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from prelowd_hpc.numerics.domain import Domain
+from prelowd_hpc.operators.operator import Operator
+
+log = logging.getLogger(__name__)
+
+_QUIET_START = 0.01  # of the last layer's usual size
+
+
+def max_over_components(values: Tensor, domain: Domain) -> Tensor:
+    """Of (..., channels), each component with the largest value of its vector."""
+    if not domain.vectors:
+        return values
+    return torch.stack([values[..., domain.indices(domain.vector_of(name))].amax(-1) for name in domain.channels], -1)
+
+
+def moments(pieces: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
+    """Each channel's mean and variance, over pieces of one size that are (batch, channels, *grid)."""
+    each = [torch.var_mean(piece.transpose(0, 1).flatten(1).double(), 1, correction=0) for piece in pieces]
+    variances, means = (torch.stack(column) for column in zip(*each, strict=True))
+    return means.mean(0), variances.mean(0) + means.var(0, correction=0)
+
+
+@torch.no_grad()
+def fit_scales(model: Operator, trajectories: Tensor, *, only_unfitted: bool = False) -> None:
+    """With `only_unfitted`, just the channels that were constant or missing where the model was trained before."""
+    domain, refitted = model.domain, torch.zeros(len(model.domain.channels), dtype=torch.bool)
+    if not len(trajectories):
+        return
+    if model.has_scales:
+        mean, std = _channel_scales(model, trajectories)
+        wanted = model.channel_std == _size_of_constant(model.channel_mean) if only_unfitted else ~refitted
+        wanted &= (std != _size_of_constant(mean)) | (not only_unfitted)
+        wanted &= model.carried | (model.scale == "channels") if model.has_inputs else True
+        model.channel_mean[wanted], model.channel_std[wanted] = mean[wanted], std[wanted]
+        refitted |= wanted
+    if model.predicts == "change":
+        mean, variance = moments((u[1:] - u[:-1]) / model.units(v[:-1])[1] for u, v in _lifted(model, trajectories))
+        change = max_over_components((variance + mean**2).sqrt(), domain).float()
+        wanted = (model.change_std == 0) & (change > 0) if only_unfitted else change >= 0
+        model.change_std[wanted] = change[wanted]
+        refitted |= wanted
+    if only_unfitted and refitted.any():
+        names = ", ".join(name for name, again in zip(domain.channels, refitted, strict=True) if again)
+        log.warning(
+            "%s was constant or missing in the source, so its scale is fitted on the target's samples. "
+            "If it is a component of a vector, list the dataset's `vectors`.",
+            names,
+        )
+
+
+def _lifted(model: Operator, trajectories: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each trajectory, and the same less its fixed values."""
+    return ((u, u if model.padding is None else u - model.padding.ramp(u)) for u in trajectories)
+
+
+def _channel_scales(model: Operator, trajectories: Tensor) -> tuple[Tensor, Tensor]:
+    """A channel that changes its sign in a mirror is not shifted, and a vector's components share one unit."""
+    domain = model.domain
+    mean, variance = moments(v for _, v in _lifted(model, trajectories))
+    odd = [
+        any(name in vector for vector in domain.vectors)
+        or any(domain.reflection_signs(a)[place] < 0 for a in range(domain.dims))
+        for place, name in enumerate(domain.channels)
+    ]
+    shift = mean.masked_fill(torch.tensor(odd), 0)
+    std = max_over_components((variance + (mean - shift) ** 2).sqrt(), domain)
+    # A few samples may have drawn almost equal parameters, whose spread would put all others far out of range.
+    drawn = domain.indices(domain.parameters)
+    std[drawn] = torch.maximum(std[drawn], mean[drawn].abs() / len(trajectories))
+    return shift.float(), torch.where(std > 1e-7 * shift.abs(), std.float(), _size_of_constant(shift.float()))
+
+
+def _size_of_constant(mean: Tensor) -> Tensor:
+    """The unit of a channel that has no spread. It also marks the channel as one that was not fitted."""
+    return mean.abs().clamp_min(1)
+
+
+@torch.no_grad()
+def shrink_last_layer(model: Operator, u: Tensor) -> None:
+    """Shrink the layer that runs last, so that a model of the change starts near no change."""
+    ran: list[nn.Module] = []
+    note: Callable[..., None] = lambda module, *_: ran.append(module)  # noqa: E731
+    owners = [module for module in model.modules() if next(module.parameters(recurse=False), None) is not None]
+    leaves = [module for module in owners if next(module.children(), None) is None]
+    hooks = [module.register_forward_hook(note) for module in leaves or owners]
+    model.eval()(u)
+    model.train()
+    for hook in hooks:
+        hook.remove()
+    for weight in ran[-1].parameters(recurse=False) if ran else ():
+        weight.mul_(_QUIET_START)

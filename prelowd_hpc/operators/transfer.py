@@ -1,0 +1,149 @@
+"""Transfer learning: copying weights to more dimensions and channels, and freezing groups of them."""
+
+import dataclasses
+from collections.abc import Collection
+
+import torch
+from torch import Tensor, nn
+
+from prelowd_hpc.errors import InputError
+from prelowd_hpc.numerics.domain import Domain
+from prelowd_hpc.operators.building import build_operator, build_with_weights, copy_for, plugin_of, spec_of, weights_of
+from prelowd_hpc.operators.operator import Operator
+from prelowd_hpc.plugins.architecture import GROUPS, ModelSpec
+
+
+def groups_of(model: Operator) -> dict[str, list[str]]:
+    """By the weight's name in the network. A single layer is both the first and the last. A weight that is in no layer
+    is filed under the first word of its name.
+    """
+    part, net = plugin_of(model), model.network
+    layers = list(part.load().groups(net)) if part.defines("groups") else []
+    found: dict[int, list[str]] = {}
+    for index, layer in enumerate(layers):
+        if not isinstance(layer, tuple | list) or len(layer) != 2:
+            raise InputError(f"groups of {part.name} must return a pair for each layer: (mixing, point-wise).")
+        places = [place for place, at in (("first", 0), ("last", len(layers) - 1)) if index == at] or ["middle"]
+        for half, members in zip(("fourier", "ff"), layer, strict=True):
+            for weight in _weights(members):
+                found.setdefault(id(weight), []).extend(f"{place}.{half}" for place in places)
+    return {name: found.get(id(weight), [name.partition(".")[0]]) for name, weight in net.named_parameters()}
+
+
+def _weights(members: nn.Module | Tensor | list[nn.Module | Tensor] | None) -> list[Tensor]:
+    if isinstance(members, nn.Module):
+        return list(members.parameters())
+    return [members] if isinstance(members, Tensor) else [one for member in members or () for one in _weights(member)]
+
+
+def freeze(model: Operator, trainable: Collection[str]) -> None:
+    """Leave only these groups to train, and the weights that are in no layer."""
+    frozen, weights = set(GROUPS) - set(trainable), dict(model.network.named_parameters())
+    for name, groups in groups_of(model).items():
+        if frozen.issuperset(groups):
+            weights[name].requires_grad_(False)
+
+
+@torch.no_grad()
+def copy_weights(model: Operator) -> dict[str, Tensor]:
+    return {name: weight.cpu().clone() for name, weight in model.network.named_parameters()}
+
+
+@torch.no_grad()
+def relative_changes(before: dict[str, Tensor], model: Operator) -> dict[str, float]:
+    """|after - before| / |before| for each group of weights that did not start at zero."""
+    sums: dict[str, Tensor] = {}
+    after = dict(model.network.named_parameters())
+    for name, groups in groups_of(model).items():
+        squares = torch.stack([_energy(after[name].cpu() - before[name]), _energy(before[name])]).double()
+        for group in groups:
+            sums[group] = sums.get(group, 0) + squares
+    return {group: (change / size).sqrt().item() for group, (change, size) in sums.items() if size > 0}
+
+
+def _energy(values: Tensor) -> Tensor:
+    return (torch.view_as_real(values) if values.is_complex() else values).square().sum()
+
+
+def transfer(model: Operator, dims: int) -> Operator:
+    """A copy of `model` for `dims` dimensions, which shares no storage with it. New axes have the first's boundary."""
+    blueprint = spec_of(model) if isinstance(model, Operator) else None
+    if not (blueprint and blueprint.architecture.moves):
+        kind = getattr(model, "kind", type(model).__name__)
+        raise InputError(f"This model's kind is {kind}, which has no `transfer` to another dimension.")
+    given = model.domain
+    if dims < given.dims:
+        raise InputError(f"Weights only move up in dimension, and this model has {given.dims}: not to {dims}.")
+    for vector in (vector for vector in given.vectors if len(vector) < dims):
+        raise InputError(
+            f"The vector [{', '.join(vector)}] lacks components for {dims} axes. Name this model as `pretrained` in a "
+            "study, whose target gives them."
+        )
+    new = range(given.dims, dims)
+    domain = dataclasses.replace(
+        given,
+        boundaries=given.boundaries + given.boundaries[:1] * len(new),
+        grid=given.grid + given.grid[:1] * len(new),
+        fixed_values=given.fixed_values + tuple((a, *v[1:]) for a in new for v in given.fixed_values if v[0] == 0),
+    )
+    return transfer_weights(model, blueprint, domain)
+
+
+@torch.no_grad()
+def transfer_weights(source: Operator, blueprint: ModelSpec, domain: Domain) -> Operator:
+    """The source's channels are some of the domain's, by name."""
+    if source.domain.channels != domain.channels:
+        source = _widened(source, domain)
+    part, like = blueprint.architecture, next(source.parameters())
+    target = (
+        build_with_weights(lambda: build_operator(blueprint, domain), None, built_in=True)
+        if part.module
+        else build_operator(blueprint, domain)
+    )
+    target = target.to(like.device) if like.dtype == torch.float32 or like.is_complex() else target.to(like)
+    part.load().transfer(source.network, target.network)
+    for name, values in source.named_buffers(recurse=False):
+        target.get_buffer(name).copy_(values)
+    return target
+
+
+def _widened(source: Operator, domain: Domain) -> Operator:
+    """The same function with all the domain's channels: those that it lacks are not read, and come out as zero."""
+    narrow, places = weights_of(source), torch.tensor(domain.indices(source.domain.channels))
+    wide_domain = dataclasses.replace(
+        domain.reduced(source.domain.dims, domain.channels, source.domain.grid),
+        boundaries=source.domain.boundaries,
+        fixed_values=source.domain.fixed_values,
+    )
+    blank = copy_for(source, wide_domain)
+    scales = {name for name, _ in blank.named_buffers(recurse=False)}
+    same_weights = weights_of(source).keys() - scales == weights_of(blank).keys() - scales
+    wide = {}
+    for name, like in weights_of(blank).items():
+        if name in scales:
+            wide[name] = _widened_scale(name, narrow.get(name), source.domain, domain)
+        elif same_weights and (spread := _spread(narrow[name], like, places, len(domain.channels))) is not None:
+            wide[name] = spread
+        else:
+            raise InputError(
+                f"{name} of {source.kind} does not simply have an entry per channel, so it cannot gain channels. "
+                "Give the source all the target's channels."
+            )
+    return copy_for(source, wide_domain, wide)
+
+
+def _spread(weight: Tensor, like: Tensor, places: Tensor, channels: int) -> Tensor | None:
+    for axis, (size, wanted) in enumerate(zip(weight.shape, like.shape, strict=True)):
+        if size != wanted:
+            if (size, wanted) != (len(places), channels):
+                return None
+            shape = (*weight.shape[:axis], wanted, *weight.shape[axis + 1 :])
+            weight = weight.new_zeros(shape).index_copy(axis, places, weight)
+    return weight.clone()
+
+
+def _widened_scale(name: str, values: Tensor | None, source: Domain, domain: Domain) -> Tensor:
+    """A component takes its vector's. Any other new channel gets that of a constant zero, which is fitted anew."""
+    known = dict(zip(source.channels, [] if values is None else values.tolist(), strict=False))
+    blank = 1.0 if name == "channel_std" else 0.0
+    return torch.tensor([known.get(one, known.get(domain.vector_of(one)[0], blank)) for one in domain.channels])

@@ -1,0 +1,102 @@
+"""The light half of an architecture, and an architecture with its settings."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Annotated, Any, NamedTuple
+
+from prelowd_hpc.numerics.domain import Domain
+from prelowd_hpc.plugins.plugin import Plugin
+from prelowd_hpc.settings.validation import Settings, SettingsConflict, one_of
+
+# Keys of a study's `model` that an architecture may ask for. Any other setting is one of its `options`.
+SHARED_SETTINGS = ("width", "modes", "layers", "share_axes", "readout")
+GROUPS = ("first.fourier", "first.ff", "middle.fourier", "middle.ff", "last.fourier", "last.ff")
+SCALES = ("none", "rms", "channels")
+PREDICTIONS = ("state", "change")
+
+
+class ArchitectureTraits(Settings):
+    settings: tuple[Annotated[str, one_of(*SHARED_SETTINGS)], ...] = ()
+    continued: bool = False  # it assumes periodic data, and is to be given fields continued beyond other boundaries
+    half_precision: bool = False  # `precision: auto` has been measured on it
+    kept: float = 8  # the memory that a layer takes in training, in multiples of its output
+
+
+class Cost(NamedTuple):
+    """Of one sample."""
+
+    forward: float  # operations
+    step: float  # forward and backward
+    weights: int
+    preparation: float = 0  # operations of a whole run's `prepare` or `pretrain`
+
+
+def size_of(options: Mapping[str, Any]) -> tuple[int, int]:
+    """The width and the layers. Those of a model that does not state them so are guessed."""
+    width, layers = options.get("width"), options.get("layers")
+    return width if isinstance(width, int) else 32, layers if isinstance(layers, int) else 4
+
+
+class Architecture(Plugin):
+    folder, function, example = "architectures", "build", "build(domain, **options)"
+
+    @cached_property
+    def traits(self) -> ArchitectureTraits:
+        return self._stated(ArchitectureTraits)
+
+    @property
+    def moves(self) -> bool:
+        """Whether its weights can go to more dimensions."""
+        return self.defines("transfer")
+
+    def check_groups(self, config: str, trains: Sequence[str]) -> None:
+        if set(trains) != set(GROUPS) and not self.defines("groups"):
+            raise SettingsConflict(
+                f"{config} trains some groups of weights, and {self.code.path} does not define groups(model).\n"
+                "Add it, or list in grid.configs only configurations that train every weight.",
+                "grid.configs",
+                "model.file",
+            )
+
+    def identity(self, options: Mapping[str, Any], shared: Mapping[str, Any]) -> dict[str, Any]:
+        """Its share of a task's id."""
+        return {"kind": self.name, "options": dict(options)} | ({"code": self.digest} if self.digest else {})
+
+    def cost(self, options: Mapping[str, Any], domain: Domain) -> Cost:
+        """A guess, which serves to compare sizes of one architecture."""
+        width, layers = size_of(options)
+        weights = 8 * width**2 * layers
+        forward = 2.0 * weights * math.prod(domain.padded_shape(domain.grid) if self.traits.continued else domain.grid)
+        return Cost(forward, 3 * forward, weights)
+
+    def kept(self, options: Mapping[str, Any], domain: Domain) -> float:
+        return self.traits.kept
+
+
+class ReleasedInFormat1(Architecture):
+    """The ids of that release hold every shared setting, whether the architecture uses it or not."""
+
+    def identity(self, options: Mapping[str, Any], shared: Mapping[str, Any]) -> dict[str, Any]:
+        return {"kind": self.name, **shared}
+
+
+@dataclass(frozen=True, eq=False)
+class ModelSpec:
+    """All that a model is built from, except its domain."""
+
+    architecture: Architecture
+    options: dict[str, Any]  # the arguments of `build`
+    scale: str = "none"
+    predicts: str = "state"
+    shared: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        units = {"scale": (self.scale, SCALES[0]), "predicts": (self.predicts, PREDICTIONS[0])}
+        departures = {key: value for key, (value, default) in units.items() if value != default}
+        return self.architecture.identity(self.options, self.shared) | departures
+
+    def cost(self, domain: Domain) -> Cost:
+        return self.architecture.cost(self.options, domain)

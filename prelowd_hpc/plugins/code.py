@@ -1,0 +1,137 @@
+"""A Python file as text: what can be told of it without running it, running it, and which texts the user trusts.
+
+A model's file holds no code, only a digest of it. The model opens without being told the file if it lies in a
+workspace for which the user named that very text. The record is in the user's cache, where no one else's files land.
+"""
+
+import ast
+import contextlib
+import functools
+import hashlib
+import importlib.util
+import linecache
+import os
+import sys
+import types
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from prelowd_hpc.errors import DamagedError, InputError
+from prelowd_hpc.io.files import cache_folder
+from prelowd_hpc.io.records import read_record, write_record
+from prelowd_hpc.settings.validation import AtPath
+
+TRAITS = "PRELOWD"  # the name of the literal in which a file states facts about itself
+
+
+class Code(AtPath):
+    """The text travels in the study, so queued jobs and other nodes need no file."""
+
+    path: str
+    code: Annotated[str, Field(repr=False)] = ""
+    package: str | None = None  # of an installed file, for its relative imports
+
+    @classmethod
+    def read(cls, path: str | Path, package: str | None = None) -> "Code":
+        try:
+            text = importlib.util.decode_source(Path(path).read_bytes())
+            compile(text, path, "exec")
+        except OSError as error:
+            raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+        except (SyntaxError, ValueError) as error:
+            raise InputError(f"{path} is not valid Python: {error}.") from error
+        return cls(path=str(path), code=text, package=package)
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.code.encode()).hexdigest()
+
+    @property
+    def outline(self) -> "Outline":
+        return _outline(self.code, self.path)
+
+    def run(self) -> types.ModuleType:
+        """Once per process."""
+        name = f"{self.package + '.' if self.package else ''}_prelowd_{self.sha256[:12]}"
+        if name not in sys.modules:
+            label = f"{Path(self.path).name} (as stored, {self.sha256[:6]})"
+            linecache.cache[label] = (len(self.code), None, self.code.splitlines(keepends=True), label)  # tracebacks
+            module = sys.modules[name] = types.ModuleType(name)
+            module.__package__ = self.package or ""
+            try:
+                exec(compile(self.code, label, "exec"), vars(module))
+            except BaseException:
+                del sys.modules[name]
+                raise
+        return sys.modules[name]
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The arguments that a function takes by keyword."""
+
+    names: tuple[str, ...] = ()
+    required: tuple[str, ...] = ()
+    defaults: tuple[tuple[str, Any], ...] = ()  # those that are literals
+    takes_any: bool = True
+
+
+@dataclass(frozen=True)
+class Outline:
+    names: frozenset[str]  # that the top level binds
+    functions: dict[str, ast.arguments]
+    traits: Any
+
+    def signature(self, function: str, after: int) -> Signature:
+        """Without the first `after` positional arguments. A function that no plain `def` defines may take anything."""
+        if (given := self.functions.get(function)) is None:
+            return Signature()
+        positional = [*given.posonlyargs, *given.args]
+        padded = [None] * (len(positional) - len(given.defaults)) + list(given.defaults)
+        pairs = [*zip(positional, padded, strict=True)][after:]
+        pairs += [*zip(given.kwonlyargs, given.kw_defaults, strict=True)]
+        defaults = {}
+        for argument, default in pairs:
+            with contextlib.suppress(ValueError, TypeError):
+                defaults[argument.arg] = ast.literal_eval(default or ast.Name(""))
+        required = tuple(argument.arg for argument, default in pairs if default is None)
+        return Signature(tuple(a.arg for a, _ in pairs), required, tuple(defaults.items()), given.kwarg is not None)
+
+
+@functools.lru_cache(maxsize=64)
+def _outline(text: str, path: str) -> Outline:
+    tree, facts = ast.parse(text, path), {}
+    for node in tree.body:
+        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            if any(isinstance(target, ast.Name) and target.id == TRAITS for target in targets):
+                try:
+                    facts = ast.literal_eval(node.value)
+                except (ValueError, TypeError):
+                    raise InputError(
+                        f"{path}, line {node.lineno}: {TRAITS} is read without running the file. "
+                        "Write it with plain numbers, texts, lists and dicts."
+                    ) from None
+    functions = {node.name: node.args for node in tree.body if isinstance(node, ast.FunctionDef)}
+    return Outline(frozenset(compile(tree, path, "exec").co_names), functions, facts)
+
+
+def _place(workspace: Path, sha256: str) -> Path:
+    key = hashlib.sha256(os.fsencode(workspace.resolve()) + sha256.encode()).hexdigest()
+    return cache_folder() / "named" / f"{key[:32]}.json"
+
+
+def trust_code(workspace: Path, sha256: str, code: dict[str, Any]) -> None:
+    with contextlib.suppress(OSError):
+        if not _place(workspace, sha256).exists():
+            write_record(_place(workspace, sha256), code)
+
+
+def trusted_code(model: Path, sha256: str) -> dict[str, Any] | None:
+    """A model lies in WORKSPACE/tasks/ID/."""
+    with contextlib.suppress(OSError, DamagedError):
+        return read_record(_place(model.resolve().parent.parent.parent, sha256))
+    return None

@@ -1,0 +1,24 @@
+"""The light half of a metric, and the rules by which stored errors are judged."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from prelowd_hpc.plugins.plugin import Plugin
+
+ALWAYS_SCORED = ("nrmse", "vrmse")  # the tables, and the step at which a rollout stops being useful, rest on them
+
+
+class Metric(Plugin):
+    folder, function, example = "metrics", "measure", "measure(prediction, truth, domain)"
+
+    @property
+    def key(self) -> str:
+        """Tells a result that has it from one that must be scored again."""
+        return f"{self.name}-{self.digest[:12]}" if self.digest else self.name
+
+
+def has_diverged(entry: Mapping[str, Any]) -> bool:
+    """Of one of a result's `errors`. Results of format 1 flag only an overflow, so the errors are looked at too."""
+    pairs = zip(entry["by_step_percent"], entry["no_change_by_step_percent"], strict=True)
+    defined = [(error, still) for error, still in pairs if still is not None]
+    return entry["diverged"] or any(error is None or error > max(1000, 2 * still) for error, still in defined)

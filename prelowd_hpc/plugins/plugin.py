@@ -1,0 +1,133 @@
+"""What all parts share. A part is a Python file: one of the package's, the user's own, or an installed package's.
+
+Its light half is read from its text: the functions that it defines, their options, and the facts that it states. Only
+`load` runs it. A built-in part whose light half needs code is a folder, with the file as `part.py` and a subclass
+`Spec` of its kind's class in `spec.py`.
+"""
+
+import functools
+import importlib
+import importlib.machinery
+import importlib.util
+import json
+import types
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+from prelowd_hpc.errors import InputError
+from prelowd_hpc.plugins.code import TRAITS, Code, Signature
+from prelowd_hpc.settings.validation import S, SettingsConflict, did_you_mean, validate
+from prelowd_hpc.settings.yaml_file import Document
+from prelowd_hpc.version import PACKAGE
+
+P = TypeVar("P", bound="Plugin")
+
+
+@dataclass(frozen=True)
+class Plugin:
+    name: str
+    code: Code
+    module: str | None = None  # of a built-in part
+
+    folder: ClassVar[str]  # of the built-in ones. Installed ones are in the entry point group prelowd.<folder>
+    function: ClassVar[str]  # that every such file defines
+    example: ClassVar[str]  # its signature
+
+    @classmethod
+    def built_in(cls: type[P]) -> dict[str, P]:
+        return _built_in(cls)  # type: ignore[arg-type, return-value]
+
+    @classmethod
+    def find(cls: type[P], name: str, code: Code | None = None) -> P:
+        """The part in this code, or without any the built-in one."""
+        return cls(name, code) if code else cls.built_in()[name]
+
+    @classmethod
+    def installed(cls, name: str) -> Code | None:
+        """The file of the module that an entry point names. Nothing is imported."""
+        from importlib.metadata import entry_points
+
+        point = next(iter(entry_points(group=f"prelowd.{cls.folder}", name=name)), None)
+        if point is None:
+            return None
+        first, *others = point.module.split(".")
+        spec = importlib.util.find_spec(first)
+        for other in others:
+            spec = spec and importlib.machinery.PathFinder.find_spec(other, spec.submodule_search_locations or [])
+        if not (spec and spec.origin):
+            raise InputError(f"{name} is registered as {point.module}, which is missing. Install its package again.")
+        is_package = spec.submodule_search_locations is not None
+        return Code.read(spec.origin, point.module if is_package else point.module.rpartition(".")[0] or None)
+
+    def load(self) -> types.ModuleType:
+        return importlib.import_module(self.module) if self.module else self.code.run()
+
+    @property
+    def digest(self) -> str | None:
+        """What a user's part adds to an id. A built-in one is known by its name."""
+        return None if self.module else self.code.sha256
+
+    @property
+    def mark(self) -> dict[str, str] | None:
+        """How a model's file refers to a user's part."""
+        return (
+            {"folder": self.folder, "file": Path(self.code.path).name, "sha256": self.digest} if self.digest else None
+        )
+
+    def defines(self, function: str) -> bool:
+        return function in self.code.outline.names
+
+    def check_text(self) -> None:
+        if not self.defines(self.function):
+            raise InputError(
+                f"{self.code.path} does not define {self.example}. docs/contributing.md has an example of each part."
+            )
+        _ = self.traits
+
+    @property
+    def traits(self) -> object:
+        return None
+
+    def _stated(self, schema: type[S]) -> S:
+        return validate(schema, Document({TRAITS: self.code.outline.traits}, {(): self.code.path}), (TRAITS,))
+
+    @cached_property
+    def signature(self) -> Signature:
+        return self.code.outline.signature(self.function, after=1)
+
+    def takes(self, option: str) -> bool:
+        return self.signature.takes_any or option in self.signature.names
+
+    def options(self, given: Mapping[str, Any], key: str) -> dict[str, Any]:
+        """With the defaults of the signature, so that stating one changes no id. `key` is their place in a study."""
+        for name in given:
+            if not self.takes(name):
+                hint = did_you_mean(name, self.signature.names) if self.signature.names else "It takes none."
+                raise SettingsConflict(f"{self.name} has no option {name!r}.\n{hint}", f"{key}.{name}", key)
+        for name in self.signature.required:
+            if name not in given:
+                raise SettingsConflict(f"{self.name} needs the option {name!r}.\nAdd it to {key}.", key)
+        return {name: value for name, value in self.signature.defaults if _survives_json(value)} | dict(given)
+
+
+def _survives_json(value: object) -> bool:
+    try:
+        return bool(json.loads(json.dumps(value, allow_nan=False)) == value)
+    except (TypeError, ValueError):
+        return False
+
+
+@functools.cache
+def _built_in(kind: type[Plugin]) -> dict[str, Plugin]:
+    found, folder = {}, PACKAGE / kind.folder
+    for path in sorted([*folder.glob("[a-z]*.py"), *folder.glob("*/part.py")]):
+        module = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
+        name, spec = path.stem, kind
+        if path.parent != folder:
+            name, spec = path.parent.name, importlib.import_module(module.removesuffix("part") + "spec").Spec
+        name = name.replace("_", "-")
+        found[name] = spec(name, Code(path=str(path), code=path.read_text(encoding="utf-8")), module)
+    return found

@@ -1,1 +1,0 @@
-"""Rolling models forward and adding up their errors, for runs and for the user's files."""

@@ -1,0 +1,95 @@
+"""From a file or a shipped name, through `extends` and `--set`, to one document; and from settings back to text."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from prelowd_hpc.errors import InputError, check_format
+from prelowd_hpc.settings import yaml_file
+from prelowd_hpc.settings.validation import did_you_mean
+from prelowd_hpc.settings.yaml_file import Document, Key
+from prelowd_hpc.version import PACKAGE
+
+
+class DocumentType(NamedTuple):
+    """A kind of settings file."""
+
+    noun: str
+    shipped_in: str
+    format_version: int
+    anchor: Callable[[dict[str, Any], Path], None] = lambda values, file: None  # makes its paths absolute
+
+    def shipped(self) -> dict[str, Path]:
+        return {path.stem: path for path in sorted((PACKAGE / "shipped" / self.shipped_in).glob("*.yaml"))}
+
+    def locate(self, name: str | Path, beside: Path = Path(), prefix: str = "") -> Path:
+        path, known = beside / Path(name).expanduser(), self.shipped()
+        if path.exists() and not path.is_dir():
+            return path
+        if (stem := str(name).lower().removesuffix(".yaml")) in known:
+            return known[stem]
+        raise InputError(
+            f"{prefix}{str(name)!r} is neither a file nor a shipped {self.noun}. {did_you_mean(str(name), known)}"
+        )
+
+    def read(self, path: Path, chain: tuple[Path, ...] = ()) -> Document:
+        """The file merged with all that it extends."""
+        document = yaml_file.read_file(path)
+        self.anchor(document.values, path)
+        place = document.place(("extends",))
+        version = document.values.pop("format_version", "1")
+        if not str(version).isdecimal() or int(version) < 1:
+            raise InputError(f"{document.place(('format_version',))}: format_version is {version!r}. Remove the line.")
+        check_format(int(version), self.format_version, path)
+        base = document.values.pop("extends", None)
+        if base is None:
+            return document
+        if not isinstance(base, str):
+            raise InputError(f"{place}: extends takes one file, or the name of a shipped {self.noun}.")
+        parent = self.locate(base, path.parent, f"{place}: ")
+        chain = (*chain, path.resolve())
+        if parent.resolve() in chain or len(chain) > yaml_file.MAX_DEPTH:
+            names = " -> ".join(link.name for link in (*chain, parent))
+            raise InputError(f"{place}: extends never ends ({names}). Remove one of these `extends` lines.")
+        inherited = self.read(parent, chain)
+        inherited.values.pop("name", None)
+        return merge(inherited, document)
+
+    def text(self, values: dict[str, Any]) -> str:
+        versioned = {"format_version": self.format_version} | values
+        return yaml.safe_dump(versioned, sort_keys=False, default_flow_style=None, width=120)
+
+
+def override(text: str, *, lists: tuple[str, ...], texts: tuple[str, ...]) -> Document:
+    """One `--set`. In the sections `lists` commas need no brackets, and the keys `texts` are taken as typed."""
+    name, equals, value = text.partition("=")
+    key: Key = tuple(part.strip() for part in name.split("."))
+    if not equals or not all(key):
+        raise InputError(f"--set {text}: expected KEY=VALUE, as in --set training.iterations=200.")
+    value, dotted = value.strip(), ".".join(map(str, key))
+    if (key[0] in lists or dotted in lists) and "," in value and not value.startswith(("[", "{")):
+        value = f"[{value}]"
+    is_text = dotted in texts and value not in ("", "null")
+    values = value if is_text else yaml_file.parse(value, f"--set {text}", numbered=False).values
+    for part in reversed(key):
+        values = {part: values}
+    return Document(values, {key: f"--set {text}"})
+
+
+def merge(base: Document, top: Document) -> Document:
+    """Sections merge key by key; lists and single values are replaced."""
+    replaced: dict[Key, str] = {}
+
+    def merged(old: Any, new: Any, key: Key) -> Any:
+        if isinstance(old, dict) and new is None:
+            return old
+        if isinstance(old, dict) and isinstance(new, dict):
+            return old | {name: merged(old.get(name), value, (*key, name)) for name, value in new.items()}
+        replaced[key] = top.place(key) if () in top.places else next(iter(top.places.values()))
+        return new
+
+    values = merged(base.values, top.values, ())
+    kept = {k: place for k, place in base.places.items() if not any(k[:n] in replaced for n in range(len(k) + 1))}
+    return Document(values, {k: place for k, place in (kept | replaced).items() if k not in top.places} | top.places)

@@ -1,1 +1,0 @@
-"""Files that a reader sees whole or not at all, and records that carry a version and a checksum."""
