@@ -30,14 +30,14 @@ __all__ = [
 ]
 
 _HOMES = {
-    "FFNO": "architectures.ffno.part",
+    "FFNO": "architectures.ffno.ffno",
     "PrelowdError": "errors",
-    "collate": "api",
-    "load_model": "models.files",
-    "load_study": "loading",
-    "run": "api",
-    "save_model": "models.files",
-    "transfer": "models.transfer",
+    "collate": "study_api",
+    "load_model": "operators.model_files",
+    "load_study": "experiments.study.loading",
+    "run": "study_api",
+    "save_model": "operators.model_files",
+    "transfer": "operators.transfer",
 }
 
 

@@ -10,15 +10,16 @@ PACKAGE = Path(__file__).resolve().parent
 NOT_CODE = ("__pycache__", "shipped")
 _NUMERICAL = (
     "architectures",
-    "data",
+    "discovery",
     "equations",
+    "evaluation",
+    "io",
     "kernels",
     "methods",
-    "metrics",
-    "models",
-    "pde",
-    "scoring",
+    "numerics",
+    "operators",
     "training",
+    "experiments/stages",
 )
 
 
@@ -41,5 +42,5 @@ def digest_of(files: list[Path]) -> str:
 @functools.cache
 def numerical_code() -> str:
     """A digest of the source files that compute data and results."""
-    numerical = (path for path in source_files() if path.relative_to(PACKAGE).parts[0] in _NUMERICAL)
+    numerical = (path for path in source_files() if path.relative_to(PACKAGE).as_posix().startswith(_NUMERICAL))
     return digest_of([path for path in numerical if path.suffix != ".so"])

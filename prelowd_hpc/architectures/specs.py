@@ -48,3 +48,6 @@ class AttentionSpec(Architecture):
         heads = options.get("heads", 2)
         pairs = sum(domain.padded_shape(domain.grid)) * (heads if isinstance(heads, int) else 2) / options["width"]
         return 24 + 1.4 * pairs
+
+
+SPECS = {"ffno": FFNOSpec, "fno": FNOSpec, "attention": AttentionSpec}

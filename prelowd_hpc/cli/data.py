@@ -124,8 +124,9 @@ def verify(folder: Path) -> None:
     DIR is a dataset, a workspace or a store. A study's damaged shard is renamed, so that `resume` makes it again.
     """
     from prelowd_hpc.experiments.clean import is_task_folder
-    from prelowd_hpc.experiments.workspace import MANIFEST, Workspace
+    from prelowd_hpc.experiments.workspace import Workspace
     from prelowd_hpc.io.files import set_aside
+    from prelowd_hpc.io.records import MANIFEST
     from prelowd_hpc.io.shards import ShardedDataset
 
     folders = [

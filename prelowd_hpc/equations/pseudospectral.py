@@ -15,6 +15,7 @@ import scipy.fft
 from numpy.typing import NDArray
 
 from prelowd_hpc.equations.problem import Doubles, Problem, SpatialFunction
+from prelowd_hpc.numerics.etdrk import etdrk_stepper
 
 Modes = NDArray[Any]  # Fourier coefficients or factors of them, with the axes of `rfftn` last
 
@@ -84,17 +85,12 @@ class SemilinearTerms(NamedTuple):
     linear: Factor  # real
     nonlinear: Callable[[Modes, FourierGrid, Parameters], Modes]
     degree: int  # of `nonlinear` as a polynomial, for dealiasing
-    forcing: Factor = lambda grid, parameters: 1.0  # costs nothing per step
+    forcing: Factor = lambda grid, parameters: 1.0
 
 
 def integrate(state: SpatialFunction, problem: Problem, terms: SemilinearTerms) -> Doubles:
     """From the state at time 0, (channels, *points), to (snapshots, channels, *grid)."""
-    grid = FourierGrid(problem)
-    kept, whole, half, to_half, first, middle, last = _factors(problem, terms)
-
-    def nonlinear(modes: Modes) -> Modes:
-        return terms.nonlinear(modes * kept, grid, problem.parameters)
-
+    grid, step = _discretised(problem, terms)
     u = grid.sample(state)
     snapshots, v = [grid.stored(u)], grid.modes(u)
     with np.errstate(all="ignore"):  # the caller reports a solution that is not finite
@@ -102,12 +98,7 @@ def integrate(state: SpatialFunction, problem: Problem, terms: SemilinearTerms) 
             if grid.walls:  # an unstable flow would grow its rounding errors until it passed through them
                 v = grid.modes(grid.symmetric(u))
             for _ in range(problem.steps_per_snapshot):
-                at_v, decayed = nonlinear(v), half * v
-                a = decayed + to_half * at_v
-                at_a = nonlinear(a)
-                at_b = nonlinear(decayed + to_half * at_a)
-                at_c = nonlinear(half * a + to_half * (2 * at_b - at_v))
-                v = whole * v + first * at_v + middle * (at_a + at_b) + last * at_c
+                v = step(v)
             u = grid.values(v)
             snapshots.append(grid.stored(u))
     return np.stack(snapshots)
@@ -122,24 +113,15 @@ def right_hand_side(u: Doubles, problem: Problem, terms: SemilinearTerms) -> Dou
 
 
 @functools.lru_cache(maxsize=1)
-def _factors(problem: Problem, terms: SemilinearTerms) -> tuple[Modes, ...]:
-    grid, h = FourierGrid(problem), problem.solver_dt
-    # A product of p modes below n / (p + 1) has no alias below that bound.
+def _discretised(problem: Problem, terms: SemilinearTerms) -> tuple[FourierGrid, Callable[[Modes], Modes]]:
+    """The solver's grid and its ETDRK4 step, which consecutive trajectories with equal parameters share."""
+    grid, values = FourierGrid(problem), problem.parameters
+    # Dealiasing: a product of p modes below n / (p + 1) has no alias below that bound.
     below = [abs(k) * (terms.degree + 1) < n for k, n in zip(grid.whole, grid.shape, strict=True)]
-    kept = functools.reduce(np.multiply, below)
-    z, forcing = h * terms.linear(grid, problem.parameters), h * kept * terms.forcing(grid, problem.parameters)
+    kept = functools.reduce(np.multiply, below).astype(float)
+    forcing = kept * terms.forcing(grid, values)
 
-    def at_z(function: Callable[[Modes], Modes]) -> Modes:
-        """The mean over a circle around z, since these formulas cancel near 0 (Kassam and Trefethen)."""
-        circle = np.exp(1j * np.pi * (np.arange(16) + 0.5) / 16)
-        return forcing * sum(function(z + point).real for point in circle) / len(circle)
+    def nonlinear(modes: Modes) -> Modes:
+        return forcing * terms.nonlinear(modes * kept, grid, values)
 
-    return (
-        kept.astype(float),
-        np.exp(z),
-        np.exp(z / 2),
-        at_z(lambda r: (np.exp(r / 2) - 1) / r),
-        at_z(lambda r: (-4 - r + np.exp(r) * (4 - 3 * r + r**2)) / r**3),
-        at_z(lambda r: 2 * (2 + r + np.exp(r) * (r - 2)) / r**3),
-        at_z(lambda r: (-4 - 3 * r - r**2 + np.exp(r) * (4 - r)) / r**3),
-    )
+    return grid, etdrk_stepper(np.asarray(terms.linear(grid, values)), nonlinear, 4, problem.solver_dt, np)

@@ -14,9 +14,10 @@ from prelowd_hpc.experiments.status import StudyStatus
 from prelowd_hpc.experiments.study.documents import dump
 from prelowd_hpc.experiments.study.files import Files
 from prelowd_hpc.experiments.study.tasks import DataImport, ModelImport, Task
-from prelowd_hpc.experiments.workspace import CHECKPOINT, MANIFEST, MODEL, SCORING
+from prelowd_hpc.experiments.workspace import CHECKPOINT, MODEL, SCORING
 from prelowd_hpc.io import shards
 from prelowd_hpc.io.files import names_in
+from prelowd_hpc.io.records import MANIFEST
 
 KINDS = {
     "weights": "the models of finished fine-tunings",

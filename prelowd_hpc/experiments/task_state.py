@@ -14,9 +14,9 @@ from typing import Any
 from prelowd_hpc.errors import DamagedError
 from prelowd_hpc.experiments.claims import Allocation, Attempt, read_attempts
 from prelowd_hpc.experiments.study.tasks import Run, Task, short_hash
-from prelowd_hpc.experiments.workspace import MANIFEST, MODEL, RESULT, Workspace
+from prelowd_hpc.experiments.workspace import MODEL, RESULT, Workspace
 from prelowd_hpc.io.files import atomic, names_in
-from prelowd_hpc.io.records import FORMAT_VERSION, read_record
+from prelowd_hpc.io.records import FORMAT_VERSION, MANIFEST, read_record
 from prelowd_hpc.version import __version__
 
 

@@ -68,7 +68,6 @@ def continued(old: Study, new: Study) -> Study:
     return new.model_copy(update={"datasets": tuple(families)})
 
 
-MANIFEST = "manifest.json"
 RESULT = "result.json"
 MODEL = "model.safetensors"
 CHECKPOINT = "checkpoint.safetensors"

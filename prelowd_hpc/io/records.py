@@ -11,6 +11,7 @@ from prelowd_hpc.errors import DamagedError, check_format
 from prelowd_hpc.io.files import write_text
 
 FORMAT_VERSION = 1
+MANIFEST = "manifest.json"  # the record that lists a dataset's shards, and marks it as complete
 
 
 def seal(values: dict[str, Any], version: int = FORMAT_VERSION) -> str:

@@ -13,9 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prelowd_hpc.errors import DamagedError, check_format
-from prelowd_hpc.experiments.workspace import MANIFEST
 from prelowd_hpc.io.files import atomic, set_aside
-from prelowd_hpc.io.records import read_record, write_record
+from prelowd_hpc.io.records import MANIFEST, read_record, write_record
 
 FORMAT_VERSION = 1
 _MAX_BYTES = 64 * 2**20

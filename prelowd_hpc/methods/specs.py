@@ -120,3 +120,6 @@ class RateSpec(Method):
         points, channels = math.prod(target.padded_shape(target.grid)), len(target.channels)
         forward = _EVALUATIONS * points * target.dims * channels * (15 * math.log2(points) + 100 * channels)
         return Cost(forward, 0, 2000 * target.dims, _FIT * config.options["effort"] * config.variant.samples)
+
+
+SPECS = {"finetune": FinetuneSpec, "multipliers": MultipliersSpec, "split": SplitSpec, "rate": RateSpec}

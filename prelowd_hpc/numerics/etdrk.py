@@ -1,52 +1,91 @@
-"""Exponential Runge-Kutta steps of second and fourth order (Cox and Matthews), for v' = linear * v + rate(v)."""
+"""Exponential time differencing Runge-Kutta (ETDRK) for v_t = L v + N(v), where L is diagonal.
+
+It works on NumPy arrays and on torch tensors alike, and imports neither: data generation runs without torch.
+"""
 
 import math
 from collections.abc import Callable
+from types import ModuleType
+from typing import Any, TypeAlias
 
-import torch
-from torch import Tensor
-
-Modes = Callable[[Tensor], Tensor]
-
+Array: TypeAlias = Any  # a NumPy array or a torch tensor
 _SERIES_BELOW, _SERIES_TERMS = 0.02, 5
 
 
-def _phis(z: Tensor, count: int) -> list[Tensor]:
-    """exp(z), (exp(z) - 1) / z, (exp(z) - 1 - z) / z^2 and so on. Near 0 these cancel, and a series takes over."""
-    small = z.abs() < _SERIES_BELOW
-    near, far = z * small, torch.where(small, 1, z)
-    direct = [far.exp()]
+def phi_functions(z: Array, count: int, xp: ModuleType) -> list[Array]:
+    """The first phi functions: exp(z), (exp(z) - 1) / z, (exp(z) - 1 - z) / z^2 and so on.
+
+    These quotients cancel near 0, where their Taylor series takes over.
+
+    Args:
+        z: Real or complex, of any shape, in double precision.
+        count: How many functions.
+        xp: The module `numpy` or `torch`.
+
+    Returns:
+        phi_0(z) to phi_{count - 1}(z), each shaped like `z`.
+    """
+    small = abs(z) < _SERIES_BELOW
+    near, far = z * small, xp.where(small, 1, z)
+    direct = [xp.exp(far)]
     for n in range(count - 1):
         direct.append((direct[-1] - 1 / math.factorial(n)) / far)
-    series = [torch.full_like(z, 1 / math.factorial(count + _SERIES_TERMS - 1))]
+    series = [xp.full_like(z, 1 / math.factorial(count + _SERIES_TERMS - 1))]
     for n in reversed(range(count + _SERIES_TERMS - 1)):
         series.insert(0, series[0] * near + 1 / math.factorial(n))
-    return [torch.where(small, series[n], direct[n]) for n in range(count)]
+    return [xp.where(small, series[n], direct[n]) for n in range(count)]
 
 
-def etdrk_stepper(linear: Tensor, rate: Modes, order: int, h: float, dtype: torch.dtype) -> Modes:
-    """One step of length `h`. `linear` is in double precision, and the modes in `dtype`."""
+def etdrk_stepper(
+    linear: Array,
+    nonlinear: Callable[[Array], Array],
+    order: int,
+    dt: float,
+    xp: ModuleType,
+    prepare: Callable[[Array], Array] = lambda weight: weight,
+) -> Callable[[Array], Array]:
+    """Set up the ETDRK2 or ETDRK4 step of Cox and Matthews (2002).
+
+    L is integrated exactly, so only N limits `dt`.
+
+    Args:
+        linear: The symbol of L in double precision, which broadcasts against the Fourier coefficients.
+        nonlinear: N, from coefficients to coefficients. It does its own dealiasing.
+        order: 2 or 4.
+        dt: The step, in the unit of time of L and N.
+        xp: The module `numpy` or `torch`.
+        prepare: Applied once to each weight of the scheme, for instance to round it to single precision.
+
+    Returns:
+        The step: a function from the coefficients at t to those at t + dt.
+    """
+
+    def add_product(total: Array, weight: Array, value: Array) -> Array:
+        return xp.addcmul(total, weight, value) if xp.__name__ == "torch" else total + weight * value
+
+    exponential, phi1, phi2, *phi3 = phi_functions(dt * linear, 3 if order == 2 else 4, xp)
+    propagator = prepare(exponential)
     if order == 2:
-        decay, *phis = _phis(h * linear, 3)
-        whole, first, second = decay.to(dtype), (h * phis[0]).to(dtype), (h * phis[1]).to(dtype)
+        predictor, corrector = prepare(dt * phi1), prepare(dt * phi2)
 
-        def second_order(v: Tensor) -> Tensor:
-            at_v = rate(v)
-            guess = torch.addcmul(whole * v, first, at_v)
-            return torch.addcmul(guess, second, rate(guess) - at_v)
+        def etdrk2_step(v: Array) -> Array:
+            at_v = nonlinear(v)
+            guess = add_product(propagator * v, predictor, at_v)
+            return add_product(guess, corrector, nonlinear(guess) - at_v)
 
-        return second_order
+        return etdrk2_step
 
-    (decay, one, two, three), (half, to_half) = _phis(h * linear, 4), _phis(h / 2 * linear, 2)
-    weights = (h * (one - 3 * two + 4 * three), h * (2 * two - 4 * three), h * (4 * three - two))
-    whole, half, to_half, first, middle, last = (x.to(dtype) for x in (decay, half, h / 2 * to_half, *weights))
+    half_exponential, half_phi1 = phi_functions(dt / 2 * linear, 2, xp)
+    half_propagator, to_midpoint = prepare(half_exponential), prepare(dt / 2 * half_phi1)
+    weights = (phi1 - 3 * phi2 + 4 * phi3[0], 2 * phi2 - 4 * phi3[0], 4 * phi3[0] - phi2)
+    first, middle, last = (prepare(dt * weight) for weight in weights)
 
-    def fourth_order(v: Tensor) -> Tensor:
-        at_v, decayed = rate(v), half * v
-        a = torch.addcmul(decayed, to_half, at_v)
-        at_a = rate(a)
-        at_b = rate(torch.addcmul(decayed, to_half, at_a))
-        at_c = rate(torch.addcmul(half * a, to_half, 2 * at_b - at_v))
-        return whole * v + first * at_v + middle * (at_a + at_b) + last * at_c
+    def etdrk4_step(v: Array) -> Array:
+        at_v, half_way = nonlinear(v), half_propagator * v
+        a = add_product(half_way, to_midpoint, at_v)
+        at_a = nonlinear(a)
+        at_b = nonlinear(add_product(half_way, to_midpoint, at_a))
+        at_c = nonlinear(add_product(half_propagator * a, to_midpoint, 2 * at_b - at_v))
+        return propagator * v + first * at_v + middle * (at_a + at_b) + last * at_c
 
-    return fourth_order
+    return etdrk4_step

@@ -40,6 +40,7 @@ def size_of(options: Mapping[str, Any]) -> tuple[int, int]:
 
 
 class Architecture(Plugin):
+    package = "architectures"
     folder, function, example = "architectures", "build", "build(domain, **options)"
 
     @cached_property

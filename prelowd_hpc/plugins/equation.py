@@ -35,6 +35,7 @@ class Range(NamedTuple):
 
 
 class Equation(Plugin):
+    package = "equations"
     folder, function, example = "equations", "solve", "solve(initial, problem)"
 
     @cached_property

@@ -53,6 +53,7 @@ class Diagnosis(NamedTuple):
 
 
 class Method(Plugin):
+    package = "methods"
     folder, function, example = "methods", "prepare", "prepare(start, **options)"
 
     @cached_property

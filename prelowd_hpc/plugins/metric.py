@@ -9,6 +9,7 @@ ALWAYS_SCORED = ("nrmse", "vrmse")  # the tables, and the step at which a rollou
 
 
 class Metric(Plugin):
+    package = "evaluation.metrics"
     folder, function, example = "metrics", "measure", "measure(prediction, truth, domain)"
 
     @property

@@ -1,8 +1,7 @@
-"""What all parts share. A part is a Python file: one of the package's, the user's own, or an installed package's.
+"""What all plugins share. A plugin is a Python file: one of the package's, the user's own, or an installed package's.
 
-Its light half is read from its text: the functions that it defines, their options, and the facts that it states. Only
-`load` runs it. A built-in part whose light half needs code is a folder, with the file as `part.py` and a subclass
-`Spec` of its kind's class in `spec.py`.
+Its functions, their options and its traits are read from its text, and only `load` runs it. Where checking or planning
+a built-in plugin needs code, that is a subclass in `SPECS` of the file `specs.py` beside it.
 """
 
 import functools
@@ -32,7 +31,8 @@ class Plugin:
     code: Code
     module: str | None = None  # of a built-in part
 
-    folder: ClassVar[str]  # of the built-in ones. Installed ones are in the entry point group prelowd.<folder>
+    package: ClassVar[str]  # of the built-in ones
+    folder: ClassVar[str]  # installed ones are in the entry point group prelowd.<folder>
     function: ClassVar[str]  # that every such file defines
     example: ClassVar[str]  # its signature
 
@@ -122,12 +122,15 @@ def _survives_json(value: object) -> bool:
 
 @functools.cache
 def _built_in(kind: type[Plugin]) -> dict[str, Plugin]:
-    found, folder = {}, PACKAGE / kind.folder
-    for path in sorted([*folder.glob("[a-z]*.py"), *folder.glob("*/part.py")]):
-        module = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
-        name, spec = path.stem, kind
-        if path.parent != folder:
-            name, spec = path.parent.name, importlib.import_module(module.removesuffix("part") + "spec").Spec
-        name = name.replace("_", "-")
-        found[name] = spec(name, Code(path=str(path), code=path.read_text(encoding="utf-8")), module)
+    """The files NAME.py and NAME/NAME.py in the kind's package that define its function, by name."""
+    folder = PACKAGE.joinpath(*kind.package.split("."))
+    has_specs = (folder / "specs.py").exists()
+    specs = importlib.import_module(f"{PACKAGE.name}.{kind.package}.specs").SPECS if has_specs else {}
+    found = {}
+    for path in sorted(
+        [*folder.glob("*.py"), *(path for path in folder.glob("*/*.py") if path.stem == path.parent.name)]
+    ):
+        if f"\ndef {kind.function}(" in (text := path.read_text(encoding="utf-8")):
+            name, module = path.stem.replace("_", "-"), ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
+            found[name] = specs.get(name, kind)(name, Code(path=str(path), code=text), module)
     return found

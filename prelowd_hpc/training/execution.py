@@ -7,10 +7,10 @@ import torch
 from prelowd_hpc import kernels
 from prelowd_hpc.errors import InputError
 from prelowd_hpc.experiments.study.cost import work
-from prelowd_hpc.experiments.study.schema import Training
 from prelowd_hpc.experiments.study.tasks import Generation, Run
 from prelowd_hpc.hardware.devices import device_name, supports_precision
 from prelowd_hpc.operators.fast_paths import form_for
+from prelowd_hpc.training.settings import Training
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

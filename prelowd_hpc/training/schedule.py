@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prelowd_hpc.experiments.study.schema import Training
+from prelowd_hpc.training.settings import Training
 
 _WINDOW = 10
 _FACTOR = 0.2

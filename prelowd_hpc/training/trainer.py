@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from prelowd_hpc.errors import DivergedError, InputError
-from prelowd_hpc.experiments.study.schema import Training
 from prelowd_hpc.hardware.process_group import SINGLE_PROCESS, ProcessGroup
 from prelowd_hpc.numerics.boundaries import per_channel
 from prelowd_hpc.operators.building import weights_of
@@ -16,6 +15,7 @@ from prelowd_hpc.training.execution import Execution
 from prelowd_hpc.training.gradients import Gradients, operator_in
 from prelowd_hpc.training.losses import Objective
 from prelowd_hpc.training.schedule import SCHEDULES
+from prelowd_hpc.training.settings import Training
 
 _AT_THE_START = "No weight had changed yet, so the learning rate is not the cause. Set model.scale to channels"
 

@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from prelowd_hpc.discovery.additive.rhs import OFFSETS, AxisRHS, Coefficients, Polynomial
 from prelowd_hpc.numerics.boundaries import BoundaryPadding, per_channel
 from prelowd_hpc.numerics.domain import Domain
-from prelowd_hpc.numerics.etdrk import Modes, etdrk_stepper
+from prelowd_hpc.numerics.etdrk import etdrk_stepper
 from prelowd_hpc.numerics.spectral import SpectralGrid
 from prelowd_hpc.operators.fast_paths import Foldable, autocast
 from prelowd_hpc.operators.operator import Operator
 
+Modes = Callable[[Tensor], Tensor]  # from Fourier coefficients to Fourier coefficients
 _LONG_WAVE = 1e-6
 
 
@@ -308,7 +309,10 @@ class AdditivePDE(Operator, Foldable):
         if keeps and x.shape in self.held:
             return self.held[x.shape]
         waves, (order, substeps) = SpectralGrid(self.beyond, x), self.scheme
-        found = waves, etdrk_stepper(*self._parts(waves, x), order, 1 / substeps, waves.complex)
+        found = (
+            waves,
+            etdrk_stepper(*self._parts(waves, x), order, 1 / substeps, torch, lambda one: one.to(waves.complex)),
+        )
         return self.held.setdefault(x.shape, found) if keeps else found
 
     def advance(self, x: Tensor) -> Tensor:

@@ -13,9 +13,8 @@ from prelowd_hpc.experiments.outside.findings import Findings
 from prelowd_hpc.experiments.outside.reader import Reader
 from prelowd_hpc.experiments.study.files import READING, Content, Files, Supplied
 from prelowd_hpc.experiments.study.tasks import short_hash
-from prelowd_hpc.experiments.workspace import MANIFEST
 from prelowd_hpc.io.files import cache_folder
-from prelowd_hpc.io.records import read_record, write_record
+from prelowd_hpc.io.records import MANIFEST, read_record, write_record
 from prelowd_hpc.io.shards import Blocks, ShardedDataset
 
 log = logging.getLogger(__name__)

@@ -15,9 +15,9 @@ from prelowd_hpc.experiments.outside.content import FINDINGS, Digest, imported_a
 from prelowd_hpc.experiments.outside.findings import Findings
 from prelowd_hpc.experiments.outside.reader import Reader
 from prelowd_hpc.experiments.study.tasks import DataImport
-from prelowd_hpc.experiments.workspace import MANIFEST
 from prelowd_hpc.io import shards
 from prelowd_hpc.io.files import atomic, check_room
+from prelowd_hpc.io.records import MANIFEST
 from prelowd_hpc.io.shards import write_manifest
 
 

@@ -20,7 +20,7 @@ from prelowd_hpc.experiments.outside.opening import opened
 from prelowd_hpc.experiments.outside.other_files import is_zarr
 from prelowd_hpc.experiments.outside.stack import Stack, Variable
 from prelowd_hpc.experiments.study.files import Files, Supplied
-from prelowd_hpc.experiments.workspace import MANIFEST
+from prelowd_hpc.io.records import MANIFEST
 from prelowd_hpc.io.shards import Blocks, ShardedDataset
 from prelowd_hpc.numerics.domain import Domain
 

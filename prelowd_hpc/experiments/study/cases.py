@@ -12,7 +12,7 @@ from typing import Any
 from prelowd_hpc.experiments.study import domains
 from prelowd_hpc.experiments.study.datasets import LEAVE_ONE_OUT, DatasetConfig, TermSource
 from prelowd_hpc.experiments.study.files import Files, Span
-from prelowd_hpc.experiments.study.schema import Evaluation, Model, Study, with_value
+from prelowd_hpc.experiments.study.schema import Evaluation, Study, with_value
 from prelowd_hpc.experiments.study.tasks import DataImport, DataTask, Generation
 from prelowd_hpc.numerics.domain import Domain
 from prelowd_hpc.plugins.architecture import SHARED_SETTINGS, Architecture, ModelSpec
@@ -21,6 +21,7 @@ from prelowd_hpc.plugins.equation import COEFFICIENT, Range
 from prelowd_hpc.plugins.method import Method, MethodConfig, built_in_configs, custom
 from prelowd_hpc.plugins.metric import ALWAYS_SCORED, Metric
 from prelowd_hpc.settings.validation import SettingsConflict, did_you_mean
+from prelowd_hpc.training.settings import Model
 
 
 def architectures_of(study: Study) -> dict[str, Architecture]:

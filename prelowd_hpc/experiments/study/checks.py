@@ -9,7 +9,7 @@ from prelowd_hpc.experiments.study import cases
 from prelowd_hpc.experiments.study.cases import Case, cases_of
 from prelowd_hpc.experiments.study.datasets import LEAVE_ONE_OUT
 from prelowd_hpc.experiments.study.files import SavedModel
-from prelowd_hpc.experiments.study.schema import Study, Training
+from prelowd_hpc.experiments.study.schema import Study
 from prelowd_hpc.experiments.study.spacing import grid_scaling_of, is_assumed, steps_of
 from prelowd_hpc.experiments.study.tasks import DataImport, DataTask, Generation
 from prelowd_hpc.numerics.domain import Domain
@@ -17,6 +17,7 @@ from prelowd_hpc.plugins.architecture import SHARED_SETTINGS
 from prelowd_hpc.plugins.equation import COEFFICIENT
 from prelowd_hpc.plugins.method import MethodConfig, built_in_configs
 from prelowd_hpc.settings.validation import SettingsConflict, did_you_mean
+from prelowd_hpc.training.settings import Training
 
 MAX_TASKS = 1_000_000
 _MOST_SOLVER_STEPS = 1e12

@@ -13,7 +13,7 @@ from prelowd_hpc.experiments.study import cases
 from prelowd_hpc.experiments.study.datasets import LEAVE_ONE_OUT, DatasetConfig, TermSource, equation_name
 from prelowd_hpc.experiments.study.documents import checked, is_name, read_document
 from prelowd_hpc.experiments.study.files import READING, Files, SavedModel
-from prelowd_hpc.experiments.study.schema import Data, Evaluation, Grid, Model, Study
+from prelowd_hpc.experiments.study.schema import Data, Evaluation, Grid, Study
 from prelowd_hpc.io.model_description import ModelDescription, read_description
 from prelowd_hpc.numerics.domain import Domain
 from prelowd_hpc.plugins.architecture import Architecture
@@ -24,6 +24,7 @@ from prelowd_hpc.plugins.metric import Metric
 from prelowd_hpc.plugins.plugin import Plugin
 from prelowd_hpc.settings.validation import SettingsConflict, as_list, validate
 from prelowd_hpc.settings.yaml_file import Document, Key, SettingError
+from prelowd_hpc.training.settings import Model
 
 
 def read_plugins(document: Document) -> None:

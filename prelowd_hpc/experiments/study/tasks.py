@@ -13,12 +13,12 @@ from functools import cached_property
 from typing import Any
 
 from prelowd_hpc.experiments.study.files import Files, SavedModel
-from prelowd_hpc.experiments.study.schema import Training
 from prelowd_hpc.numerics.domain import Domain
 from prelowd_hpc.plugins.architecture import ModelSpec
 from prelowd_hpc.plugins.equation import Equation, Range
 from prelowd_hpc.plugins.method import GridScaling, MethodConfig
 from prelowd_hpc.plugins.metric import Metric
+from prelowd_hpc.training.settings import Training
 
 STAGES = ("generate", "pretrain", "finetune")
 

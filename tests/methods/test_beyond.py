@@ -17,12 +17,12 @@ from prelowd_hpc.architectures.fno import FNO
 from prelowd_hpc.errors import InputError, StopRequested
 from prelowd_hpc.evaluation.errors import relative_error
 from prelowd_hpc.experiments.stages.run import execute
-from prelowd_hpc.experiments.study.schema import Training
 from prelowd_hpc.methods.multipliers import Multipliers, fitted
 from prelowd_hpc.methods.split import Correction, Split
 from prelowd_hpc.numerics.domain import Domain
 from prelowd_hpc.training.gradients import _piece_loss
 from prelowd_hpc.training.schedule import OneCycle
+from prelowd_hpc.training.settings import Training
 
 
 def split(dims, scale="none", average=True, correction=0, channels=1):

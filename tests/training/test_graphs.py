@@ -17,11 +17,11 @@ import prelowd_hpc as pl
 from prelowd_hpc.architectures.ffno.reference import reference_forward
 from prelowd_hpc.errors import PrelowdError
 from prelowd_hpc.experiments.stages.stacked import StackedTraining
-from prelowd_hpc.experiments.study.schema import Training
 from prelowd_hpc.numerics.domain import Domain
 from prelowd_hpc.operators.transfer import freeze
 from prelowd_hpc.training import compiling
 from prelowd_hpc.training.execution import Execution
+from prelowd_hpc.training.settings import Training
 from prelowd_hpc.training.stack import stacked_losses
 from prelowd_hpc.training.trainer import Trainer
 

@@ -16,7 +16,6 @@ import prelowd_hpc as pl
 from prelowd_hpc.errors import InputError
 from prelowd_hpc.evaluation.rollouts import RolloutScores
 from prelowd_hpc.experiments.stages import score
-from prelowd_hpc.experiments.study.schema import Training
 from prelowd_hpc.experiments.workspace import Workspace
 from prelowd_hpc.io.shards import ShardedDataset
 from prelowd_hpc.numerics.domain import Domain
@@ -24,6 +23,7 @@ from prelowd_hpc.plugins.metric import Metric
 from prelowd_hpc.training.batches import batches
 from prelowd_hpc.training.execution import Execution
 from prelowd_hpc.training.gradients import Gradients
+from prelowd_hpc.training.settings import Training
 from prelowd_hpc.training.trainer import Trainer
 
 EAGER = Execution(torch.device("cpu"), "fp32", False, False)

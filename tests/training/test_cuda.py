@@ -12,10 +12,10 @@ from prelowd_hpc.architectures.ffno.reference import reference_forward
 from prelowd_hpc.errors import StopRequested
 from prelowd_hpc.evaluation.errors import relative_error
 from prelowd_hpc.experiments.stages.run import execute
-from prelowd_hpc.experiments.study.schema import Training
 from prelowd_hpc.training.execution import Execution
 from prelowd_hpc.training.gradients import Gradients
 from prelowd_hpc.training.losses import Objective
+from prelowd_hpc.training.settings import Training
 from prelowd_hpc.training.stack import stacked_losses
 from prelowd_hpc.training.trainer import Trainer
 

@@ -19,7 +19,6 @@ from prelowd_hpc.errors import DivergedError, StopRequested
 from prelowd_hpc.evaluation.rollouts import RolloutScores
 from prelowd_hpc.experiments.stages import train
 from prelowd_hpc.experiments.stages.run import execute
-from prelowd_hpc.experiments.study.schema import Training
 from prelowd_hpc.hardware import devices
 from prelowd_hpc.io.shards import ShardedDataset
 from prelowd_hpc.numerics.domain import Domain
@@ -31,6 +30,7 @@ from prelowd_hpc.training.execution import Execution
 from prelowd_hpc.training.gradients import Gradients
 from prelowd_hpc.training.losses import Objective
 from prelowd_hpc.training.schedule import Plateau
+from prelowd_hpc.training.settings import Training
 from prelowd_hpc.training.trainer import Trainer
 
 CPU = torch.device("cpu")

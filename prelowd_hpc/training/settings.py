@@ -1,0 +1,96 @@
+"""The settings of a model and of its training. They are sections of a study, and keyword arguments in Python."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, model_validator
+
+from prelowd_hpc.plugins.architecture import PREDICTIONS, SCALES, Architecture
+from prelowd_hpc.plugins.code import Code
+from prelowd_hpc.settings.validation import (
+    Count,
+    Hashed,
+    Options,
+    Positive,
+    Real,
+    Settings,
+    Whole,
+    one_of,
+)
+
+LOSSES = ("relative", "channels", "mse", "mae")
+
+
+NotNegative = Annotated[Real, Field(ge=0)]
+
+
+def _auto_or_switch(value: Any) -> Any:
+    if str(value).lower() == "auto":
+        return "auto"
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValueError:
+        raise ValueError("Valid: auto, true, false.") from None
+
+
+def _auto_or_count(value: Any) -> Any:
+    try:
+        return "auto" if str(value).lower() == "auto" else TypeAdapter(Count).validate_python(value)
+    except ValueError:
+        raise ValueError("Give auto, or a whole number of at least 1.") from None
+
+
+def _kind(word: str) -> str:
+    return word.strip().lower() if word.strip().lower() in Architecture.built_in() else word.strip()
+
+
+class Model(Settings):
+    kind: Annotated[str, AfterValidator(_kind)] = "ffno"
+    file: Code | None = None
+    options: Options = Field(default_factory=dict)
+    width: Count = 128
+    modes: Count = 16
+    layers: Count = 4
+    share_axes: bool = True
+    readout: Annotated[str, one_of("residual", "branch")] = "residual"
+    scale: Annotated[str, one_of(*SCALES)] = "none"
+    predicts: Annotated[str, one_of(*PREDICTIONS)] = "state"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _named_after_its_file(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("file") and not values.get("kind"):
+            return values | {"kind": Path(Code.model_validate(values["file"]).path).stem}
+        return values
+
+
+class Training(Settings):
+    iterations: Count = 5000
+    batch_size: Count = 64
+    learning_rate: Positive = 1e-3
+    weight_decay: NotNegative = 0.01
+    schedule: Annotated[str, one_of("plateau", "one-cycle")] = "plateau"
+    patience: Whole = 100
+    stop_when_stalled: bool = True
+    precision: Annotated[str, one_of("auto", "fp32", "bf16", "fp16")] = "auto"
+    compile: Annotated[Literal["auto"] | bool, BeforeValidator(_auto_or_switch), Hashed.NEVER] = "auto"
+    loss: Annotated[str, one_of(*LOSSES), Hashed.UNLESS_DEFAULT] = "relative"
+    unroll: Annotated[Count, Hashed.UNLESS_DEFAULT] = 1
+    noise: Annotated[NotNegative, Hashed.UNLESS_DEFAULT] = 0.0
+    clip: Annotated[NotNegative, Hashed.UNLESS_DEFAULT] = 0.0
+
+
+class Splitting(Settings):
+    average_orders: bool = True
+    correction_width: Whole = 16
+    tune_source: bool = False
+
+
+class Rates(Settings):
+    degree: Annotated[Count, Field(le=5)] = 3
+    width: Whole = 32
+    substeps: Annotated[Literal["auto"] | Count, BeforeValidator(_auto_or_count)] = "auto"
+    mirror: Annotated[Literal["auto"] | bool, BeforeValidator(_auto_or_switch)] = "auto"
+    conserve: bool = True
+    effort: Positive = 1.0
+    cross_width: Whole = 16
