@@ -17,6 +17,7 @@ from prelowd_hpc import kernels
 from prelowd_hpc.bench import accuracy, whole_runs, workloads
 from prelowd_hpc.bench.race import Timing, Workload, alone, race
 from prelowd_hpc.errors import InputError, PrelowdError
+from prelowd_hpc.experiments.stages.train import execution_for
 from prelowd_hpc.experiments.study.loading import load_study
 from prelowd_hpc.experiments.study.schema import Study
 from prelowd_hpc.experiments.study.tasks import Run
@@ -24,7 +25,6 @@ from prelowd_hpc.experiments.workspace import MODEL, Workspace
 from prelowd_hpc.hardware.devices import default_device, device_name, supports_precision
 from prelowd_hpc.io.shards import ShardedDataset
 from prelowd_hpc.plugins.method import baseline, built_in_configs
-from prelowd_hpc.training.execution import execution_for
 from prelowd_hpc.version import PACKAGE, __version__, numerical_code
 
 _EAGER, _STRIDE = {"precision": "fp32", "compile": False}, 4

@@ -15,6 +15,7 @@ from prelowd_hpc.bench import their_fno
 from prelowd_hpc.bench.race import Workload
 from prelowd_hpc.evaluation.errors import relative_error
 from prelowd_hpc.evaluation.rollouts import RolloutScores, predictor
+from prelowd_hpc.experiments.stages.train import execution_for
 from prelowd_hpc.experiments.study.expansion import expand
 from prelowd_hpc.experiments.study.schema import Study
 from prelowd_hpc.experiments.study.tasks import Run
@@ -23,7 +24,7 @@ from prelowd_hpc.operators.building import build_operator
 from prelowd_hpc.operators.model_files import load_model
 from prelowd_hpc.operators.operator import Operator
 from prelowd_hpc.operators.transfer import freeze
-from prelowd_hpc.training.execution import DTYPES, execution_for
+from prelowd_hpc.training.execution import DTYPES
 from prelowd_hpc.training.trainer import Trainer
 
 _ROLLOUT = 100

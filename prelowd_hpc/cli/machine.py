@@ -123,7 +123,8 @@ def _check_machine() -> Iterator[Finding]:
     gpus, free = len(resources.visible_gpus()), text.size(shutil.disk_usage(".").free / 1e9)
     yield Finding(
         "ok",
-        f"{resources.available_cores()} cores, {resources.available_memory() / 2**30:.0f} GB, {gpus} GPUs, {free} of free disk here",
+        f"{resources.available_cores()} cores, {resources.available_memory() / 2**30:.0f} GB, "
+        f"{gpus} GPUs, {free} of free disk here",
     )
     yield readiness.check_torch(wants_gpu=gpus > 0)
     yield from readiness.check_cards()

@@ -41,17 +41,16 @@ def exact_float32() -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         # Torch 2.9 added a setting for each backend. Once a user has set one, reading the older settings raises.
         for name in ("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul", "mkldnn.conv"):
-            with contextlib.suppress(AttributeError):
-                backend = operator.attrgetter(name)(torch.backends)
-                undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+            backend = operator.attrgetter(name)(torch.backends)
+            undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
         with contextlib.suppress(RuntimeError):
             undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         for name, value in {"allow_tf32": False, "deterministic": True, "benchmark": False}.items():
             with contextlib.suppress(RuntimeError):
                 undo.callback(setattr, cudnn, name, getattr(cudnn, name))
             setattr(cudnn, name, value)
-        with contextlib.suppress(AttributeError):
-            cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
+        for name in ("cudnn.conv", "cudnn.rnn"):
+            operator.attrgetter(name)(torch.backends).fp32_precision = "ieee"
         torch.set_float32_matmul_precision("highest")
         torch.set_default_dtype(torch.float32)
         undo.callback(torch.set_default_dtype, dtype)

@@ -79,7 +79,8 @@ class Ranking:
             raise InputError(f"These runs have no errors by metric or channel. {_SCORE_AGAIN}")
         if metric is not None and metric not in stored:
             raise InputError(
-                f"--metric is {metric!r}, which these runs do not have. {did_you_mean(metric, stored)} To add one, list it "
+                f"--metric is {metric!r}, which these runs do not have. {did_you_mean(metric, stored)} "
+                "To add one, list it "
                 "in evaluation.metrics and run the study again: that trains nothing."
             )
 

@@ -3,7 +3,7 @@ import json
 import resource
 
 import pytest
-from helpers import TINY, prelowd, snapshot
+from helpers import TINY, invoke, prelowd, snapshot
 from hypothesis import given
 from hypothesis import strategies as st
 

@@ -11,7 +11,7 @@ from torch._dynamo.utils import counters
 
 import prelowd_hpc as pl
 from prelowd_hpc.experiments.stages.stacked import StackedTraining
-from prelowd_hpc.training import execution
+from prelowd_hpc.experiments.stages.train import execution_for
 from prelowd_hpc.training.trainer import Trainer
 
 
@@ -45,7 +45,7 @@ def test_all_nine_configurations_learn_compiled_and_in_bf16_in_one_process(tmp_p
 
     run = workspace.tasks[4]
     model, u = pl.FFNO(2, width=8, modes=5, layers=3), torch.randn(2, 7, 1, 12, 12)
-    trainer = Trainer(model, u, run.training, 0, execution.execution_for(run, u.device))
+    trainer = Trainer(model, u, run.training, 0, execution_for(run, u.device))
     types = product_types(trainer.step)
     assert counters["stats"]["unique_graphs"] == 7
     # Two layers' transform, mixing and inverse on two axes, and four FF products: once forward, at least once back.

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from prelowd_hpc.evaluation.rollouts import predictor
+from prelowd_hpc.hardware.devices import exact_float32
 from prelowd_hpc.numerics.domain import Domain
 from prelowd_hpc.operators.building import build_operator
 from prelowd_hpc.training.execution import Execution
@@ -88,3 +89,10 @@ def test_make_gpu_writes_the_benchmark_and_fails_if_anything_did(tests, benchmar
     done = subprocess.run(["make", "-f", REPOSITORY / "Makefile", "--old-file=install", "gpu", "VENV=."])
     assert Path("results/gpu/bench.json").read_text() == "timed\n"
     assert (done.returncode == 0) == (tests == benchmark == 0)
+
+
+def test_float32_is_exact_whatever_tf32_setting_the_user_has_made(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    with exact_float32():
+        assert torch.backends.cuda.matmul.fp32_precision == "ieee"
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"

@@ -17,14 +17,14 @@ from prelowd_hpc.architectures.ffno import folded
 from prelowd_hpc.architectures.ffno.reference import reference_forward
 from prelowd_hpc.errors import DivergedError, StopRequested
 from prelowd_hpc.evaluation.rollouts import RolloutScores
-from prelowd_hpc.experiments.stages import train
 from prelowd_hpc.experiments.stages.run import execute
+from prelowd_hpc.experiments.stages.train import execution_for
 from prelowd_hpc.hardware import devices
 from prelowd_hpc.io.shards import ShardedDataset
 from prelowd_hpc.numerics.domain import Domain
 from prelowd_hpc.operators.transfer import freeze
 from prelowd_hpc.plugins.architecture import Architecture
-from prelowd_hpc.training import execution
+from prelowd_hpc.training import fit
 from prelowd_hpc.training.batches import batches, training_indices
 from prelowd_hpc.training.execution import Execution
 from prelowd_hpc.training.gradients import Gradients
@@ -202,7 +202,7 @@ def test_a_stalled_run_stops_says_so_and_is_the_same_however_late_the_host_looks
     assert result["stopped_when_stalled"]
     assert result["steps"] == len(rates) < 350
     assert rates[-1] == pytest.approx(0.02 * 0.2**5)
-    monkeypatch.setitem(train._STEPS_PER_READ, "cpu", 49)
+    monkeypatch.setitem(fit.STEPS_PER_SYNC, "cpu", 49)
     assert numbers(run_in_process(tiny(tmp_path / "b", *settings)).root) == numbers(tmp_path / "a")
 
 
@@ -286,7 +286,7 @@ def test_auto_takes_half_precision_only_with_units_for_it_and_where_it_was_measu
     build = "amx" if "amx" in flags else "bf16" if "bf16" in flags else "avx512"
     monkeypatch.setattr(kernels, "library", lambda: kernels.Library(build, 16, None))
     run = tiny("w", "training.precision=auto", change).tasks[-1]
-    assert execution.execution_for(run, torch.device(device)).precision == precision
+    assert execution_for(run, torch.device(device)).precision == precision
 
 
 def test_a_batch_is_split_when_gpu_memory_is_short(monkeypatch):

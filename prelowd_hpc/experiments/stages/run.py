@@ -19,7 +19,7 @@ import torch
 from prelowd_hpc.errors import DamagedError, InputError
 from prelowd_hpc.experiments.stages.generate import true_rate
 from prelowd_hpc.experiments.stages.score import Evaluator
-from prelowd_hpc.experiments.stages.train import TRAINING_SHARE, code_of, fit, trained_model
+from prelowd_hpc.experiments.stages.train import TRAINING_FRACTION, code_of, train_run, trained_model
 from prelowd_hpc.experiments.study.cost import sample_cost
 from prelowd_hpc.experiments.study.leaks import Leaks, could_leak, training_rows
 from prelowd_hpc.experiments.study.tasks import DataImport, EvalSpec, Generation, ModelImport, Run
@@ -107,7 +107,7 @@ def execute(
         if team.broadcast(saved is not None):
             model, training = saved or trained_model(folder / MODEL, run.id, code_of(run))
         else:
-            model, training = fit(workspace, run, device, pace, team)
+            model, training = train_run(workspace, run, device, pace, team)
         if team.is_root:
             (folder / CHECKPOINT).unlink(missing_ok=True)
         if team.is_root and run.stage == "pretrain" and run.config.method.defines("readings"):
@@ -180,7 +180,7 @@ def _sit(
 ) -> tuple[dict[str, Any], float]:
     def between(share: float, save: Callable[[], None], position: str) -> None:
         share = (run.exams.index(exam) + share) / len(run.exams)
-        pace.between_steps(TRAINING_SHARE + (1 - TRAINING_SHARE) * share, save, position)
+        pace.between_steps(TRAINING_FRACTION + (1 - TRAINING_FRACTION) * share, save, position)
 
     folder = workspace.folder(run)
     sitting = Evaluator(

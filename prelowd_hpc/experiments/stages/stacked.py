@@ -11,12 +11,14 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from prelowd_hpc.experiments.stages.run import check_held_out, saved_model
-from prelowd_hpc.experiments.stages.train import Fitting, Steps, own_randomness
+from prelowd_hpc.experiments.stages.train import RunTraining
 from prelowd_hpc.experiments.study.tasks import Run
 from prelowd_hpc.experiments.workspace import Workspace
 from prelowd_hpc.hardware.devices import default_device, exact_float32
 from prelowd_hpc.training.checkpoints import CheckpointPolicy
+from prelowd_hpc.training.fit import isolated_randomness
 from prelowd_hpc.training.stack import Batch, shape_of, stacked_losses
+from prelowd_hpc.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +27,14 @@ log = logging.getLogger(__name__)
 class _Member:
     run: Run
     seconds: float = 0  # of its own work, and its share of the common
-    steps: Steps | None = None
     shape: Hashable = None
+    training: RunTraining | None = None
+
+    @property
+    def trainer(self) -> Trainer:
+        assert self.training
+        assert self.training.fit.trainer
+        return self.training.fit.trainer
 
 
 class StackedTraining:
@@ -45,7 +53,7 @@ class StackedTraining:
     def train(self, runs: Sequence[Run]) -> None:
         """Each run that does not fail is left with its model file."""
         self._members = [_Member(run) for run in runs]
-        with exact_float32(), own_randomness(default_device()):
+        with exact_float32(), isolated_randomness(default_device()):
             for member in list(self._members):
                 with self._turn(member):
                     self._begin(member, len(runs))
@@ -69,8 +77,8 @@ class StackedTraining:
 
     def _leave(self, member: _Member) -> None:
         self._members.remove(member)
-        if member.steps:
-            member.steps.close()
+        if member.training:
+            member.training.close()
 
     def _begin(self, member: _Member, count: int) -> None:
         check_held_out(self._workspace, member.run)
@@ -80,39 +88,39 @@ class StackedTraining:
         pace = CheckpointPolicy(
             functools.partial(self._keep_going, member.run), self._workspace.study.checkpoint_seconds
         )
-        fitting = Fitting(self._workspace, member.run, default_device(), pace, clock=lambda: member.seconds)
-        member.steps = Steps(fitting, count)
-        member.shape = shape_of(member.steps.trainer)
-        self._finish_if_over(member, member.steps)
+        member.training = RunTraining(
+            self._workspace, member.run, default_device(), pace, stack_size=count, clock=lambda: member.seconds
+        )
+        member.shape = shape_of(member.trainer)
+        self._finish_if_over(member, member.training)
 
-    def _finish_if_over(self, member: _Member, steps: Steps) -> None:
-        if steps.are_over():
-            steps.fitting.finish(steps)
+    def _finish_if_over(self, member: _Member, training: RunTraining) -> None:
+        if training.fit.is_over():
+            training.finish()
             self._leave(member)
 
     def _step(self, stack: list[_Member]) -> None:
         batches: dict[_Member, Batch] = {}
         for member in stack:
             with self._turn(member):
-                assert member.steps
-                batches[member] = member.steps.trainer.next_batch()
+                batches[member] = member.trainer.next_batch()
         losses = self._stacked(batches) if len(batches) > 1 else None
         for place, (member, batch) in enumerate(batches.items()):
             with self._turn(member):
-                assert member.steps
-                trainer = member.steps.trainer
+                assert member.training
+                trainer = member.trainer
                 if losses is None:
                     trainer.reseed()
                 else:
-                    member.steps.fitting.conditions.engine = "stacked"
+                    member.training.metadata.engine = "stacked"
                 trainer.update(trainer.loss_of(*batch) if losses is None else losses[place])
-                member.steps.after_one()
-                self._finish_if_over(member, member.steps)
+                member.training.fit.after_step()
+                self._finish_if_over(member, member.training)
 
     def _stacked(self, batches: dict[_Member, Batch]) -> Tensor | None:
         started = time.monotonic()
         try:
-            losses = stacked_losses([one.steps.trainer for one in batches if one.steps], list(batches.values()))
+            losses = stacked_losses([one.trainer for one in batches], list(batches.values()))
         except Exception as error:
             reason = (str(error).strip() or type(error).__name__).splitlines()[0]
             log.warning("These runs cannot be stacked, so they take turns: %s", reason)

@@ -1,38 +1,34 @@
-"""The training half of a run: from its initial weights or its checkpoint to its model file."""
+"""The training half of a study's run: the training loop with the workspace's data, checkpoints and records."""
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from prelowd_hpc import kernels
-from prelowd_hpc.errors import DamagedError, DivergedError, InputError
-from prelowd_hpc.evaluation.errors import max_magnitudes
+from prelowd_hpc.errors import DamagedError, InputError
 from prelowd_hpc.experiments.claims import Cause, read_attempts
 from prelowd_hpc.experiments.stages.compile_cache import compile_cache
+from prelowd_hpc.experiments.study.cost import work
 from prelowd_hpc.experiments.study.domains import saved_domain
 from prelowd_hpc.experiments.study.leaks import seed_digests
 from prelowd_hpc.experiments.study.tasks import Generation, Run
 from prelowd_hpc.experiments.workspace import BOARD, CHECKPOINT, HISTORY, MODEL, Workspace
 from prelowd_hpc.hardware.devices import device_name
 from prelowd_hpc.hardware.process_group import SINGLE_PROCESS, ProcessGroup
-from prelowd_hpc.io.digests import Digests, TrainingData
+from prelowd_hpc.io.digests import TrainingData
 from prelowd_hpc.io.files import atomic, set_aside
 from prelowd_hpc.io.records import FORMAT_VERSION
 from prelowd_hpc.io.shards import ShardedDataset
 from prelowd_hpc.operators.building import copy_for, weights_of
-from prelowd_hpc.operators.method_context import Checkpoint, MethodContext, SourceModel
+from prelowd_hpc.operators.method_context import SourceModel
 from prelowd_hpc.operators.model_files import (
-    check_storable,
     load_tensors,
     load_with_history,
     save_tensors,
@@ -41,30 +37,155 @@ from prelowd_hpc.operators.model_files import (
     training_data,
 )
 from prelowd_hpc.operators.operator import Operator
-from prelowd_hpc.operators.transfer import copy_weights, relative_changes
 from prelowd_hpc.plugins.code import Code
 from prelowd_hpc.plugins.method import GridScaling
 from prelowd_hpc.settings.validation import SettingsConflict
-from prelowd_hpc.training import batches
-from prelowd_hpc.training.batches import training_indices
+from prelowd_hpc.training.batches import load_trajectories, training_indices
 from prelowd_hpc.training.checkpoints import CheckpointPolicy
-from prelowd_hpc.training.execution import execution_for
+from prelowd_hpc.training.execution import Execution, choose_execution
+from prelowd_hpc.training.fit import STEPS_PER_SYNC, Fit, FitHooks, FitSpec, FitState, isolated_randomness
 from prelowd_hpc.training.monitoring import TensorBoardLog, ValidationCurve
+from prelowd_hpc.training.settings import Training
 from prelowd_hpc.training.trainer import Trainer
 from prelowd_hpc.version import numerical_code
 
 log = logging.getLogger(__name__)
 
+TRAINING_FRACTION = 0.9  # of a run's progress bar. The rest is its scoring
+
+
+def train_run(
+    workspace: Workspace,
+    run: Run,
+    device: torch.device,
+    policy: CheckpointPolicy,
+    process_group: ProcessGroup = SINGLE_PROCESS,
+) -> tuple[Operator, dict[str, Any]]:
+    """Train a run from its checkpoint or from the start, and save its model.
+
+    Returns:
+        The model, and the record of its training, which the file holds too.
+    """
+    with (
+        isolated_randomness(device),
+        contextlib.closing(RunTraining(workspace, run, device, policy, process_group)) as training,
+    ):
+        training.fit.run()
+        return training.finish()
+
+
+class RunTraining(FitHooks):
+    """A run's `Fit`, whose checkpoints, curves and model go to the run's folder. Close it after use.
+
+    Args:
+        workspace: Holds the run's data and source models.
+        run: What to train.
+        device: Where to train.
+        policy: When to save a checkpoint, and when to stop.
+        process_group: The ranks that train it together. Only the first writes files.
+        stack_size: How many runs share the device.
+        clock: The seconds that count as this run's.
+    """
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        run: Run,
+        device: torch.device,
+        policy: CheckpointPolicy,
+        process_group: ProcessGroup = SINGLE_PROCESS,
+        stack_size: int = 1,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._workspace, self._run, self._folder = workspace, run, workspace.folder(run)
+        self._policy, self._group, self._open = policy, process_group, contextlib.ExitStack()
+        self._trainer: Trainer | None = None
+        self._curve: ValidationCurve | None = None
+        self._board: TensorBoardLog | None = None
+        self.metadata = RunMetadata(device, clock, f"{process_group.size} ranks" if process_group.size > 1 else "alone")
+        self._dataset = ShardedDataset(workspace.folder(run.data))
+        self._rows = training_indices(self._dataset.shape[0] - run.reserved, run.held_out, run.samples, run.seed)
+        trajectories = load_trajectories(self._dataset, self._rows)
+        models = [trained_model(workspace.folder(one) / MODEL, one.id, code_of(run))[0] for one in run.parents]
+        outcomes = [attempt.ending for attempt in read_attempts(self._folder)]
+        shortages = sum(outcome is not None and outcome.cause is Cause.GPU_OUT_OF_MEMORY for outcome in outcomes)
+        execution = dataclasses.replace(execution_for(run, device), shrink=process_group.broadcast(4**shortages))
+        self.fit = Fit(fit_spec(run, models, trajectories), execution, self, process_group, stack_size)
+
+    def load_checkpoint(self) -> FitState:
+        saved = _read_checkpoint(self._folder / CHECKPOINT, self._run.id) if self._group.is_root else None
+        tensors, self.metadata.earlier = self._group.broadcast(saved) or ({}, {})
+        self._saved_curve = tensors.pop("curve", None)
+        return tensors, self.metadata.earlier
+
+    def before_steps(self, trainer: Trainer) -> None:
+        self._trainer, execution = trainer, trainer.gradients.execution
+        self._curve = ValidationCurve(
+            self._dataset, self._run.held_out, self._run.training.iterations, execution.device
+        )
+        if self._saved_curve is not None:
+            self._curve.errors.copy_(self._saved_curve)
+        if self._workspace.study.tensorboard and self._group.is_root:
+            board = TensorBoardLog(self._folder / BOARD, trainer, self._curve)
+            self._board = self._open.enter_context(contextlib.closing(board))
+        if execution.shrink > 1:
+            log.info("GPU memory ran out before, so batches go in pieces of %d.", trainer.gradients.piece)
+        if execution.compile:
+            self._open.enter_context(compile_cache(self._workspace.root))
+
+    def after_step(self, trainer: Trainer) -> None:
+        assert self._curve
+        self._curve.after(trainer.steps, trainer.operator)
+        if self._board and trainer.steps % STEPS_PER_SYNC["cuda"] == 0:
+            self._board.catch_up()
+
+    def on_progress(self, fraction: float, position: str, state: Callable[[], FitState]) -> None:
+        def save() -> None:
+            tensors, about = state()
+            if self._group.is_root:
+                curve = {"curve": self._curve.errors} if self._curve else {}
+                about = {"id": self._run.id} | about | self.metadata.so_far(self._trainer)
+                save_tensors(self._folder / CHECKPOINT, tensors | curve, about)
+
+        self._policy.between_steps(TRAINING_FRACTION * fraction, save, position)
+
+    def finish(self) -> tuple[Operator, dict[str, Any]]:
+        """Save the model of the finished fit. Returns it with the record of its training."""
+        model, run, summary = self.fit.model, self._run, self.fit.summary()
+        record = {"id": run.id, **summary, **self.metadata.so_far(self._trainer)}
+        if self._rows and isinstance(run.data, Generation):
+            set_training_data(model, training_data(model) + TrainingData((seed_digests(run.data, self._rows),)))
+        if self._group.is_root:
+            self._save_history(summary["steps"])
+            save_with_history(model, self._folder / MODEL, record)
+        return model, record
+
+    def _save_history(self, steps: int) -> None:
+        if not (self._trainer and self._curve):
+            return
+        validation_steps, errors = self._curve.until(steps)
+        with atomic(self._folder / HISTORY) as temporary, temporary.open("wb") as file:
+            np.savez(
+                file,
+                format_version=FORMAT_VERSION,
+                loss=self._trainer.losses[:steps].cpu().numpy(),
+                learning_rate=self._trainer.rates[:steps].cpu().numpy(),
+                validation_step=validation_steps.numpy(),
+                validation=errors.numpy(),
+            )
+
+    def close(self) -> None:
+        self._open.close()
+
 
 class RunMetadata:
-    """Conditions that changed between sittings are joined by +."""
+    """The time that a run has trained, and on what. Values that changed between its attempts are joined by +."""
 
-    def __init__(self, device: torch.device, clock: Callable[[], float] = time.monotonic) -> None:
-        self.device, self._clock, self._started = device, clock, clock()
-        self.earlier: dict[str, Any] = {}
-        self.engine = "alone"
+    def __init__(self, device: torch.device, clock: Callable[[], float], engine: str) -> None:
+        self.device, self.engine, self._clock, self._started = device, engine, clock, clock()
+        self.earlier: dict[str, Any] = {}  # from the checkpoint
 
-    def spent(self, trainer: Trainer | None) -> dict[str, Any]:
+    def so_far(self, trainer: Trainer | None) -> dict[str, Any]:
         library = kernels.library() if self.device.type == "cpu" else None
         now = {
             "device": self.device.type,
@@ -82,39 +203,19 @@ class RunMetadata:
         return merged | {"train_seconds": self.earlier.get("train_seconds", 0) + self._clock() - self._started}
 
 
-def initial_model(run: Run, sources: Sequence[Operator], trajectories: Tensor, checkpoint: Checkpoint) -> Operator:
-    """On the CPU, with just the weights that the run trains left to need gradients."""
-    config, method = run.config, run.config.method
-    models = sources if run.fits else [_as_source_of(run, source) for source in sources]
-    fits = run.fits or [GridScaling.plain(run.domain.dims)] * len(sources)
+def fit_spec(run: Run, source_models: list[Operator], trajectories: torch.Tensor) -> FitSpec:
+    """A run as the training loop sees it, given its parents' models and its samples."""
+    models = source_models if run.fits else [_as_source_of(run, model) for model in source_models]
+    scalings = run.fits or [GridScaling.plain(run.domain.dims)] * len(models)
     domains = [parent.domain or model.domain for parent, model in zip(run.parents, models, strict=True)]
-    given = tuple(map(SourceModel, models, fits, domains))
-    start = MethodContext(run.domain, trajectories, given, run.model, config, run.seed, checkpoint)
-    record = _training_data(run, sources, trajectories)  # before a method can change the samples
-    function = "pretrain" if run.stage == "pretrain" and method.pretrains else "prepare"
-    model = getattr(method.load(), function)(start, **config.options)
-    if not isinstance(model, Operator):
-        raise InputError(
-            f"{function} of {method.name} returned {type(model).__name__}. It must return start.new(), "
-            "start.moved(), or start.own() for a model that its own build(domain, source) makes."
-        )
-    set_training_data(model, record)
-    # Find out now, and not after the training, whether it could be loaded again.
-    return check_storable(model) if method.digest or run.model.architecture.digest else model
-
-
-def _training_data(run: Run, sources: Sequence[Operator], trajectories: Tensor) -> TrainingData:
-    """Sources of a lower dimension are left out: no model that descends from this one can be given their data."""
-    own = [Digests.of(one.numpy() for one in trajectories)] if run.samples else []
-    if own and isinstance(run.data, Generation):
-        rows = training_indices(run.data.samples - run.reserved, run.held_out, run.samples, run.seed)
-        own.append(seed_digests(run.data, rows))
-    inherited = (training_data(source) for source in sources if source.domain.dims == run.domain.dims)
-    return sum(inherited, TrainingData(tuple(own)))
+    sources = tuple(map(SourceModel, models, scalings, domains))
+    return FitSpec(
+        run.domain, trajectories, run.model, run.config, run.training, run.seed, sources, run.stage == "pretrain"
+    )
 
 
 def _as_source_of(run: Run, source: Operator) -> Operator:
-    """With the study's words for its channels, which may be others than when it was saved."""
+    """The model with the study's names for its channels, which may be others than when it was saved."""
     saved, target = source.domain, run.domain
     domain = run.parent.domain if isinstance(run.parent, Run) else saved_domain(saved, target)
     if domain is None:
@@ -126,12 +227,32 @@ def _as_source_of(run: Run, source: Operator) -> Operator:
         run.config.method.check(run.config, domain, target)  # the authors' files could not be checked earlier
     except SettingsConflict as conflict:
         raise InputError(" ".join(str(conflict).splitlines())) from None
-    return source if domain == saved else copy_for(source, domain, weights_of(source))
+    if domain == saved:
+        return source
+    renamed = copy_for(source, domain, weights_of(source))
+    set_training_data(renamed, training_data(source))
+    return renamed
+
+
+def execution_for(run: Run, device: torch.device) -> Execution:
+    """The precision of a run on this device, and whether it is compiled."""
+    return choose_execution(run.training, device, run.data.dims, work(run), allow_half=_was_measured_in_half(run))
+
+
+def _was_measured_in_half(run: Run) -> bool:
+    """Half precision was measured on the paper's recipe. Other data may overflow fp16, or ask for lower errors."""
+    if not isinstance(run.data, Generation) or run.domain.identity() or run.model.predicts != "state":
+        return False
+    plugins = (run.data.equation, run.model.architecture, run.config.method)
+    papers_recipe = (
+        run.training.schedule == "plateau" and run.training.identity().keys() == Training().identity().keys()
+    )
+    return papers_recipe and all(plugin.traits.half_precision for plugin in plugins)
 
 
 def code_of(run: Run) -> list[Code]:
-    """The user's files that the study names for this run."""
-    return [part.code for part in (run.model.architecture, run.config.method) if part.digest]
+    """The user's plugin files that the study names for this run."""
+    return [plugin.code for plugin in (run.model.architecture, run.config.method) if plugin.digest]
 
 
 def trained_model(path: Path, task_id: str, code: list[Code]) -> tuple[Operator, dict[str, Any]]:
@@ -146,171 +267,7 @@ def trained_model(path: Path, task_id: str, code: list[Code]) -> tuple[Operator,
     return model, record
 
 
-TRAINING_SHARE = 0.9  # of a run's progress bar
-_STEPS_PER_READ = {"cpu": 1, "cuda": 25}  # each read makes the host wait for the device
-
-
-def fit(
-    workspace: Workspace, run: Run, device: torch.device, pace: CheckpointPolicy, team: ProcessGroup = SINGLE_PROCESS
-) -> tuple[Operator, dict[str, Any]]:
-    """Train and save the model. Returns it with the record of its training, which the file holds too."""
-    with own_randomness(device):
-        fitting = Fitting(workspace, run, device, pace, team)
-        if run.config.variant.steps:
-            with contextlib.closing(Steps(fitting)) as steps:
-                while not steps.are_over():
-                    steps.trainer.step()
-                    steps.after_one()
-                return fitting.finish(steps)
-        return fitting.finish(None)
-
-
-def own_randomness(device: torch.device) -> AbstractContextManager[Any]:
-    return torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
-
-
-class Fitting:
-    """A run with its samples, and the model that its method has prepared."""
-
-    def __init__(
-        self,
-        workspace: Workspace,
-        run: Run,
-        device: torch.device,
-        pace: CheckpointPolicy,
-        team: ProcessGroup = SINGLE_PROCESS,
-        clock: Callable[[], float] = time.monotonic,
-    ) -> None:
-        self.workspace, self.run, self.device, self.pace, self.team = workspace, run, device, pace, team
-        self.conditions, self.folder = RunMetadata(device, clock), workspace.folder(run)
-        self.conditions.engine = f"{team.size} ranks" if team.size > 1 else "alone"
-        self.dataset = ShardedDataset(workspace.folder(run.data))
-        rows = training_indices(self.dataset.shape[0] - run.reserved, run.held_out, run.samples, run.seed)
-        self.trajectories = batches.load_trajectories(self.dataset, rows)
-        sources = [trained_model(workspace.folder(one) / MODEL, one.id, code_of(run))[0] for one in run.parents]
-        largest = (
-            max_magnitudes(one, run.domain).amax(0) for one in self.trajectories
-        )  # a list would fragment the heap
-        self._largest = functools.reduce(torch.maximum, largest).tolist() if rows else None
-        torch.default_generator.manual_seed(run.seed)
-        self.model = initial_model(run, sources, self.trajectories, self._preparation())
-
-    def _preparation(self) -> Checkpoint:
-        """Only a method that does all of its training by itself has the checkpoint's file."""
-        if self.run.config.variant.steps:
-            return Checkpoint()
-        tensors = self.resume()
-
-        def offer(share: float, tensors: dict[str, torch.Tensor], about: dict[str, Any]) -> None:
-            def save() -> None:
-                self.save(tensors, {"method": about} | self.conditions.spent(None))
-
-            self.pace.between_steps(TRAINING_SHARE * share, save, "the last stage of its fit")
-
-        return Checkpoint((tensors, self.conditions.earlier.get("method", {})), offer)
-
-    def resume(self) -> dict[str, torch.Tensor]:
-        """What the checkpoint holds, if there is one."""
-        saved = _checkpoint(self.folder / CHECKPOINT, self.run.id) if self.team.is_root else None
-        tensors, self.conditions.earlier = self.team.broadcast(saved) or ({}, {})
-        return tensors
-
-    def save(self, tensors: dict[str, torch.Tensor], about: dict[str, Any]) -> None:
-        if self.team.is_root:
-            save_tensors(self.folder / CHECKPOINT, tensors, {"id": self.run.id} | about)
-
-    def finish(self, steps: "Steps | None") -> tuple[Operator, dict[str, Any]]:
-        weights = list(self.model.parameters())
-        if not all(weight.isfinite().all() for weight in weights):
-            raise DivergedError("the last step left NaN or infinite weights. Lower training.learning_rate.")
-        record: dict[str, Any] = {
-            "id": self.run.id,
-            "steps": 0,
-            "stopped_when_stalled": False,
-            "final_loss": None,
-            "weight_change": {},
-            "largest": self._largest,
-            **(steps.summary() if steps else {}),
-            "trainable_parameters": sum(weight.numel() for weight in weights if weight.requires_grad),
-            **self.conditions.spent(steps.trainer if steps else None),
-        }
-        if self.team.is_root:
-            save_with_history(self.model, self.folder / MODEL, record)
-        return self.model, record
-
-
-class Steps:
-    """All that surrounds the optimiser's steps of a fitting. `sharers` runs have the device together."""
-
-    def __init__(self, fitting: Fitting, sharers: int = 1) -> None:
-        self.fitting, run, device, model = fitting, fitting.run, fitting.device, fitting.model
-        self._before = copy_weights(model.source or model)
-        endings = [attempt.ending for attempt in read_attempts(fitting.folder)]
-        shortages = sum(ending is not None and ending.cause is Cause.GPU_OUT_OF_MEMORY for ending in endings)
-        execution = dataclasses.replace(execution_for(run, device), shrink=fitting.team.broadcast(4**shortages))
-        near = batches.move_if_it_fits(device, fitting.trajectories, sharers)
-        self.trainer = Trainer(model.to(device), near, run.training, run.seed, execution, fitting.team)
-        self._curve = ValidationCurve(fitting.dataset, run.held_out, run.training.iterations, device)
-        if state := fitting.resume():
-            self.trainer.restore(state)
-            self._curve.errors.copy_(state.get("curve", self._curve.errors))
-        is_watched = fitting.workspace.study.tensorboard and fitting.team.is_root
-        self._board = TensorBoardLog(fitting.folder / BOARD, self.trainer, self._curve) if is_watched else None
-        log.info("Training on %s in %s from step %d.", device_name(device), execution.precision, self.trainer.steps)
-        if shortages:
-            log.info("GPU memory ran out before, so batches go in pieces of %d.", self.trainer.gradients.piece)
-        self._cache = contextlib.ExitStack()
-        if execution.compile:
-            self._cache.enter_context(compile_cache(fitting.workspace.root))
-
-    def are_over(self) -> bool:
-        done, total = self.trainer.steps, self.trainer.training.iterations
-        return (done % _STEPS_PER_READ[self.fitting.device.type] == 0 or done == total) and self.trainer.is_finished()
-
-    def after_one(self) -> None:
-        done = self.trainer.steps
-        self._curve.after(done, self.trainer.operator)
-        if done % 100 == 0:
-            log.info("Step %d: loss %.4g.", done, self.trainer.losses[done - 1])
-        if self._board and done % _STEPS_PER_READ["cuda"] == 0:
-            self._board.catch_up()
-        share = TRAINING_SHARE * done / self.trainer.training.iterations
-        self.fitting.pace.between_steps(share, self._save, f"step {done}")
-
-    def _save(self) -> None:
-        self.trainer.is_finished()  # never keep a diverged state
-        state = self.trainer.state() | {"curve": self._curve.errors}
-        self.fitting.save(state, self.fitting.conditions.spent(self.trainer))
-
-    def close(self) -> None:
-        self._cache.close()
-        if self._board:
-            self._board.close()
-
-    def summary(self) -> dict[str, Any]:
-        """Write the loss curve, and return its key figures. Steps at rate 0 changed nothing and do not count."""
-        trainer, model = self.trainer, self.fitting.model
-        steps = int((trainer.rates > 0).sum())
-        losses, rates = trainer.losses[:steps].cpu().numpy(), trainer.rates[:steps].cpu().numpy()
-        at, errors = (values.numpy() for values in self._curve.until(steps))
-        if self.fitting.team.is_root:
-            with atomic(self.fitting.folder / HISTORY) as temporary, temporary.open("wb") as file:
-                curves: dict[str, Any] = {
-                    "loss": losses,
-                    "learning_rate": rates,
-                    "validation_step": at,
-                    "validation": errors,
-                }
-                np.savez(file, format_version=FORMAT_VERSION, **curves)
-        return {
-            "steps": steps,
-            "stopped_when_stalled": steps < trainer.training.iterations,
-            "final_loss": float(losses[-10:].mean()),
-            "weight_change": relative_changes(self._before, model.source or model),
-        }
-
-
-def _checkpoint(path: Path, task_id: str) -> tuple[dict[str, torch.Tensor], dict[str, Any]] | None:
+def _read_checkpoint(path: Path, task_id: str) -> FitState | None:
     if not path.exists():
         return None
     try:
