@@ -1,0 +1,1 @@
+"""Opening data files as `xarray.Dataset`s with the names that the files use."""
