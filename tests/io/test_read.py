@@ -457,6 +457,7 @@ TABLES = {
     "a title and empty rows": lambda frame: f"Run 3, time and x,\n,,\n{frame.to_csv(index=False)},,\n\n".encode(),
     "numpy.savetxt": lambda frame: f"# u at x and t\n# {frame.to_csv(index=False, sep=' ')}".encode(),
     "a constant and a remark": lambda frame: frame.assign(nu=0.1, note="ok").to_csv(index=False).encode(),
+    "a row of units": lambda frame: frame.to_csv(index=False).replace("\n", "\n[m],[s]\n", 1).encode(),
     "a column for each x": lambda frame: frame.pivot(index="t", columns="x", values="u").to_csv().encode(),
 }
 
@@ -489,6 +490,9 @@ def test_a_tables_headings_give_units_trajectories_and_fields_called_like_an_axi
         ("x,t,u\n0,0,1\n1,0,\n", "line 3: u is empty"),
         ('x,t,u\n0,0,1.5\n1,0,"1,234"\n', "line 3: u is '1,234'"),
         ("x,t,u\n0,0,1\n1,0,2,5\n", "line 3: there are 4 cells under 3 columns"),
+        ("x,t,u\n0,0,1\n#DIV/0!,0,2\n", "line 3: x is '#DIV/0!'"),
+        ("x,t,u\n0,0,1\nnan,0,2\n", "line 3: x is nan"),
+        ("x,t,u\n0,0,\n1,0,\n", "no column with a field's values"),
         ("1 2 3\n4 5 6\n", "tx: 2 snapshots"),
         ("Dear reader,\nthis is prose.\n", "nor a table"),
     ],

@@ -1,6 +1,7 @@
 """Tables of text, such as CSV: a row for each point and time, or a matrix with or without coordinates."""
 
 import csv
+import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,6 +21,7 @@ Rows = list[tuple[int, list[str]]]  # the cells of each line, with its number
 _DELIMITERS = "\t;|, "
 _HEADING = re.compile(r"(?P<name>.*?)\s*(?:[(\[](?P<units>.*)[)\]])?", re.DOTALL)
 _NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)([ed][-+]?\d+)?|nan|inf)", re.IGNORECASE)
+_COMMENT = re.compile(r"\s*(%|#(?!N/A|\S+[!?]))")  # #DIV/0! is a cell of a spreadsheet
 _SAMPLE = re.compile("(sample|run|traj|trajectory|member|case|sim|simulation)?[ _]?(id)?", re.IGNORECASE)
 
 
@@ -39,12 +41,10 @@ def open_table(path: Path) -> xr.Dataset | None:
             if len(cells) < 2 or not any(coordinate_letter(_name(cell)) for cell in cells):
                 continue
             rows = _rows(lines[number:], delimiter)
-            if (
-                rows
-                and len(rows[0][1]) > 1
-                and any(map(_NUMBER.fullmatch, rows[0][1]))
-                and _is_next(rows, lines, number)
-            ):
+            if rows and _are_units(rows[0][1], cells):
+                units = itertools.chain((cell.strip("()[]") for cell in rows.pop(0)[1]), itertools.repeat(""))
+                cells = [f"{cell} ({unit})" for cell, unit in zip(cells, units, strict=False)]
+            if rows and rows[0][1][1:] and any(map(_NUMBER.fullmatch, rows[0][1])) and _is_last(lines, number, rows):
                 is_matrix = all(map(_NUMBER.fullmatch, cells[1:]))
                 return (_matrix if is_matrix else _long_form)(path, (number, cells), rows)
     for delimiter in _DELIMITERS:
@@ -65,12 +65,18 @@ def _split(line: str, delimiter: str) -> list[str]:
 
 
 def _rows(lines: Sequence[tuple[int, str]], delimiter: str) -> Rows:
-    kept = ((number, line) for number, line in lines if not line.lstrip().startswith(("#", "%")))
+    kept = ((number, line) for number, line in lines if not _COMMENT.match(line))
     return [(number, cells) for number, line in kept if (cells := _split(line.replace("\u2212", "-"), delimiter))]
 
 
-def _is_next(rows: Rows, lines: Sequence[tuple[int, str]], number: int) -> bool:
-    """Whether no comment lies between line `number` and the first row: of several, the last is the heading."""
+def _are_units(cells: list[str], heading: list[str]) -> bool:
+    """Whether a row under the heading holds the columns' units."""
+    is_text = not any(_NUMBER.fullmatch(cell) or coordinate_letter(_name(cell)) for cell in cells)
+    return is_text and len(cells) <= len(heading)
+
+
+def _is_last(lines: Sequence[tuple[int, str]], number: int, rows: Rows) -> bool:
+    """Whether no later comment before the first row names a coordinate: of several, the last is the heading."""
     between = (line for _, line in lines[number : rows[0][0] - 1])
     return not any(coordinate_letter(word) for line in between for word in re.findall(r"\w+", line))
 
@@ -148,8 +154,14 @@ def _long_form(path: Path, heading: tuple[int, list[str]], rows: Rows) -> xr.Dat
         if letter in "yz" and set(letters) & set("xyz"[: "xyz".index(letter)]) and len(np.unique(flat)) == len(rows):
             break  # the rows are told apart already, so this is a field called y or z
         name = letters[letter]
+        if columns[name].dtype.kind == "f" and (odd := np.flatnonzero(~np.isfinite(columns[name]))).size:
+            raise InputError(f"{path}, line {rows[odd[0]][0]}: {name} is {columns[name][odd[0]]}. Mend the cell.")
         values, places = _distinct(columns.pop(name))
         coords[name], flat = (name, values, attrs[name]), flat * len(values) + places
+    if not columns:
+        raise InputError(
+            f"{path} has the coordinates {', '.join(coords)}, and no column with a field's values. Add one."
+        )
     _check_complete(path, rows, flat, {name: values for name, (_, values, _) in coords.items()})
 
     shape, order = [len(values) for _, values, _ in coords.values()], np.argsort(flat)
