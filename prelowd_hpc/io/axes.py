@@ -16,7 +16,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from prelowd_hpc.errors import InputError
-from prelowd_hpc.specs.domain import Domain
+from prelowd_hpc.numerics.domain import Domain
 
 SPACE = "xyz"
 AXES_OPTION = "--axes (in Python and in a study: `axes`)"

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from prelowd_hpc.config.settings import nearest
 from prelowd_hpc.errors import InputError
 from prelowd_hpc.io import axes, lazy
 from prelowd_hpc.io.axes import AXES_OPTION, DROPPED, SMALLEST_GRID, SPACE, Expected, Shape
 from prelowd_hpc.io.formats.containers import REVERSED, is_unnamed, text
-from prelowd_hpc.specs.domain import default_names
+from prelowd_hpc.numerics.domain import default_names
+from prelowd_hpc.settings.validation import did_you_mean
 
 DIMS = {"n": "sample", "t": "time", "x": "x", "y": "y", "z": "z"}
 FIELDS_OPTION = "--fields (in Python and in a study: `fields`)"
@@ -392,7 +392,7 @@ def _array_called(where: str, field: str, arrays: Mapping[str, xr.Variable], fil
         == 1
     ):
         return paths[0]
-    raise InputError(f"{where} has no field {name!r}. {nearest(name, arrays)}")
+    raise InputError(f"{where} has no field {name!r}. {did_you_mean(name, arrays)}")
 
 
 def _short(path: str) -> str:

@@ -14,13 +14,13 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from prelowd_hpc.config.settings import nearest
 from prelowd_hpc.errors import InputError
 from prelowd_hpc.io import lazy
 from prelowd_hpc.io.axes import SPACE, Expected, are_equal_steps, checked_letters, coordinate_letter, dimension_letter
 from prelowd_hpc.io.formats import containers, solvers, tables
 from prelowd_hpc.io.naming import Request, named
-from prelowd_hpc.specs.domain import BOUNDARIES
+from prelowd_hpc.numerics.domain import BOUNDARIES
+from prelowd_hpc.settings.validation import did_you_mean
 
 _IN_MEMORY_BYTES = 16 * 2**20  # data up to this size is loaded at once, so that its files may then change or go
 _NUMBER = r"\d+(?:\.\d+)?"
@@ -392,7 +392,7 @@ def _with_boundaries(dataset: xr.Dataset, given: Any, periodic: list[str]) -> di
         if isinstance(entry, Mapping) and list(entry) == ["fixed"]:
             values[dim], entry = _fixed_values(dataset, entry["fixed"]), "fixed"
         if (word := str(entry).lower()) not in (*BOUNDARIES, "unknown"):
-            raise InputError(f"boundaries has {entry!r}. {nearest(word, BOUNDARIES)}")
+            raise InputError(f"boundaries has {entry!r}. {did_you_mean(word, BOUNDARIES)}")
         words.append(word)
     attrs.pop("fixed_values", None)
     return attrs | {"boundaries": " ".join(words)} | ({"fixed_values": json.dumps(values)} if values else {})
@@ -403,7 +403,7 @@ def _fixed_values(dataset: xr.Dataset, given: Any) -> dict[str, list[float]]:
     fields = [str(name) for name, one in dataset.items() if set(one.dims) >= set(dataset.dims) - {"sample"}]
     ends = given if isinstance(given, Mapping) else dict.fromkeys(fields, given)
     for name in ends.keys() - set(fields):
-        raise InputError(f"A fixed value is given for {name!r}. {nearest(name, fields)}")
+        raise InputError(f"A fixed value is given for {name!r}. {did_you_mean(name, fields)}")
     try:
         return {name: np.broadcast_to(np.asarray(pair, float), 2).tolist() for name, pair in ends.items()}
     except (TypeError, ValueError):
@@ -421,7 +421,7 @@ def _with_vectors(dataset: xr.Dataset, given: Names | Sequence[Names] | None) ->
         groups = [groups] if all(one in fields for one in groups) else groups  # type: ignore[list-item]
         vectors = [one.replace(",", " ").split() if isinstance(one, str) else list(one) for one in groups]
     for name in {name for vector in vectors for name in vector} - set(fields):
-        raise InputError(f"vectors has {name!r}, which is no field. {nearest(name, fields)}")
+        raise InputError(f"vectors has {name!r}, which is no field. {did_you_mean(name, fields)}")
     words = "; ".join(" ".join(vector) for vector in vectors if vector)
     return attrs | ({"vectors": words} if words else {})
 
