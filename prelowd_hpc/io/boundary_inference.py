@@ -1,0 +1,231 @@
+"""Which boundary conditions a field obeys along one axis, judged from its values.
+
+Each condition says how the field goes on beyond an edge: it wraps around, or is mirrored, evenly or oddly. Under the
+right one the continued field is as predictable across the edge as it is inside. So a linear predictor is fitted to the
+interior (forward-backward least squares; Marple, 1980) and run across the edge. Its squared error there, beyond the
+largest that occurs inside, is the condition's *misfit*. The unit of misfit is the error that a mirror causes at an
+arbitrary interior point. So 0 is a condition that holds and 1 is one that holds no better at the edge than anywhere,
+whatever the resolution, the amplitude and the noise.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+Values = NDArray[np.float64]
+
+FEWEST_POINTS = 8
+# A condition fits up to this misfit. A wall leaves at most half the usual slope. The others leave no jump, which is to
+# say nothing worse than a kink. They need not be smooth: advection or a source curves a field at a fixed value.
+TOLERANCE = {"periodic": 1.0, "wall": 0.25, "fixed": 1.0, "open": 0.0}
+_LONGEST_PREDICTOR = 32
+_PRECISION = 1e-3  # of a typical difference between neighbours, below which nothing is predicted
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """The condition at both ends of an axis.
+
+    Attributes:
+        kind: "periodic", "wall", "fixed" or "open".
+        on_nodes: Whether the first and last points lie on the boundary, and not half a cell inside. If the axis is
+            periodic, the last point then repeats the first.
+        values: Of a fixed boundary, (low end, high end) for each field. None asks for those that fit best.
+    """
+
+    kind: str
+    on_nodes: bool = False
+    values: tuple[tuple[float, float], ...] | None = None
+
+
+class UnclearBoundary(Exception):
+    """The data does not settle its boundaries. The message says why."""
+
+
+def infer_boundary(
+    test: "BoundaryTest", prior: Boundary | None, on_nodes: bool, is_one_snapshot: bool
+) -> tuple[Boundary, str]:
+    """Choose the condition with the least misfit. Ties go to `prior`, then to periodic, wall and fixed in that order.
+
+    Args:
+        test: Of the data.
+        prior: What a model or related data has.
+        on_nodes: Whether the coordinates suggest that a wall passes through the outermost points.
+        is_one_snapshot: A start need not obey its boundaries, so the prior then stands unless it plainly fails and
+            just one other condition fits.
+
+    Returns:
+        The boundary, and the reason in a few words.
+
+    Raises:
+        UnclearBoundary: If the data neither confirms nor rules out a condition.
+    """
+    # Any values fit a single line, so only zero is tried there.
+    values = ((0.0, 0.0),) * test.fields if test.lines == 1 else None
+    usual = [Boundary("periodic"), Boundary("wall", on_nodes), Boundary("fixed", on_nodes, values)]
+    first = [replace(prior, on_nodes=on_nodes and prior.kind != "periodic")] if prior else []
+    if prior and prior.kind == "open":
+        if is_one_snapshot:
+            return prior, "as the model's"
+        first = []
+    fits = [test.fit(candidate) for candidate in (*first, *usual)]
+    fitting = [(boundary, max(each)) for boundary, each in fits if max(each) <= TOLERANCE[boundary.kind]]
+    least = min((misfit for _, misfit in fitting), default=0.0)
+    tied = [boundary for boundary, misfit in fitting if misfit <= least + test.resolution]
+    # Ends that are held at one value meet, and may have like slopes by chance. That this value is zero is no chance.
+    if [boundary.kind for boundary in tied[-2:]] == ["periodic", "fixed"] and tied[0].kind == "periodic":
+        tied = tied[-1:] if test.is_smoother(tied[-1], tied[0], 3 * np.any(tied[-1].values or 0)) else tied
+    others = ", ".join(dict.fromkeys(boundary.kind for boundary in tied[1:] if boundary.kind != tied[0].kind))
+    if is_one_snapshot and first:
+        if max(fits[0][1]) <= TOLERANCE["wall"] or (tied and tied[0] is fits[0][0]):
+            return fits[0][0], "as the model's, which the start fits"
+        if others or not tied:
+            raise UnclearBoundary(
+                f"it does not fit the model's `{first[0].kind}`, and one snapshot cannot show another"
+            )
+    if tied:
+        return tied[0], f"decided from the data, which fits {others} as well" if others else "decided from the data"
+    (_, at_wall), (_, at_fixed) = fits[-2:]
+    if all(a <= TOLERANCE["wall"] or b <= TOLERANCE["fixed"] for a, b in zip(at_wall, at_fixed, strict=True)):
+        raise UnclearBoundary(
+            "some fields are mirrored there and others are held fixed. At a wall that is so of a vector's normal "
+            "component: if it is one, name it with --vectors (`vectors`)"
+        )
+    if max(at_wall) <= 2 * TOLERANCE["wall"]:
+        raise UnclearBoundary("the ends do not meet and are not fixed, and they are only roughly as flat as at a wall")
+    return Boundary("open"), "decided from the data, which is neither periodic, nor mirrored, nor fixed at the ends"
+
+
+class BoundaryTest:
+    """Measures the misfit of boundary conditions to some fields.
+
+    Args:
+        lines: Values along the axis, evenly spaced: (fields, lines, points), with at least `FEWEST_POINTS`.
+        normal: For each field, whether it is a vector's component along the axis, and so is odd at a wall.
+    """
+
+    def __init__(self, lines: Values, normal: Sequence[bool]) -> None:
+        self._normal, self._fields = normal, [_Field(one) for one in lines]
+        self.fields, self.lines = lines.shape[:2]
+
+    def fit(self, boundary: Boundary) -> tuple[Boundary, list[float]]:
+        """Complete a boundary from the data.
+
+        Args:
+            boundary: Its `on_nodes` is kept unless the data speaks against it.
+
+        Returns:
+            The boundary with its centring and its fixed values, and the misfit of each field.
+        """
+        if boundary.kind == "open":
+            return boundary, [0.0] * len(self._fields)
+        given, other = (self._with_values(replace(boundary, on_nodes=boundary.on_nodes != flip)) for flip in (0, 1))
+        best = other if self.is_smoother(other, given) else given
+        errors = zip(self._fields, self._errors(best), self._signs(best), strict=True)
+        return best, [field.misfit(*rest) for field, *rest in errors]
+
+    def is_smoother(self, other: Boundary, given: Boundary, deviations: float = 3) -> bool:
+        """A paired test over the lines. What `other` gains must also exceed what it leaves unexplained."""
+        each = list(zip(self._fields, self._errors(given), self._errors(other), strict=True))
+        gain = sum((ours - theirs).mean() / field.kink for field, ours, theirs in each)
+        unexplained = sum(max(0.0, theirs.mean() - field.bound) / field.kink for field, _, theirs in each)
+        ratios = np.mean([np.log(ours.sum(0) / theirs.sum(0)) for _, ours, theirs in each], axis=0)
+        spread = ratios.std() if self.lines >= FEWEST_POINTS else self._fields[0].scatter * math.sqrt(self.lines) / 3
+        is_significant = ratios.mean() > deviations * spread / math.sqrt(self.lines)
+        return bool(is_significant and gain > max(unexplained, _PRECISION**2))
+
+    @property
+    def resolution(self) -> float:
+        """The difference between two misfits that chance explains. It grows with the noise."""
+        return 0.002 + 0.2 * max((field.usual / field.kink for field in self._fields if field.varies), default=0.0)
+
+    def _signs(self, boundary: Boundary) -> list[int]:
+        """Of each field's mirror image, or 0 if it wraps around."""
+        return [{"periodic": 0, "wall": -1 if odd else 1, "fixed": -1}[boundary.kind] for odd in self._normal]
+
+    def _with_values(self, boundary: Boundary) -> Boundary:
+        if boundary.kind != "fixed" or boundary.values is not None:
+            return boundary
+        return replace(boundary, values=tuple(field.fixed_values(boundary.on_nodes) for field in self._fields))
+
+    def _errors(self, boundary: Boundary) -> list[Values]:
+        values = boundary.values or [(0.0, 0.0)] * len(self._fields)
+        each = zip(self._fields, self._signs(boundary), values, strict=True)
+        return [field.errors(sign, boundary.on_nodes, ends) for field, sign, ends in each]
+
+
+class _Field:
+    """One field's lines, (lines, points), and their predictor. Errors are sums of squares over its length.
+
+    Attributes:
+        usual: The mean error in the interior.
+        bound: The most that an edge may have: as far above the interior's largest as that is above the mean.
+        scatter: Three standard deviations of such an error in white noise, relative to its mean.
+        kink: The mean error across a mirror in the interior.
+    """
+
+    def __init__(self, lines: Values) -> None:
+        (count, points), self.varies = lines.shape, bool(np.diff(lines).any())
+        self._order = order = max(2, min(points // 4, _LONGEST_PREDICTOR, count * points // 8))
+        self._outwards = lines[:, ::-1], lines  # towards the low edge, and the high one
+        # Differences are predicted, so that a constant matters nowhere.
+        windows = sliding_window_view(np.diff(lines), order + 1, axis=1).reshape(-1, order + 1)
+        gram = windows.T @ windows
+        gram = (gram + gram[::-1, ::-1]) / (2 * np.trace(gram) / len(gram) or 1.0) + _PRECISION**2 * np.eye(len(gram))
+        self._filter = np.append(-np.linalg.solve(gram[:-1, :-1], gram[:-1, -1]), 1.0)
+        rounding = np.finfo(np.float32).eps ** 2 * np.square(lines).mean() + 1e-300
+        self._floor = order * (_PRECISION**2 * np.square(np.diff(lines)).mean() + rounding)
+        by_point = np.array([np.square(self._residuals(one)).mean(0) for one in self._outwards])
+        inside = sliding_window_view(by_point, order, axis=1).sum(2) + self._floor
+        self.usual, self.scatter = inside.mean(), 3 * math.sqrt(2 / (order * count))
+        self.bound = inside.max() * max(inside.max() / self.usual, 1 + self.scatter)
+        cuts = np.unique(np.linspace(order + 2, points - 1, 8).astype(int))
+        self.kink = float(np.mean([self._error(one[:, :cut], 1) for one in self._outwards for cut in cuts]))
+
+    def _residuals(self, lines: Values) -> Values:
+        return sliding_window_view(np.diff(lines), self._order + 1, axis=1) @ self._filter
+
+    def _across(self, lines: Values, sign: int, on_nodes: bool, value: float = 0.0) -> Values:
+        """The errors in predicting the points beyond the last, (lines, order)."""
+        beyond = slice(int(on_nodes), int(on_nodes) + self._order)
+        ghosts = sign * (lines[:, ::-1][:, beyond] - value) + value if sign else lines[:, beyond]
+        return self._residuals(np.concatenate([lines[:, -self._order - 1 :], ghosts], axis=1))
+
+    def _error(self, lines: Values, sign: int, on_nodes: bool = False, value: float = 0.0) -> Values:
+        """Of each line. Noise is not independent of its mirror image, and the gain undoes what that changes."""
+        impulses = np.eye(2 * self._order + 2)
+        gain = (
+            np.square(self._across(impulses, sign, on_nodes)).sum() / np.square(self._across(impulses, 0, False)).sum()
+        )
+        return np.square(self._across(lines, sign, on_nodes, value)).sum(1) / gain + self._floor
+
+    def errors(self, sign: int, on_nodes: bool, values: Sequence[float] = (0.0, 0.0)) -> Values:
+        """At the low and the high edge, (2, lines)."""
+        return np.array(
+            [self._error(one, sign, on_nodes, end) for one, end in zip(self._outwards, values, strict=True)]
+        )
+
+    def misfit(self, errors: Values, sign: int) -> float:
+        """Of the worse edge."""
+        # In a boundary layer the edge is steeper than the interior, and sets its own unit.
+        unit = self.kink if sign == 1 else np.maximum(self.kink, self.errors(1, False).mean(1))
+        return max(
+            0.0, float(np.max((errors.mean(1) - self.bound) / np.maximum(unit - self.usual, self.scatter * self.usual)))
+        )
+
+    def fixed_values(self, on_nodes: bool) -> tuple[float, float]:
+        """For each edge, the value with the fewest digits among those that fit about equally well."""
+        slope, found = self._across(np.zeros((1, self._order + 2)), -1, on_nodes, 1.0)[0], []
+        for lines in self._outwards:
+            best = (
+                lines[:, -1].mean() if on_nodes else -self._across(lines, -1, False).mean(0) @ slope / (slope @ slope)
+            )
+            error = self._error(lines, -1, on_nodes, best).mean()
+            room = math.sqrt(max(self.scatter * error, error - self.usual) / (slope @ slope))
+            roundings = (0.0, *(float(f"{best:.{digits}g}") for digits in range(1, 18)))
+            found.append(next(value for value in roundings if abs(value - best) <= room))
+        return found[0], found[1]

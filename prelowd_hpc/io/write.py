@@ -1,0 +1,134 @@
+"""Writing forecasts to NetCDF, NumPy and HDF5 files, block by block and so in constant memory."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import h5netcdf
+import h5py
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from prelowd_hpc.io.hdf5 import shielded
+from prelowd_hpc.version import __version__
+
+SUFFIXES = (".nc", ".npy", ".h5", ".hdf5")
+
+WriteBlock = Callable[[xr.Dataset, int, int], None]  # a block, and the places of its first trajectory and snapshot
+
+
+def with_source_names(dataset: xr.Dataset) -> xr.Dataset:
+    """Undo the naming of `read`: dimensions get their own names back, and split variables are joined again."""
+    dataset, groups = dataset.copy(), dict[tuple[str, str], dict[int, str]]()
+    for name, variable in dataset.data_vars.items():
+        if "component_of" in variable.attrs:
+            whole, dim, index = variable.attrs.pop("component_of").rsplit(" ", 2)
+            groups.setdefault((whole, dim), {})[int(index)] = str(name)
+    joined = {}
+    for (whole, dim), parts in groups.items():
+        if len(parts) > 1 and sorted(parts) == list(range(len(parts))):
+            stacked = xr.Variable.concat([dataset.variables[parts[index]] for index in sorted(parts)], dim)
+            joined[whole] = stacked.transpose(..., dim)
+            dataset = dataset.drop_vars(parts.values())
+            dataset.attrs.pop("vectors", None)  # it names the parts
+    names = dict(pair.split("=", 1) for pair in dataset.attrs.pop("source_dims", "").split() if "=" in pair)
+    dataset = dataset.assign(joined)
+    return dataset.rename({dim: own for dim, own in names.items() if dim in dataset.dims and own not in dataset})
+
+
+@contextlib.contextmanager
+def forecast_writer(path: Path, suffix: str, samples: int, times: int, for_paraview: bool) -> Iterator[WriteBlock]:
+    """Open a new file for a forecast.
+
+    A NetCDF file has the variables, dimensions and coordinates of the source. The other kinds hold one array,
+    (trajectories, times, channels, *grid), with the channels and the axes of space in the source's order.
+
+    Args:
+        path: Where to write.
+        suffix: One of `SUFFIXES`.
+        samples: The number of trajectories in all.
+        times: The number of snapshots in all.
+        for_paraview: Whether a NetCDF file of one trajectory has just (time, z, y, x), all that ParaView reads.
+
+    Yields:
+        A function that takes a Dataset from `Trajectories.to_dataset`, and where it begins.
+    """
+    if suffix == ".npy":
+        with path.open("wb") as file:
+            yield _npy_writer(file, samples, times)
+        return
+    with shielded(path) as stream, (h5netcdf.File if suffix == ".nc" else h5py.File)(stream, "w") as file:
+
+        def write(block: xr.Dataset, sample: int, step: int) -> None:
+            if suffix == ".nc":
+                _write_netcdf(file, block, {"sample": (sample, samples), "time": (step, times)}, for_paraview)
+            else:
+                values = _as_array(block)
+                array = file.require_dataset("u", (samples, times, *values.shape[2:]), values.dtype)
+                array[sample : sample + len(values), step : step + values.shape[1]] = values
+            stream.check()
+
+        yield write
+
+
+def _as_array(block: xr.Dataset) -> NDArray[Any]:
+    """(samples, times, channels, *grid). Static fields and parameters are repeated to fill it."""
+    field = max((one for one in block.data_vars.values() if "time" in one.dims), key=lambda one: one.ndim)
+    sizes = {"sample": block.sizes.get("sample", 1), "time": block.sizes["time"], **field.sizes}
+    channels = [one.variable.set_dims(sizes).values for one in block.data_vars.values()]
+    return np.stack(channels, 2, dtype=field.dtype, casting="unsafe")
+
+
+def _npy_writer(file: Any, samples: int, times: int) -> WriteBlock:
+    header_size = 0
+
+    def write(block: xr.Dataset, sample: int, step: int) -> None:
+        nonlocal header_size
+        values = _as_array(block)
+        if not header_size:
+            header = np.lib.format.header_data_from_array_1_0(np.empty(0, values.dtype))
+            np.lib.format.write_array_header_1_0(file, header | {"shape": (samples, times, *values.shape[2:])})
+            header_size = file.tell()
+        for row, snapshots in enumerate(values, sample):
+            file.seek(header_size + (row * times + step) * math.prod(values.shape[2:]) * values.itemsize)
+            file.write(snapshots.tobytes())
+
+    return write
+
+
+def _write_netcdf(file: Any, block: xr.Dataset, places: dict[str, tuple[int, int]], for_paraview: bool) -> None:
+    """`places` has the block's first index and the file's size, for the dimensions that are written in parts."""
+    names = dict(pair.split("=", 1) for pair in block.attrs.get("source_dims", "").split() if "=" in pair)
+    if for_paraview:
+        block = block.isel(sample=0, drop=True, missing_dims="ignore")
+        block = block.transpose("time", "z", "y", "x", missing_dims="ignore").copy()
+        for variable in block.data_vars.values():
+            variable.attrs.pop("component_of", None)
+    block = with_source_names(block)
+    places = {names[dim] if names.get(dim) in block.dims else dim: place for dim, place in places.items()}
+    if not file.dimensions:
+        file.dimensions = {dim: places.get(str(dim), (0, size))[1] for dim, size in block.sizes.items()}
+        source = {"Conventions": "CF-1.8", "source": f"predicted by prelowd-hpc {__version__}"}
+        file.attrs.update(_as_attributes(source | block.attrs))
+    for name, variable in block.variables.items():
+        is_text = variable.dtype.kind in "OUS"
+        if variable.dtype.kind not in "fiu" and not is_text:
+            continue
+        word = str(name).rpartition("/")[2]  # a slash would make a group
+        if word not in file.variables:
+            auxiliary = [str(one) for one in block[name].coords if one not in block.dims and name in block.data_vars]
+            made = file.create_variable(word, variable.dims, h5py.string_dtype() if is_text else variable.dtype)
+            made.attrs.update(_as_attributes(variable.attrs | {"coordinates": " ".join(auxiliary)}))
+        starts = [places.get(str(dim), (0, 0))[0] for dim in variable.dims]
+        key = tuple(slice(start, start + size) for start, size in zip(starts, variable.shape, strict=True))
+        file.variables[word][key] = variable.values.astype(str).astype(object) if is_text else variable.values
+
+
+def _as_attributes(attrs: dict[Any, Any]) -> dict[str, Any]:
+    """Text is written with a fixed length, which every NetCDF library reads. Reserved names are left to them."""
+    plain = {key: value for key, value in attrs.items() if not str(key).startswith("_") and not str(key).isupper()}
+    texts = {key: np.bytes_(value.encode()) for key, value in plain.items() if isinstance(value, str) and value}
+    return texts | {key: value for key, value in plain.items() if np.asarray(value).dtype.kind in "fiu"}
