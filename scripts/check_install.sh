@@ -43,6 +43,7 @@ install "${package/'[%s]'/}"
 prelowd run quick "$@"
 prelowd report runs/quick --compare-paper
 prelowd plan paper --site gpu
+prelowd plan paper-cell  # its file lies in results/
 
 install "${package/'%s'/mpi}"
 prelowd generate quick --out ranks --ranks 2

@@ -20,7 +20,7 @@ from prelowd_hpc.settings.validation import (
     validate,
 )
 
-PROFILE = DocumentType("site profile", "slurm", format_version=1)
+PROFILE = DocumentType("site profile", ("slurm/*.yaml",), format_version=1)
 OMIT = "omit"  # as a value: the script lacks the option, whatever would have set it
 
 # Options that the launcher sets itself, with the key that controls them where there is one.

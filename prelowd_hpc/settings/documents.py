@@ -17,12 +17,18 @@ class DocumentType(NamedTuple):
     """A kind of settings file."""
 
     noun: str
-    shipped_in: str
+    shipped_as: tuple[str, ...]  # patterns of paths in the package's folder `shipped`, whose * is the name
     format_version: int
     anchor: Callable[[dict[str, Any], Path], None] = lambda values, file: None  # makes its paths absolute
 
     def shipped(self) -> dict[str, Path]:
-        return {path.stem: path for path in sorted((PACKAGE / "shipped" / self.shipped_in).glob("*.yaml"))}
+        """The files of this kind that come with the package, by name."""
+        folder = PACKAGE / "shipped"
+        return {
+            Path(path.relative_to(folder).parts[1]).stem: path
+            for pattern in self.shipped_as
+            for path in sorted(folder.glob(pattern))
+        }
 
     def locate(self, name: str | Path, beside: Path = Path(), prefix: str = "") -> Path:
         path, known = beside / Path(name).expanduser(), self.shipped()

@@ -48,7 +48,7 @@ def task_ids(name):
     return sorted(task.id for task in expand(pl.load_study(kept if name.startswith("apebench") else name)))
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in REPOSITORY.glob("jobs/*.yaml")))
+@pytest.mark.parametrize("name", DIGESTS | ADDED)
 def test_the_shipped_studies_keep_their_task_ids(name):
     assert short_hash(task_ids(name)) == (DIGESTS | ADDED)[name]
 

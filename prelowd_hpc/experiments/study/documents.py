@@ -79,7 +79,7 @@ def _anchor(values: dict[str, Any], file: Path) -> None:
     anchor(values, file.parent, earlier)
 
 
-STUDY = DocumentType("study", "jobs", FORMAT_VERSION, _anchor)
+STUDY = DocumentType("study", ("jobs/*.yaml", "results/*/job.yaml"), FORMAT_VERSION, _anchor)
 
 
 def read_document(study: str | Path, overrides: Iterable[str] = ()) -> Document:
