@@ -91,8 +91,12 @@ def test_make_gpu_writes_the_benchmark_and_fails_if_anything_did(tests, benchmar
     assert (done.returncode == 0) == (tests == benchmark == 0)
 
 
-def test_float32_is_exact_whatever_tf32_setting_the_user_has_made(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    with exact_float32():
-        assert torch.backends.cuda.matmul.fp32_precision == "ieee"
-    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+def test_float32_is_exact_whatever_tf32_setting_the_user_has_made():
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        with exact_float32():
+            assert matmul.fp32_precision == "ieee"
+        assert matmul.fp32_precision == "tf32"
+    finally:
+        matmul.fp32_precision = before
