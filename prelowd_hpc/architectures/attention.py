@@ -5,7 +5,7 @@
     z = z + ff(z)
 
 The softmax is a quadrature and the position term a function on the circle, so the weights suit any grid. An axis along
-which the field is constant adds nothing, so on such fields the moved model is exactly its source.
+which the field is constant adds nothing, so on such fields a transferred model is exactly its source.
 """
 
 import math
@@ -32,7 +32,7 @@ class AxialAttention(nn.Module):
         self.shift = nn.Parameter(torch.tensor([0.5 * (-1) ** head for head in range(heads)]))
 
     def forward(self, z: Tensor) -> Tensor:
-        """(batch, *grid, width)"""
+        """Map hidden features, (batch, *grid, width), to the sum of their attention updates along each axis."""
         qkv = self.qkv(z).unflatten(-1, (3, self.shift.shape[0], -1))
         terms = [self._along(qkv, dim).flatten(-2) for dim in range(1, z.ndim - 1)]
         if len(self.out) == 1:
@@ -82,7 +82,7 @@ def groups(model: AxialOperator) -> list[tuple[object, object]]:
 
 
 def transfer(source: AxialOperator, target: AxialOperator) -> None:
-    """A new axis starts with the first one's `out`."""
+    """Copy the weights to more dimensions. A new axis starts with the first axis's output projection."""
     weights = source.state_dict()
     for name, weight in target.named_parameters():
         weight.copy_(weights[name if name in weights else re.sub(r"\.out\.\d", ".out.0", name)])

@@ -1,4 +1,7 @@
-"""The plain Fourier Neural Operator, as a baseline: z = relu(W z + b + irfftn(R rfftn(z))), R over all axes at once."""
+"""The Fourier Neural Operator (FNO; Li et al., 2021), as a baseline.
+
+Its spectral convolution spans all axes at once.
+"""
 
 from typing import Any
 
@@ -14,7 +17,10 @@ PRELOWD = {"settings": ["width", "modes", "layers"], "kept": 3}
 
 
 class SpectralLayer(nn.Module):
-    """It keeps wavenumbers from 1 - modes to modes - 1 on every axis, in that order, and from 0 on the last."""
+    """z = relu(W z + b + irfftn(R rfftn(z))), on hidden features (batch, *grid, width).
+
+    R is the spectral convolution. It keeps wavenumbers from 1 - modes to modes - 1, and on the last axis from 0.
+    """
 
     def __init__(self, width: int, modes: int, dims: int) -> None:
         super().__init__()
@@ -39,6 +45,8 @@ class SpectralLayer(nn.Module):
 
 
 class FNO(Operator):
+    """Maps (batch, channels, *grid) to the next snapshot: a lift, `layers` spectral layers, and a readout."""
+
     kind = "fno"
 
     def __init__(self, domain: Domain, width: int, modes: int, layers: int) -> None:

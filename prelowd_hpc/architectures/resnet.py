@@ -65,7 +65,10 @@ def transfer(source: ResNet, target: ResNet) -> None:
 
 
 def _with_another_axis(kernel: Tensor) -> Tensor:
-    """The new axis gets the first one's stencil less its sum, so a field that is constant along it sees no change."""
+    """Extend a convolution kernel by one axis, which gets the first axis's stencil less its sum.
+
+    So the output stays the same for a field that is constant along the new axis.
+    """
     size, spatial = kernel.shape[-1], kernel.ndim - 2
     stencil = kernel.reshape(*kernel.shape[:3], -1).sum(3)
     wider = torch.zeros(*kernel.shape, size, dtype=kernel.dtype, device=kernel.device)

@@ -18,19 +18,27 @@ _FIELD, _PARAMETER = 1, 2
 
 @dataclass(frozen=True)
 class RandomStreams:
-    """Each purpose has its own, so that a further channel or parameter changes no other."""
+    """A trajectory's random generators. Each purpose has its own, so adding a channel or a parameter changes no other.
+
+    Stored datasets are found by their settings, so the numbers that these give must never change.
+    """
 
     seed: int
     index: int
     for_test: bool = False
 
     def of_field(self, dims: int, channel: int = 0, is_cut: bool = False) -> np.random.Generator:
-        """A field that a line is cut from has a stream of its own, so it is in no target dataset."""
+        """The generator of one channel's initial field.
+
+        Fields that lines are cut from have their own, and so are in no target.
+        """
         key = (_FIELD, int(self.for_test), channel) if self.for_test or channel else ()
         return _generator([self.seed, dims, self.index, *[1] * is_cut], key)
 
     def parameter(self, dims: int, name: str, span: Range) -> float:
-        """Rounded as it is stored, so that a model reads the very value that the solver had."""
+        """Draw a parameter, rounded to float32 as it is stored, so that a model reads the very value that the
+        solver had.
+        """
         word = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "big")
         rng = _generator([self.seed, dims, self.index], (_PARAMETER, int(self.for_test), word))
         if span.log:
@@ -48,14 +56,14 @@ _WEAKEST_CUT = 0.1  # of the field's RMS. Outside a window a line is zero, and i
 
 
 def draw(rng: np.random.Generator, dims: int, smooth: bool = False) -> SpatialFunction:
-    """A smooth field is a sum of waves, with no window and no kink."""
+    """Draw a periodic field on the unit cube. With `smooth` it is a Fourier series, with no window and no kink."""
     if smooth:
         return FourierSeries(_draw_waves(rng, dims).coefficients, None)
     return _draw_line(rng) if dims == 1 else _draw_waves(rng, dims)
 
 
 def draw_cut(rng: np.random.Generator, dims: int, smooth: bool = False) -> SpatialFunction:
-    """A line through a field of `dims` dimensions."""
+    """Draw a field of `dims` dimensions, and return its values along a random line parallel to the first axis."""
     field, probe = draw(rng, dims, smooth), cell_centres([32] * dims)
     least = _WEAKEST_CUT * np.linalg.norm(field(probe)) / 32 ** ((dims - 1) / 2)
     while True:
@@ -132,6 +140,8 @@ _PROBE_POINTS = {1: 256, 2: 64, 3: 32}  # a peak is found on a fixed grid, so th
 
 
 class RandomInitialCondition:
+    """The `initial` that a solver is given: a random field for each channel, which meets the boundary conditions."""
+
     def __init__(self, problem: Problem, streams: RandomStreams, lines_of: int | None = None) -> None:
         self._problem, self._streams, self._lines_of = problem, streams, lines_of
         self._drawn: dict[tuple[int, bool], SpatialFunction] = {}
@@ -172,7 +182,10 @@ def _folded(field: SpatialFunction, axis: int, sign: int) -> SpatialFunction:
 
 
 def _between_ends(problem: Problem, axes: Sequence[Doubles], channel: int) -> Doubles:
-    """The fixed values, weighted by the inverse distance to their faces. With one fixed axis, a straight line."""
+    """Interpolate the Dirichlet values by the inverse distance to their faces.
+
+    With one such axis that is a straight line.
+    """
     total, weights = np.zeros(1), np.zeros(1)
     for axis, x in enumerate(np.meshgrid(*axes, indexing="ij", sparse=True)):
         if problem.boundaries[axis] == "fixed":

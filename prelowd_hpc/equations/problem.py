@@ -22,19 +22,29 @@ class Initial(Protocol):
 
 
 def cell_centres(grid: Sequence[int]) -> list[Doubles]:
+    """The coordinates of a grid's cell centres on the unit cube, axis by axis."""
     return [(np.arange(points, dtype=np.float64) + 0.5) / points for points in grid]
 
 
 @dataclass(frozen=True)
 class Problem:
-    """A solver is `solve(initial, problem)`, and returns (snapshots, channels, *grid), the first at time 0."""
+    """The second argument of an equation's `solve(initial, problem)`, which returns (snapshots, channels, *grid).
 
-    domain: Domain  # with the channels to return, so without the drawn parameters
-    parameters: Mapping[str, float] = field(hash=False)  # this trajectory's, the coefficient among them
+    Attributes:
+        domain: The grid and boundaries on the unit cube, with the channels to return.
+        parameters: This trajectory's parameters by name, with the `coefficient` among them.
+        dt: The time between two snapshots. The first is at time 0.
+        snapshots: How many to return.
+        solver_dt: The solver's own step, which divides `dt`.
+        refinement: How many times finer than the stored grid a spectral solver works.
+    """
+
+    domain: Domain
+    parameters: Mapping[str, float] = field(hash=False)
     dt: float
     snapshots: int
     solver_dt: float
-    refinement: int = 1  # how many times finer than `grid` a spectral solver works
+    refinement: int = 1
 
     @property
     def coefficient(self) -> float | None:
@@ -55,7 +65,7 @@ class Problem:
 
     @property
     def components(self) -> int:
-        """Of a vector: one per axis, or more in a plane-symmetric run."""
+        """How many components a vector has: one per axis, or more in a plane-symmetric run."""
         return max(map(len, self.domain.vectors), default=self.domain.dims)
 
     @property
@@ -67,6 +77,6 @@ class Problem:
         return round(self.dt / self.solver_dt)
 
     def ends(self, axis: int, channel: int = 0) -> tuple[float, float]:
-        """The values at 0 and at 1 of an axis whose boundary is `fixed`."""
+        """A channel's Dirichlet values at x = 0 and x = 1 along an axis whose boundary is `fixed`."""
         given = {(along, name): (low, high) for along, name, low, high in self.domain.fixed_values}
         return given.get((axis, self.channels[channel]), (0.0, 0.0))

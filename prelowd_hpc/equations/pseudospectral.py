@@ -1,9 +1,6 @@
-"""A pseudo-spectral solver for u_t = L u + N(u), where u has any number of channels and L is diagonal in Fourier space.
+"""A pseudo-spectral solver for u_t = L u + N(u) on the unit cube, with ETDRK4 in time and dealiased products.
 
-It is `refinement` times finer than the stored one, and holds its points. An axis with walls has a period of 2, whose
-second half mirrors the first.
-
-Time steps are fourth-order exponential Runge-Kutta (Cox and Matthews), so L sets no limit on them.
+u has any number of channels, and L is diagonal in Fourier space, so it sets no limit on the time step.
 """
 
 import functools
@@ -27,6 +24,18 @@ def wavenumbers(grid: Sequence[int]) -> list[Doubles]:
 
 
 class FourierGrid:
+    """The periodic grid on which the solver works.
+
+    It is `refinement` times finer than the stored grid, and holds its points. An axis with walls has a period of 2,
+    whose second half mirrors the first.
+
+    Attributes:
+        shape: The points along each axis.
+        whole: The integer wavenumbers of each axis, shaped to broadcast in the layout of `rfftn`.
+        k: The angular wavenumbers, likewise.
+        k_squared: The square of their norm: minus the Laplacian's symbol.
+    """
+
     def __init__(self, problem: Problem) -> None:
         self.problem, self.dims = problem, len(problem.grid)
         self.walls = [axis for axis, kind in enumerate(problem.boundaries) if kind == "wall"]
@@ -37,20 +46,26 @@ class FourierGrid:
         self.k_squared: Modes = np.asarray(sum(k**2 for k in self.k))
 
     def modes(self, values: Doubles) -> Modes:
+        """The Fourier coefficients of (..., *shape)."""
         return scipy.fft.rfftn(values, s=self.shape)
 
     def values(self, modes: Modes) -> Doubles:
+        """The inverse of `modes`."""
         return scipy.fft.irfftn(modes, s=self.shape)
 
     def gradient(self, scalar: Modes) -> Modes:
+        """From a scalar's coefficients to those of its gradient, with the components first."""
         return np.stack([1j * k * scalar for k in self.k])
 
     def divergence(self, vector: Modes) -> Modes:
-        """Over the first index. Nothing varies along the components that have no axis."""
+        """From a vector's coefficients, components first, to those of its divergence.
+
+        Further components add nothing.
+        """
         return np.asarray(sum(1j * k * component for k, component in zip(self.k, vector, strict=False)))
 
     def sample(self, state: SpatialFunction) -> Doubles:
-        """Of a function that gives (channels, *points) within the unit cube."""
+        """Evaluate a function on the unit cube at this grid's points, mirrored beyond walls: (channels, *shape)."""
         sizes = zip(self.problem.grid, self.shape, self._periods, strict=True)
         axes = [(0.5 / stored + np.arange(n) / (n // period)) % period for stored, n, period in sizes]
         values = state([np.where(x > 1, 2 - x, x) for x in axes])
@@ -60,7 +75,7 @@ class FourierGrid:
         return values
 
     def symmetric(self, values: Doubles) -> Doubles:
-        """Without the part that breaks the walls' symmetry."""
+        """Project (channels, *shape) onto the fields that are even or odd across the walls, as each channel must be."""
         for axis in self.walls:
             # Point j lies at (j + refinement / 2) cells, so its image is point -j - refinement.
             image = np.roll(np.flip(values, axis + 1), 1 - self.problem.refinement, axis + 1)
@@ -68,6 +83,7 @@ class FourierGrid:
         return values
 
     def stored(self, values: Doubles) -> Doubles:
+        """Take the stored grid's points from (channels, *shape)."""
         step = self.problem.refinement
         return values[(slice(None), *[slice(0, n * step, step) for n in self.problem.grid])].copy()
 
@@ -89,7 +105,16 @@ class SemilinearTerms(NamedTuple):
 
 
 def integrate(state: SpatialFunction, problem: Problem, terms: SemilinearTerms) -> Doubles:
-    """From the state at time 0, (channels, *points), to (snapshots, channels, *grid)."""
+    """Solve one trajectory with ETDRK4 (Cox and Matthews, 2002).
+
+    Args:
+        state: The initial condition, from each axis's coordinates to (channels, *points).
+        problem: The grid, the boundaries, the parameters and the times.
+        terms: L and N.
+
+    Returns:
+        (snapshots, channels, *grid), the first at time 0. An unstable step leaves NaN or infinity.
+    """
     grid, step = _discretised(problem, terms)
     u = grid.sample(state)
     snapshots, v = [grid.stored(u)], grid.modes(u)
@@ -105,7 +130,7 @@ def integrate(state: SpatialFunction, problem: Problem, terms: SemilinearTerms) 
 
 
 def right_hand_side(u: Doubles, problem: Problem, terms: SemilinearTerms) -> Doubles:
-    """du/dt on a periodic grid that is not refined."""
+    """L u + N(u) of a field (channels, *grid), on a periodic grid that is not refined and without dealiasing."""
     grid, parameters = FourierGrid(problem), problem.parameters
     v = grid.modes(u)
     forced = terms.forcing(grid, parameters) * terms.nonlinear(v, grid, parameters)

@@ -16,7 +16,7 @@ def default_device() -> torch.device:
 
 
 def supports_precision(precision: str, device: torch.device) -> bool:
-    """Whether the hardware multiplies this half-precision type itself."""
+    """Whether the hardware has instructions for matrix products in "bf16" or "fp16"."""
     if device.type == "cuda":
         return precision == "fp16" or torch.cuda.is_bf16_supported(including_emulation=False)
     return not {f"avx512_{precision}", f"amx_{precision}"}.isdisjoint(_cpu_fact("flags").split())
@@ -59,7 +59,7 @@ def exact_float32() -> Iterator[None]:
 
 
 def prepare_process(threads: int) -> None:
-    """Set up a process that does nothing but train."""
+    """Set the threads and the memory allocator of a process that does nothing but train."""
     torch.set_num_threads(threads)
     # glibc hands freed blocks back to the system, and every step would fault their pages in again.
     with contextlib.suppress(AttributeError, OSError):
@@ -72,7 +72,7 @@ _OLDEST_DRIVER = {"11": 450, "12": 525, "13": 580}  # by CUDA's major version
 
 
 def why_gpu_is_unusable() -> str | None:
-    """What stands in the way, with the way out."""
+    """Why torch cannot use a GPU here, with the way out, or None if it can."""
     driver, cuda = gpu_info.driver(), torch.version.cuda
     build = f"torch {torch.__version__}"
     found = f"NVIDIA's driver is {driver}" if driver else "no driver of NVIDIA's was found"

@@ -1,4 +1,4 @@
-"""The processes that train one run together, each on its own device."""
+"""The processes that train one model together by data parallelism, each on its own device."""
 
 import datetime
 import os
@@ -14,7 +14,7 @@ _PATIENCE = datetime.timedelta(days=30)  # the others wait for as long as the fi
 
 
 class ProcessGroup(NamedTuple):
-    """All its members must make the same calls in the same order."""
+    """This process's rank among `size`. The methods are collective: all ranks must call them in the same order."""
 
     rank: int = 0
     size: int = 1
@@ -24,24 +24,25 @@ class ProcessGroup(NamedTuple):
         return self.rank == 0
 
     def broadcast(self, value: T) -> T:
-        """The value that the first member gave."""
+        """Return the value that rank 0 gave."""
         box = [value]
         if self.size > 1:
             dist.broadcast_object_list(box, device=torch.device("cpu"))
         return box[0]
 
     def all_gather(self, value: T) -> list[T]:
+        """Return every rank's value, in the order of the ranks."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
 
     def any_rank(self, *flags: bool) -> list[bool]:
-        """For each flag, whether some member has it. No device has to wait for this."""
+        """For each flag, whether any rank has set it. It runs on the host, so no GPU has to wait."""
         return list(flags) if self.size == 1 else self.total(torch.tensor(flags).int()).bool().tolist()
 
     def total(self, values: Tensor) -> Tensor:
-        """Summed in place."""
+        """Sum a tensor over the ranks, in place (an all-reduce)."""
         if self.size > 1:
             dist.all_reduce(values)
         return values
@@ -51,7 +52,7 @@ SINGLE_PROCESS = ProcessGroup()
 
 
 def init_process_group() -> ProcessGroup:
-    """As torchrun's variables describe it."""
+    """Join the group that torchrun's environment variables describe."""
     has_gpu = torch.cuda.is_available()
     if has_gpu:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())

@@ -23,6 +23,8 @@ _FROM_THE_HEAP = 2**24  # bytes
 
 
 class Library(NamedTuple):
+    """A loaded build: its instruction set, its floats per vector register, and its C functions."""
+
     name: str
     lanes: int
     functions: ctypes.CDLL
@@ -53,7 +55,7 @@ def has_bf16() -> bool:
 
 
 def can_take(x: Tensor) -> bool:
-    """Whether they are there, they can read `x`, and nothing in torch would miss seeing its operations."""
+    """Whether the kernels may compute on `x`: they are built, it is float32 on the CPU, and torch is not tracing."""
     return (
         not torch.compiler.is_compiling()
         and type(x) in (Tensor, torch.nn.Parameter)
@@ -67,7 +69,7 @@ def can_take(x: Tensor) -> bool:
 
 
 def lanes() -> int:
-    """What every width must be a multiple of."""
+    """The floats in a vector register. Every width that a kernel gets must be a multiple of it."""
     built = library()
     assert built
     return built.lanes
@@ -77,7 +79,7 @@ _spare: list[mmap.mmap] = []
 
 
 def room(floats: int) -> Tensor:
-    """An empty tensor. The last large one is used again once it is dead, since the system would clear new pages."""
+    """Allocate a float32 workspace. A large one reuses the pages of the last, since the system would zero new ones."""
     if 4 * floats <= _FROM_THE_HEAP:
         return torch.empty(floats, dtype=torch.float32, device="cpu")
     with contextlib.suppress(IndexError):
@@ -96,7 +98,7 @@ def _lent(pages: mmap.mmap, floats: int) -> Tensor:
 
 
 def _put_aside(pages: mmap.mmap) -> None:
-    """The system may take them back whenever it, or the job's cgroup, is short of memory."""
+    """Keep pages for reuse. The system may reclaim them when it, or the job's cgroup, is short of memory."""
     with contextlib.suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_FREE)
         _spare[:] = [pages]
@@ -107,12 +109,12 @@ def _word(value: Tensor | int | None) -> int | None:
 
 
 def words(*values: Tensor | int | None) -> "ctypes.Array[ctypes.c_void_p]":
-    """A struct of longs and pointers."""
+    """Pack integers and the addresses of tensors into a C struct of longs and pointers."""
     return (ctypes.c_void_p * len(values))(*map(_word, values))
 
 
 def call(name: str, *arguments: Tensor | int | None) -> int:
-    """Each kernel takes the number of threads first. Tensors must be contiguous."""
+    """Call a C kernel with torch's number of threads, and then these arguments. Tensors must be contiguous."""
     built = library()
     assert built
     function = getattr(built.functions, name)

@@ -1,4 +1,6 @@
-"""The source's weights, moved to the target's dimension. Some groups of them train, and all that are in no layer."""
+"""The paper's fine-tunings C1 to C8: the source's weights are copied to the target's dimension, and some
+groups train.
+"""
 
 from prelowd_hpc.operators.method_context import MethodContext
 from prelowd_hpc.operators.operator import Operator

@@ -20,6 +20,8 @@ _RIDGE = 1e-11
 
 
 class Multipliers(Operator):
+    """A linear, translation-invariant model: it multiplies each Fourier mode by a complex matrix over the channels."""
+
     kind = "multipliers"
 
     def __init__(self, domain: Domain) -> None:
@@ -59,7 +61,12 @@ def prepare(start: MethodContext) -> Operator:
 
 @torch.no_grad()
 def fitted(model: Operator, trajectories: Tensor) -> Operator:
-    """Minimise the sum of squared relative errors over all pairs of (samples, snapshots, channels, *grid)."""
+    """Set the multipliers by ridge regression, mode by mode, to minimise the sum of squared relative one-step errors.
+
+    Args:
+        model: A `Multipliers`, which is changed in place and returned.
+        trajectories: (samples, snapshots, channels, *grid).
+    """
     gram = change = torch.zeros((), dtype=torch.complex128)
     for one in trajectories:
         norms = one[1:].double().flatten(1).norm(dim=1, keepdim=True)

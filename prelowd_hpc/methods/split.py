@@ -53,8 +53,15 @@ PRELOWD = {
 
 
 class Split(Operator):
-    """With `average_orders` the result is the mean over the axes in order and in reverse, which cancels the leading
-    error of splitting. The correction starts at zero, so training starts from the split model's own error.
+    """Dimensional splitting: one step of a 1D model along each axis in turn.
+
+    Args:
+        domain: The target's. Along each axis, a vector's components are swapped so that the 1D model sees the one along
+            that axis first.
+        line: The 1D model.
+        average_orders: Average the sweeps in forward and reverse order, which cancels the leading error of splitting
+            (symmetrically weighted sequential splitting; Strang, 1963).
+        correction_width: The width of a `Correction`, or 0 for none. It starts at zero.
     """
 
     kind = "split"

@@ -1,4 +1,4 @@
-"""Continuing a field beyond its boundaries to a periodic one."""
+"""Boundary padding: extending a field beyond its boundaries to a periodic one, on which Fourier methods apply."""
 
 from collections.abc import Sequence
 
@@ -9,12 +9,19 @@ from prelowd_hpc.numerics.domain import Domain
 
 
 def per_channel(values: Tensor, u: Tensor) -> Tensor:
+    """Reshape `values`, (channels,), to broadcast against a field `u`, (batch, channels, *grid)."""
     return values.view(-1, *[1] * (u.ndim - 2))
 
 
 class BoundaryPadding(nn.Module):
-    """At a wall or a fixed value the mirror image is appended, which is exact on cell centres. Where the domain is
-    open, a bridge leads from the last value back to the first. Without `mirrors` the first is left to the network.
+    """Pads a field to a periodic one that meets the domain's boundary conditions (the method of images).
+
+    A wall (Neumann) or a Dirichlet boundary gets the field's even or odd mirror image, which is exact on cell centres.
+    An open boundary gets a half cosine from the last value back to the first.
+
+    Args:
+        domain: Has the boundary conditions.
+        mirrors: If False, only open axes are padded: the network treats walls and Dirichlet boundaries itself.
     """
 
     signs: Tensor  # (axes, channels)
@@ -34,7 +41,16 @@ class BoundaryPadding(nn.Module):
         self.register_buffer("ends", ends, persistent=False)
 
     def ramp(self, u: Tensor) -> Tensor | float:
-        """What to subtract so that fixed values become zero. It is exact if one axis is fixed, or all values agree."""
+        """The linear profile between the Dirichlet values. Subtracting it from `u` makes those conditions homogeneous.
+
+        That is exact if one axis has Dirichlet boundaries, or if all the values agree.
+
+        Args:
+            u: A field, (batch, channels, *grid). Only its shape, type and device are used.
+
+        Returns:
+            A tensor that broadcasts against `u`, or 0.0 if all the values are zero.
+        """
         total: Tensor | float = 0.0
         for axis in self.fixed if self.has_ramp else ():
             low, high = per_channel(self.ends[axis, 0], u), per_channel(self.ends[axis, 1], u)
@@ -43,11 +59,21 @@ class BoundaryPadding(nn.Module):
         return total
 
     def forward(self, x: Tensor) -> Tensor:
+        """Pad (batch, channels, *grid), from which the ramp has been subtracted, to (batch, channels, *padded grid)."""
         return pad_to_periodic(x, self.domain, self.signs)
 
 
 def pad_to_periodic(x: Tensor, domain: Domain, signs: Tensor) -> Tensor:
-    """`signs` is (axes, channels)."""
+    """Append a mirror image or a smooth return to each axis that is not periodic.
+
+    Args:
+        x: A field with homogeneous boundary conditions, (batch, channels, *grid).
+        domain: Has the kind of each axis's boundary.
+        signs: 1 for an even mirror image and -1 for an odd one, (axes, channels).
+
+    Returns:
+        (batch, channels, *domain.padded_shape(grid)), which starts with `x` along every axis.
+    """
     for axis, (kind, period) in enumerate(zip(domain.boundaries, domain.padded_shape(x.shape[2:]))):  # noqa: B905
         dim, points = axis + 2, x.shape[axis + 2]
         if kind == "open":
@@ -60,6 +86,7 @@ def pad_to_periodic(x: Tensor, domain: Domain, signs: Tensor) -> Tensor:
 
 
 def crop(y: Tensor, grid: Sequence[int]) -> Tensor:
+    """Undo `pad_to_periodic`: keep the first `grid` points of (batch, channels, *padded grid)."""
     for axis, points in enumerate(grid):
         y = y.narrow(axis + 2, 0, points)
     return y

@@ -1,4 +1,4 @@
-"""What a problem's snapshots hold, and what lies beyond their edges."""
+"""The grid, the boundary conditions and the fields of a problem."""
 
 import dataclasses
 import math
@@ -12,23 +12,30 @@ MIRRORED = ("wall", "fixed")
 
 @dataclass(frozen=True)
 class Domain:
-    """A snapshot is (channels, *grid), with values at cell centres.
+    """The layout of a snapshot, (channels, *grid), whose values lie at the centres of a box's cells.
 
-    `parameters` and `static` name channels that a model reads and does not predict. A parameter is one number per
-    trajectory, repeated over the grid.
+    Attributes:
+        boundaries: For each axis `periodic`, `wall` (reflecting: Neumann for scalars, no flow through it), `fixed`
+            (Dirichlet) or `open` (no condition).
+        channels: The names of the scalar fields and vector components, in stored order.
+        grid: The points along each axis of the training data, if there was any.
+        vectors: Each vector's components in the order of the axes. 1D data may have components across its axis.
+        parameters: Channels that hold one number per trajectory, repeated over the grid. They are never predicted.
+        static: Channels that do not change in time. They are never predicted.
+        fixed_values: The Dirichlet values that are not zero, as (axis, channel, at the low end, at the high end).
     """
 
-    boundaries: tuple[str, ...]  # one per axis
+    boundaries: tuple[str, ...]
     channels: tuple[str, ...] = ("u",)
-    grid: tuple[int, ...] = ()  # that of the training data, if there was any
-    vectors: tuple[tuple[str, ...], ...] = ()  # components in the order of the axes. A line may have further ones
+    grid: tuple[int, ...] = ()
+    vectors: tuple[tuple[str, ...], ...] = ()
     parameters: tuple[str, ...] = ()
     static: tuple[str, ...] = ()
-    fixed_values: tuple[tuple[int, str, float, float], ...] = ()  # (axis, channel, low end, high end), if not zero
+    fixed_values: tuple[tuple[int, str, float, float], ...] = ()
 
     @classmethod
     def plain(cls, dims: int, channels: int = 1, grid: Sequence[int] = ()) -> "Domain":
-        """Periodic, with scalars that are all predicted."""
+        """A periodic domain of scalar fields that are all predicted, with default names."""
         return cls(("periodic",) * dims, default_names(channels), tuple(grid))
 
     @property
@@ -41,50 +48,58 @@ class Domain:
 
     @property
     def predicted(self) -> tuple[str, ...]:
+        """The channels that evolve in time: all but the parameters and the static fields."""
         return tuple(name for name in self.channels if name not in (*self.parameters, *self.static))
 
     def indices(self, names: Sequence[str]) -> list[int]:
+        """The positions of these channels in a snapshot."""
         return [self.channels.index(name) for name in names]
 
     def vector_of(self, name: str) -> tuple[str, ...]:
-        """The components of this channel's vector, or just itself."""
+        """The components of the vector that this channel belongs to. A scalar is returned alone."""
         return next((vector for vector in self.vectors if name in vector), (name,))
 
     def components_along(self, axis: int) -> dict[str, str]:
-        """What a line along `axis` sees in each channel's place: a vector's first component and that axis's swap."""
+        """Map each channel to the one that takes its role when `axis` is treated as the first axis.
+
+        A vector's first component and its component along `axis` swap, and every other channel maps to itself.
+        """
         names = {name: name for name in self.channels}
         for vector in self.vectors:
             names |= {vector[0]: vector[axis], vector[axis]: vector[0]}
         return names
 
     def reflection_signs(self, axis: int) -> tuple[int, ...]:
-        """By which each channel is mirrored at a wall or a fixed value."""
+        """Each channel's parity across the boundaries of `axis`: -1 where its mirror image is negated, and else 1.
+
+        At a wall only a vector's normal component is odd. At a Dirichlet boundary every predicted channel is.
+        """
         normal = {vector[axis] for vector in self.vectors if axis < len(vector)}
         odd = {"wall": normal, "fixed": normal | set(self.predicted)}.get(self.boundaries[axis], set())
         return tuple(-1 if name in odd else 1 for name in self.channels)
 
     def padded_shape(self, grid: Sequence[int]) -> tuple[int, ...]:
-        """The periodic grid that a field is continued to: mirrored at walls and fixed values, padded where open."""
+        """The size of `grid` after `BoundaryPadding`: doubled along wall and Dirichlet axes, 5/4 along open ones."""
         pairs = zip(self.boundaries, grid, strict=True)
         return tuple({"periodic": n, "open": n + math.ceil(n / 4)}.get(kind, 2 * n) for kind, n in pairs)
 
     def unmirrored(self) -> "Domain":
-        """What is left to continue for a network that knows walls and fixed values itself."""
+        """With walls and Dirichlet axes marked periodic, for a network that handles them itself and needs no mirror."""
         kinds = tuple("periodic" if kind in MIRRORED else kind for kind in self.boundaries)
         return dataclasses.replace(self, boundaries=kinds)
 
     def continued(self) -> "Domain":
-        """As a network that assumes periodic data sees it."""
+        """The periodic domain that a network sees after `BoundaryPadding`."""
         grid = self.padded_shape(self.grid) if self.grid else ()
         return dataclasses.replace(self, boundaries=("periodic",) * self.dims, grid=grid, fixed_values=())
 
     def along(self, dims: int) -> tuple[str, ...]:
-        """The channels less the components across the first `dims` axes."""
+        """The channels without the vector components that point along axes beyond the first `dims`."""
         across = {name for vector in self.vectors for name in vector[dims:]}
         return tuple(name for name in self.channels if name not in across)
 
     def reduced(self, dims: int, channels: Sequence[str], grid: Sequence[int] = ()) -> "Domain":
-        """The first `dims` axes with these of the channels."""
+        """The domain of the first `dims` axes, with only these channels and on this grid."""
 
         def kept(names: Sequence[str]) -> tuple[str, ...]:
             return tuple(name for name in names if name in channels)
@@ -100,7 +115,7 @@ class Domain:
         )
 
     def turned(self, axis: int) -> "Domain":
-        """As a line along `axis` sees it: that axis and the first have changed places."""
+        """The domain with `axis` and the first axis exchanged, and the vectors' components likewise."""
         order, seen = list(range(self.dims)), self.components_along(axis)
         order[0], order[axis] = axis, 0
         values = tuple((order[at], seen[name], low, high) for at, name, low, high in self.fixed_values)
@@ -108,6 +123,7 @@ class Domain:
         return dataclasses.replace(self, boundaries=boundaries, grid=grid, fixed_values=values)
 
     def renamed(self, channels: Sequence[str]) -> "Domain":
+        """The same domain with these names for its channels, in stored order."""
         new = dict(zip(self.channels, channels, strict=True)).__getitem__
         return Domain(
             self.boundaries,
@@ -120,7 +136,10 @@ class Domain:
         )
 
     def identity(self) -> dict[str, Any]:
-        """How it departs from a plain domain. Channels go by their places, so renaming one trains nothing again."""
+        """Its share of a task's id: how it differs from `plain`.
+
+        Channels enter by position, so renaming one is free.
+        """
         facts = {
             "boundaries": None if self.is_periodic else list(self.boundaries),
             "vectors": sorted(map(self.indices, self.vectors)),

@@ -1,4 +1,4 @@
-"""The truncated Fourier transform of one axis as real matrices."""
+"""The truncated discrete Fourier transform (DFT) of one axis as real matrices, and the weights that mix its modes."""
 
 import math
 from collections.abc import Sequence
@@ -11,14 +11,14 @@ from prelowd_hpc.errors import InputError
 
 
 class TruncatedDFT(NamedTuple):
-    """Coefficients are ordered (mode, real or imaginary part) and scaled like means, which suits half precision."""
+    """The DFT's lowest modes, ordered (mode, real or imaginary part). They are means, not sums, which suits fp16."""
 
     analysis: Tensor  # (2 * modes, points)
     synthesis: Tensor  # (points, 2 * modes)
 
 
 def mode_weights(width: int, modes: int) -> nn.Parameter:
-    """A complex (in, out) matrix for each mode, as real (in, out, modes, 2)."""
+    """The weights of a spectral convolution: a random complex matrix for each mode, as real (in, out, modes, 2)."""
     weight = nn.Parameter(torch.empty(width, width, modes, 2))
     if not weight.is_meta:  # drawing on the meta device would import the compiler, which takes seconds
         nn.init.xavier_normal_(weight)
@@ -26,6 +26,7 @@ def mode_weights(width: int, modes: int) -> nn.Parameter:
 
 
 def check_modes(period: int, modes: int, points: int) -> None:
+    """Raise an InputError if an axis of `points`, padded to `period` points, cannot hold this many Fourier modes."""
     if modes > period // 2 + 1:
         raise InputError(
             f"The model has {modes} modes, but an axis of {points} points holds at most {period // 2 + 1}. "
@@ -34,10 +35,18 @@ def check_modes(period: int, modes: int, points: int) -> None:
 
 
 def truncated_dft(points: int, modes: int, like: Tensor, mirrored: bool = False) -> TruncatedDFT:
-    """The first `modes` rows of `rfft` and columns of `irfft`, with the type and device of `like`.
+    """The first rows of `rfft` and the first columns of `irfft`, as real matrices.
 
-    The points lie at the cells' centres. That turns each mode's phase, which a product with it does not notice. If
-    `mirrored`, the period is twice the axis and starts at its wall: the cosine and the sine transform.
+    The points lie at cell centres. That shifts each mode's phase, which cancels between the two matrices.
+
+    Args:
+        points: Of the axis.
+        modes: How many to keep, from wavenumber 0.
+        like: Gives the type and the device.
+        mirrored: If so, the period is twice the axis and starts at its wall: the cosine and the sine transform.
+
+    Returns:
+        `analysis`, (2 * modes, points), and `synthesis`, (points, 2 * modes).
     """
     period = 2 * points if mirrored else points
     check_modes(period, modes, points)
@@ -50,9 +59,15 @@ def truncated_dft(points: int, modes: int, like: Tensor, mirrored: bool = False)
 
 
 def inverse_real_fft(spectrum: Tensor, sizes: Sequence[int], axes: Sequence[int]) -> Tensor:
-    """`irfftn` as a CPU computes it, of a spectrum that need not be Hermitian. cuFFT's result for that is undefined.
+    """`irfftn` as a CPU computes it, also for a spectrum that is not Hermitian, where cuFFT's result is undefined.
 
-    Once the other axes are transformed, the last one's modes 0 and Nyquist must be real.
+    Args:
+        spectrum: Complex, in the layout of `rfftn` along `axes`.
+        sizes: The points along each of those axes.
+        axes: The axes to transform. Along the last, the imaginary parts of modes 0 and Nyquist are dropped.
+
+    Returns:
+        The real values, with `sizes` along `axes`.
     """
     *others, last = (axis % spectrum.ndim for axis in axes)
     lines = torch.fft.ifftn(spectrum, dim=others) if others else spectrum
@@ -61,12 +76,15 @@ def inverse_real_fft(spectrum: Tensor, sizes: Sequence[int], axes: Sequence[int]
 
 
 def by_line(z: Tensor, shape: Sequence[int], axis: int) -> Tensor:
-    """The stream of a batch whose `shape` is (batch, *grid), as (before, the axis's points, after * width)."""
+    """View hidden features, (points of the batch, width), as (slices, points of `axis`, rest).
+
+    `shape` is (batch, *grid).
+    """
     return z.view(math.prod(shape[: axis + 1]), shape[axis + 1], -1)
 
 
 class _MixingBlocks(torch.autograd.Function):
-    """Autograd's own backward pass through these views would copy the blocks several times."""
+    """`mixing_blocks` with its own backward pass, since autograd's would copy the blocks several times."""
 
     generate_vmap_rule = True
 
@@ -94,7 +112,7 @@ class _MixingBlocks(torch.autograd.Function):
 
 
 def mixing_blocks(weight: Tensor) -> Tensor:
-    """Complex (in, out, modes, 2) weights as one real [[Re, Im], [-Im, Re]] matrix per mode."""
+    """Write complex weights, (in, out, modes, 2), as real matrices [[Re, Im], [-Im, Re]], (modes, 2 in, 2 out)."""
     if torch.compiler.is_compiling():  # the compiler fuses the copies, and cannot trace such a function under vmap
         real, imaginary = weight.permute(3, 2, 0, 1)
         return torch.cat([torch.cat([real, imaginary], 2), torch.cat([-imaginary, real], 2)], 1)

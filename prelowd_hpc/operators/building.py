@@ -1,4 +1,4 @@
-"""From a part to its model."""
+"""Building a model from an architecture or a method, with random or stored weights."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -15,31 +15,31 @@ from prelowd_hpc.plugins.method import Method
 from prelowd_hpc.plugins.plugin import Plugin
 
 
-def build_operator(blueprint: ModelSpec, domain: Domain) -> Operator:
-    """With random weights."""
-    part = blueprint.architecture
-    net = part.load().build(domain.continued() if part.traits.continued else domain, **blueprint.options)
-    model = _as_operator(net, part, domain, blueprint.options, part.traits.continued, None)
-    model.set_units(blueprint.scale, blueprint.predicts)
+def build_operator(spec: ModelSpec, domain: Domain) -> Operator:
+    """Build an architecture's model for a domain, with random weights and scales that are not yet fitted."""
+    plugin = spec.architecture
+    net = plugin.load().build(domain.continued() if plugin.traits.continued else domain, **spec.options)
+    model = _as_operator(net, plugin, domain, spec.options, plugin.traits.continued, None)
+    model.set_units(spec.scale, spec.predicts)
     return model
 
 
 def build_method_model(method: Method, domain: Domain, source: Operator | None, options: dict[str, Any]) -> Operator:
-    """A method's own kind of model."""
+    """Build the model that a method's own `build(domain, source, **options)` defines."""
     if not method.defines("build"):
         raise InputError(f"{method.code.path} asks for a model of its own, and does not define build(domain, source).")
     return _as_operator(method.load().build(domain, source, **options), method, domain, options, False, source)
 
 
 def _as_operator(
-    net: object, part: Plugin, domain: Domain, options: dict[str, Any], continued: bool, source: Operator | None
+    net: object, plugin: Plugin, domain: Domain, options: dict[str, Any], continued: bool, source: Operator | None
 ) -> Operator:
     if not isinstance(net, nn.Module):
-        raise InputError(f"build of {part.name} returned {type(net).__name__}. It must return a torch.nn.Module.")
-    if isinstance(net, Operator) and part.module:
+        raise InputError(f"build of {plugin.name} returned {type(net).__name__}. It must return a torch.nn.Module.")
+    if isinstance(net, Operator) and plugin.module:
         return net
-    model = ModuleOperator(net, part.name, domain, options, continued, source)
-    model.plugin = part
+    model = ModuleOperator(net, plugin.name, domain, options, continued, source)
+    model.plugin = plugin
     if any(map(nn.parameter.is_lazy, net.parameters())):
         with torch.no_grad():
             net.eval()(torch.zeros(1, len(domain.channels), *model.padded_shape(domain.grid)))
@@ -48,28 +48,32 @@ def _as_operator(
 
 
 def plugin_of(model: Operator) -> Architecture | Method:
+    """The architecture or method that built this model."""
     if isinstance(model.plugin, Architecture | Method):
         return model.plugin
     return Architecture.built_in().get(model.kind) or Method.find(model.kind)
 
 
 def spec_of(model: Operator) -> ModelSpec | None:
-    """Unless it is a method's own model."""
-    part = plugin_of(model)
-    return ModelSpec(part, model.options, model.scale, model.predicts) if isinstance(part, Architecture) else None
+    """The architecture and options that would build this model again, or None if a method built it."""
+    plugin = plugin_of(model)
+    return ModelSpec(plugin, model.options, model.scale, model.predicts) if isinstance(plugin, Architecture) else None
 
 
 def weights_of(model: nn.Module) -> dict[str, Tensor]:
-    """Some libraries put other things into a state dict."""
+    """The tensors of a model's state dict. Some libraries put other things there too."""
     return {name: value for name, value in model.state_dict().items() if isinstance(value, Tensor)}
 
 
 def build_with_weights(
     make: Callable[[], Operator], weights: Mapping[str, Tensor] | None, *, built_in: bool
 ) -> Operator:
-    """The model that `make` builds, with these weights or with any. It uses up no random numbers.
+    """Build a model and load weights into it, without using up random numbers.
 
-    Only of built-in parts is it known that the weights are all their state, so that none need be drawn.
+    Args:
+        make: Builds the model.
+        weights: Its state dict, or None if the caller will set the weights.
+        built_in: Whether the weights are known to be all its state, so that no random ones need be drawn.
     """
     with torch.random.fork_rng(devices=[]), torch.device("meta") if built_in else contextlib.nullcontext():
         model = make()
@@ -86,9 +90,7 @@ def build_with_weights(
 
 
 def copy_for(model: Operator, domain: Domain, weights: Mapping[str, Tensor] | None = None) -> Operator:
-    """An architecture's model for another domain. Without `weights`, its own are arbitrary."""
-    blueprint = spec_of(model)
-    assert blueprint
-    return build_with_weights(
-        lambda: build_operator(blueprint, domain), weights, built_in=bool(blueprint.architecture.module)
-    )
+    """Build the same architecture for another domain. Without `weights`, those of the result are arbitrary."""
+    spec = spec_of(model)
+    assert spec
+    return build_with_weights(lambda: build_operator(spec, domain), weights, built_in=bool(spec.architecture.module))

@@ -1,4 +1,6 @@
-"""Fast paths: a module may compute its function from products of its weights, made once for many calls."""
+"""Fast paths by weight folding: a module multiplies its consecutive linear maps once, and reuses that for
+many calls.
+"""
 
 import contextlib
 import math
@@ -17,7 +19,10 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 
 
 class Foldable(nn.Module):
-    """While `held` is set, `forward` uses it in place of the submodules."""
+    """A module with such a fast path.
+
+    While `held` has its folded weights, `forward` uses these and not its submodules.
+    """
 
     held: Any = None
 
@@ -26,12 +31,18 @@ class Foldable(nn.Module):
         raise NotImplementedError
 
     def fold(self, form: Form, dtype: torch.dtype | None, sizes: Sequence[int]) -> Any:
-        """Nested tuples of differentiable tensors, for products in `dtype` on axes of these sizes."""
+        """Compute the folded weights, as nested tuples of differentiable tensors.
+
+        Args:
+            form: The way in which they will be used.
+            dtype: The precision of the inner matrix products, if it is not that of the input.
+            sizes: The points along each axis, as far as they are known.
+        """
         raise NotImplementedError
 
 
 def is_unmodified(module: nn.Module, kind: type[nn.Module]) -> bool:
-    """Whether calling it would do just what its class says, with weights that are plain parameters."""
+    """Whether the module is exactly of this class, with no hook, patched `forward` or parametrization."""
     return (
         type(module) is kind
         and "forward" not in module.__dict__
@@ -41,7 +52,9 @@ def is_unmodified(module: nn.Module, kind: type[nn.Module]) -> bool:
 
 
 def is_traced(u: Tensor) -> bool:
-    """Whether PyTorch is transforming or recording the call, and so must see ordinary modules."""
+    """Whether PyTorch is exporting, tracing, transforming or autocasting this call, and so must see ordinary
+    modules.
+    """
     return (
         torch.compiler.is_exporting()
         or torch.jit.is_tracing()
@@ -55,6 +68,7 @@ def has_global_hooks() -> bool:
 
 
 def foldable(model: nn.Module) -> list[Foldable]:
+    """The model's submodules whose fast paths apply."""
     return [module for module in model.modules() if isinstance(module, Foldable) and module.can_fold()]
 
 
@@ -64,6 +78,7 @@ def fold_all(model: nn.Module, form: Form, dtype: torch.dtype | None, sizes: Seq
 
 @contextlib.contextmanager
 def holding(folded: dict[Foldable, Any]) -> Iterator[None]:
+    """A block in which each of these modules computes with its folded weights."""
     try:
         for module, weights in folded.items():
             module.held = weights
@@ -74,14 +89,17 @@ def holding(folded: dict[Foldable, Any]) -> Iterator[None]:
 
 
 def autocast(device: torch.device, dtype: torch.dtype | None) -> contextlib.AbstractContextManager[Any]:
-    """With no type, full precision whatever the caller has set."""
+    """`torch.autocast` to `dtype`. With None it is full precision, whatever the caller has set."""
     if device.type == "meta":
         return contextlib.nullcontext()
     return torch.autocast(device.type, dtype, enabled=dtype is not None)
 
 
 def form_for(device: torch.device, precision: str = "fp32", *, compiled: bool = False) -> Form:
-    """Compiled code fuses by itself."""
+    """Choose how a fast path computes.
+
+    A compiled model leaves the C kernels aside, since the compiler fuses by itself.
+    """
     on_kernels = device.type == "cpu" and not compiled and kernels.library()
     if on_kernels and (precision == "fp32" or (precision == "bf16" and kernels.has_bf16())):
         return "native"
@@ -89,6 +107,8 @@ def form_for(device: torch.device, precision: str = "fp32", *, compiled: bool = 
 
 
 def micro_batch_size(footprint: int, device: torch.device) -> int:
-    """Samples to take at once: on a CPU as many as keep a layer in cache, on a GPU as many as keep it busy."""
+    """The samples to pass at once, if a layer has `footprint` values for each: what fits a CPU's cache or
+    fills a GPU.
+    """
     values = 2**26 if device.type == "cuda" else 2**19 * max(4, torch.get_num_threads())
     return 2 ** max(0, int(math.log2(values / footprint)))

@@ -1,4 +1,4 @@
-"""What a method is given, and the models that it can start from."""
+"""What a method's `prepare` is given, and the models that it can start from."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ from prelowd_hpc.plugins.method import GridScaling, MethodConfig
 
 
 class SourceModel(NamedTuple):
+    """A pretrained model, with how its grid compares to the target's and its domain in the target's channel names."""
+
     model: Operator
     fit: GridScaling
     domain: Domain  # the model's, in the study's words for its channels
@@ -32,12 +34,22 @@ class Checkpoint(NamedTuple):
 
 @dataclass(frozen=True)
 class MethodContext:
-    """A method returns one of `new`, `moved` or `own`, changed as it likes. Weights that need gradients then train."""
+    """The first argument of a method's `prepare` and `pretrain`.
+
+    The method returns one of `new`, `moved` or `own`, changed as it likes. The weights that need gradients then train.
+
+    Attributes:
+        domain: The target's channels, grid and boundary conditions.
+        trajectories: The training data, (samples, snapshots, channels, *grid).
+        sources: The pretrained models. There are several only where an equation's terms are learned apart.
+        seed: For the method's own randomness.
+        checkpoint: For a method that takes long, to save its progress and resume.
+    """
 
     domain: Domain
     trajectories: Tensor  # the run's samples: (samples, snapshots, channels, *grid)
     sources: tuple[SourceModel, ...]  # several only for a method with `pretrain`, on a dataset with `rates`
-    _blueprint: ModelSpec
+    _spec: ModelSpec
     _config: MethodConfig
     seed: int = 0
     checkpoint: Checkpoint = Checkpoint()  # noqa: RUF009 (it is immutable)
@@ -47,7 +59,7 @@ class MethodContext:
         return self.sources[0].model if self.sources else None
 
     def new(self) -> Operator:
-        """The study's architecture with random weights, and units that suit the samples."""
+        """The chosen architecture with random weights, normalised to the training data."""
         model = self.unfitted(self.domain)
         fit_scales(model, self.trajectories)
         if model.predicts == "change" and len(self.trajectories):
@@ -55,13 +67,17 @@ class MethodContext:
         return model
 
     def unfitted(self, domain: Domain) -> Operator:
-        return build_operator(self._blueprint, domain)
+        """The chosen architecture for this domain, with random weights and no normalisation yet."""
+        return build_operator(self._spec, domain)
 
     def moved(self) -> Operator:
-        """The source's weights in the target's dimension. If the configuration lists groups, the others are frozen."""
+        """The source's weights, copied to the target's dimension.
+
+        Groups that the configuration leaves out are frozen.
+        """
         if self.source is None:
-            raise InputError(f"{self._config.name} asks for the source's weights, but its facts say `source: False`.")
-        model = transfer_weights(self.source, self._blueprint, self.domain)
+            raise InputError(f"{self._config.name} asks for the source's weights, but its traits say `source: False`.")
+        model = transfer_weights(self.source, self._spec, self.domain)
         fit_scales(model, self.trajectories, only_unfitted=True)
         trains = self._config.variant.trains
         freeze(model, trains if trains or self._config.method.traits.custom else GROUPS)

@@ -1,4 +1,4 @@
-"""Fitting a model's units to the trajectories that it trains on: (samples, snapshots, channels, *grid)."""
+"""Normalisation: fitting the offsets and scales in which a network sees each channel to its training data."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
@@ -11,18 +11,18 @@ from prelowd_hpc.operators.operator import Operator
 
 log = logging.getLogger(__name__)
 
-_QUIET_START = 0.01  # of the last layer's usual size
+_LAST_LAYER_SCALE = 0.01  # of the last layer's usual size
 
 
 def max_over_components(values: Tensor, domain: Domain) -> Tensor:
-    """Of (..., channels), each component with the largest value of its vector."""
+    """Give every component of a vector the largest value among them. `values` is (..., channels)."""
     if not domain.vectors:
         return values
     return torch.stack([values[..., domain.indices(domain.vector_of(name))].amax(-1) for name in domain.channels], -1)
 
 
 def moments(pieces: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
-    """Each channel's mean and variance, over pieces of one size that are (batch, channels, *grid)."""
+    """Each channel's mean and variance, (channels,) in float64, over equally large pieces (batch, channels, *grid)."""
     each = [torch.var_mean(piece.transpose(0, 1).flatten(1).double(), 1, correction=0) for piece in pieces]
     variances, means = (torch.stack(column) for column in zip(*each, strict=True))
     return means.mean(0), variances.mean(0) + means.var(0, correction=0)
@@ -30,7 +30,13 @@ def moments(pieces: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
 
 @torch.no_grad()
 def fit_scales(model: Operator, trajectories: Tensor, *, only_unfitted: bool = False) -> None:
-    """With `only_unfitted`, just the channels that were constant or missing where the model was trained before."""
+    """Set the model's `channel_mean`, `channel_std` and `change_std`, as far as it has them.
+
+    Args:
+        model: It is changed in place.
+        trajectories: The training data, (samples, snapshots, channels, *grid).
+        only_unfitted: Fit only the channels that were constant or missing in the model's earlier training.
+    """
     domain, refitted = model.domain, torch.zeros(len(model.domain.channels), dtype=torch.bool)
     if not len(trajectories):
         return
@@ -42,7 +48,9 @@ def fit_scales(model: Operator, trajectories: Tensor, *, only_unfitted: bool = F
         model.channel_mean[wanted], model.channel_std[wanted] = mean[wanted], std[wanted]
         refitted |= wanted
     if model.predicts == "change":
-        mean, variance = moments((u[1:] - u[:-1]) / model.units(v[:-1])[1] for u, v in _lifted(model, trajectories))
+        mean, variance = moments(
+            (u[1:] - u[:-1]) / model.units(v[:-1])[1] for u, v in _without_ramp(model, trajectories)
+        )
         change = max_over_components((variance + mean**2).sqrt(), domain).float()
         wanted = (model.change_std == 0) & (change > 0) if only_unfitted else change >= 0
         model.change_std[wanted] = change[wanted]
@@ -56,15 +64,15 @@ def fit_scales(model: Operator, trajectories: Tensor, *, only_unfitted: bool = F
         )
 
 
-def _lifted(model: Operator, trajectories: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each trajectory, and the same less its fixed values."""
+def _without_ramp(model: Operator, trajectories: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield each trajectory, and the same less the linear profile between its Dirichlet values."""
     return ((u, u if model.padding is None else u - model.padding.ramp(u)) for u in trajectories)
 
 
 def _channel_scales(model: Operator, trajectories: Tensor) -> tuple[Tensor, Tensor]:
-    """A channel that changes its sign in a mirror is not shifted, and a vector's components share one unit."""
+    """Each channel's offset and scale. Channels that are odd at a boundary get no offset; a vector has one scale."""
     domain = model.domain
-    mean, variance = moments(v for _, v in _lifted(model, trajectories))
+    mean, variance = moments(v for _, v in _without_ramp(model, trajectories))
     odd = [
         any(name in vector for vector in domain.vectors)
         or any(domain.reflection_signs(a)[place] < 0 for a in range(domain.dims))
@@ -85,7 +93,7 @@ def _size_of_constant(mean: Tensor) -> Tensor:
 
 @torch.no_grad()
 def shrink_last_layer(model: Operator, u: Tensor) -> None:
-    """Shrink the layer that runs last, so that a model of the change starts near no change."""
+    """Scale down the layer that runs last on the example `u`, so that a model of the change starts near persistence."""
     ran: list[nn.Module] = []
     note: Callable[..., None] = lambda module, *_: ran.append(module)  # noqa: E731
     owners = [module for module in model.modules() if next(module.parameters(recurse=False), None) is not None]
@@ -96,4 +104,4 @@ def shrink_last_layer(model: Operator, u: Tensor) -> None:
     for hook in hooks:
         hook.remove()
     for weight in ran[-1].parameters(recurse=False) if ran else ():
-        weight.mul_(_QUIET_START)
+        weight.mul_(_LAST_LAYER_SCALE)

@@ -14,15 +14,16 @@ from prelowd_hpc.plugins.architecture import GROUPS, ModelSpec
 
 
 def groups_of(model: Operator) -> dict[str, list[str]]:
-    """By the weight's name in the network. A single layer is both the first and the last. A weight that is in no layer
-    is filed under the first word of its name.
+    """The groups, such as "first.fourier" or "last.ff", of each of the network's weights, by the weight's name.
+
+    A single layer is both the first and the last. A weight in no layer is in a group named after its module.
     """
-    part, net = plugin_of(model), model.network
-    layers = list(part.load().groups(net)) if part.defines("groups") else []
+    plugin, net = plugin_of(model), model.network
+    layers = list(plugin.load().groups(net)) if plugin.defines("groups") else []
     found: dict[int, list[str]] = {}
     for index, layer in enumerate(layers):
         if not isinstance(layer, tuple | list) or len(layer) != 2:
-            raise InputError(f"groups of {part.name} must return a pair for each layer: (mixing, point-wise).")
+            raise InputError(f"groups of {plugin.name} must return a pair for each layer: (mixing, point-wise).")
         places = [place for place, at in (("first", 0), ("last", len(layers) - 1)) if index == at] or ["middle"]
         for half, members in zip(("fourier", "ff"), layer, strict=True):
             for weight in _weights(members):
@@ -37,7 +38,7 @@ def _weights(members: nn.Module | Tensor | list[nn.Module | Tensor] | None) -> l
 
 
 def freeze(model: Operator, trainable: Collection[str]) -> None:
-    """Leave only these groups to train, and the weights that are in no layer."""
+    """Freeze every group of the layers' weights except these. Weights that are in no layer always train."""
     frozen, weights = set(GROUPS) - set(trainable), dict(model.network.named_parameters())
     for name, groups in groups_of(model).items():
         if frozen.issuperset(groups):
@@ -46,6 +47,7 @@ def freeze(model: Operator, trainable: Collection[str]) -> None:
 
 @torch.no_grad()
 def copy_weights(model: Operator) -> dict[str, Tensor]:
+    """A copy of the network's weights on the CPU, by name."""
     return {name: weight.cpu().clone() for name, weight in model.network.named_parameters()}
 
 
@@ -66,9 +68,19 @@ def _energy(values: Tensor) -> Tensor:
 
 
 def transfer(model: Operator, dims: int) -> Operator:
-    """A copy of `model` for `dims` dimensions, which shares no storage with it. New axes have the first's boundary."""
-    blueprint = spec_of(model) if isinstance(model, Operator) else None
-    if not (blueprint and blueprint.architecture.moves):
+    """Copy a network's weights into one of more dimensions, as in Hemmasian and Barati Farimani's PreLowD.
+
+    The copy is a starting point for fine-tuning, and is not accurate before that.
+
+    Args:
+        model: A model whose architecture defines `transfer`, such as the FFNO.
+        dims: The number of space dimensions, at least the model's. New axes get the first axis's boundaries.
+
+    Returns:
+        A new model that maps (batch, channels, *grid) to the same shape. It shares no storage with `model`.
+    """
+    spec = spec_of(model) if isinstance(model, Operator) else None
+    if not (spec and spec.architecture.moves):
         kind = getattr(model, "kind", type(model).__name__)
         raise InputError(f"This model's kind is {kind}, which has no `transfer` to another dimension.")
     given = model.domain
@@ -86,29 +98,31 @@ def transfer(model: Operator, dims: int) -> Operator:
         grid=given.grid + given.grid[:1] * len(new),
         fixed_values=given.fixed_values + tuple((a, *v[1:]) for a in new for v in given.fixed_values if v[0] == 0),
     )
-    return transfer_weights(model, blueprint, domain)
+    return transfer_weights(model, spec, domain)
 
 
 @torch.no_grad()
-def transfer_weights(source: Operator, blueprint: ModelSpec, domain: Domain) -> Operator:
-    """The source's channels are some of the domain's, by name."""
+def transfer_weights(source: Operator, spec: ModelSpec, domain: Domain) -> Operator:
+    """Build `spec` for `domain` with the source's weights and scales. The source's channels are among the domain's."""
     if source.domain.channels != domain.channels:
         source = _widened(source, domain)
-    part, like = blueprint.architecture, next(source.parameters())
+    plugin, like = spec.architecture, next(source.parameters())
     target = (
-        build_with_weights(lambda: build_operator(blueprint, domain), None, built_in=True)
-        if part.module
-        else build_operator(blueprint, domain)
+        build_with_weights(lambda: build_operator(spec, domain), None, built_in=True)
+        if plugin.module
+        else build_operator(spec, domain)
     )
     target = target.to(like.device) if like.dtype == torch.float32 or like.is_complex() else target.to(like)
-    part.load().transfer(source.network, target.network)
+    plugin.load().transfer(source.network, target.network)
     for name, values in source.named_buffers(recurse=False):
         target.get_buffer(name).copy_(values)
     return target
 
 
 def _widened(source: Operator, domain: Domain) -> Operator:
-    """The same function with all the domain's channels: those that it lacks are not read, and come out as zero."""
+    """The same function with all the domain's channels: those that the source lacks are ignored, and come out
+    as zero.
+    """
     narrow, places = weights_of(source), torch.tensor(domain.indices(source.domain.channels))
     wide_domain = dataclasses.replace(
         domain.reduced(source.domain.dims, domain.channels, source.domain.grid),
@@ -133,6 +147,10 @@ def _widened(source: Operator, domain: Domain) -> Operator:
 
 
 def _spread(weight: Tensor, like: Tensor, places: Tensor, channels: int) -> Tensor | None:
+    """Put `weight`'s entries per channel at `places` in a zero tensor like `like`.
+
+    None if the shapes differ otherwise.
+    """
     for axis, (size, wanted) in enumerate(zip(weight.shape, like.shape, strict=True)):
         if size != wanted:
             if (size, wanted) != (len(places), channels):
@@ -143,7 +161,10 @@ def _spread(weight: Tensor, like: Tensor, places: Tensor, channels: int) -> Tens
 
 
 def _widened_scale(name: str, values: Tensor | None, source: Domain, domain: Domain) -> Tensor:
-    """A component takes its vector's. Any other new channel gets that of a constant zero, which is fitted anew."""
+    """A new component takes its vector's scale.
+
+    Any other new channel gets that of a constant zero, to be fitted later.
+    """
     known = dict(zip(source.channels, [] if values is None else values.tolist(), strict=False))
     blank = 1.0 if name == "channel_std" else 0.0
     return torch.tensor([known.get(one, known.get(domain.vector_of(one)[0], blank)) for one in domain.channels])

@@ -1,4 +1,4 @@
-"""The light half of an architecture, and an architecture with its settings."""
+"""What is known of an architecture without torch, and an architecture together with its settings."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -18,6 +18,8 @@ PREDICTIONS = ("state", "change")
 
 
 class ArchitectureTraits(Settings):
+    """What an architecture's file may state in its `PRELOWD`."""
+
     settings: tuple[Annotated[str, one_of(*SHARED_SETTINGS)], ...] = ()
     continued: bool = False  # it assumes periodic data, and is to be given fields continued beyond other boundaries
     half_precision: bool = False  # `precision: auto` has been measured on it
@@ -25,7 +27,7 @@ class ArchitectureTraits(Settings):
 
 
 class Cost(NamedTuple):
-    """Of one sample."""
+    """Floating-point operations for one sample, and the number of weights."""
 
     forward: float  # operations
     step: float  # forward and backward
@@ -34,12 +36,14 @@ class Cost(NamedTuple):
 
 
 def size_of(options: Mapping[str, Any]) -> tuple[int, int]:
-    """The width and the layers. Those of a model that does not state them so are guessed."""
+    """The width and the number of layers in an architecture's options, or a guess where it has no such option."""
     width, layers = options.get("width"), options.get("layers")
     return width if isinstance(width, int) else 32, layers if isinstance(layers, int) else 4
 
 
 class Architecture(Plugin):
+    """A plugin whose `build` returns a network."""
+
     package = "architectures"
     folder, function, example = "architectures", "build", "build(domain, **options)"
 
@@ -49,10 +53,11 @@ class Architecture(Plugin):
 
     @property
     def moves(self) -> bool:
-        """Whether its weights can go to more dimensions."""
+        """Whether it defines `transfer`, so that its weights can be copied to more dimensions."""
         return self.defines("transfer")
 
     def check_groups(self, config: str, trains: Sequence[str]) -> None:
+        """Refuse a configuration that freezes groups of weights if the architecture does not define `groups`."""
         if set(trains) != set(GROUPS) and not self.defines("groups"):
             raise SettingsConflict(
                 f"{config} trains some groups of weights, and {self.code.path} does not define groups(model).\n"
@@ -66,13 +71,14 @@ class Architecture(Plugin):
         return {"kind": self.name, "options": dict(options)} | ({"code": self.digest} if self.digest else {})
 
     def cost(self, options: Mapping[str, Any], domain: Domain) -> Cost:
-        """A guess, which serves to compare sizes of one architecture."""
+        """A rough estimate from the width and the layers, good for comparing sizes of one architecture."""
         width, layers = size_of(options)
         weights = 8 * width**2 * layers
         forward = 2.0 * weights * math.prod(domain.padded_shape(domain.grid) if self.traits.continued else domain.grid)
         return Cost(forward, 3 * forward, weights)
 
     def kept(self, options: Mapping[str, Any], domain: Domain) -> float:
+        """The memory that a layer keeps for the backward pass, in multiples of its output."""
         return self.traits.kept
 
 
@@ -85,7 +91,7 @@ class ReleasedInFormat1(Architecture):
 
 @dataclass(frozen=True, eq=False)
 class ModelSpec:
-    """All that a model is built from, except its domain."""
+    """An architecture with its options and its scaling: all that a model is built from, except the domain."""
 
     architecture: Architecture
     options: dict[str, Any]  # the arguments of `build`

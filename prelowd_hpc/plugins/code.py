@@ -24,11 +24,11 @@ from prelowd_hpc.io.files import cache_folder
 from prelowd_hpc.io.records import read_record, write_record
 from prelowd_hpc.settings.validation import AtPath
 
-TRAITS = "PRELOWD"  # the name of the literal in which a file states facts about itself
+TRAITS = "PRELOWD"  # the name of the literal in which a file states traits about itself
 
 
 class Code(AtPath):
-    """The text travels in the study, so queued jobs and other nodes need no file."""
+    """A plugin's source text. It is stored in the study, so queued jobs and other nodes need no copy of the file."""
 
     path: str
     code: Annotated[str, Field(repr=False)] = ""
@@ -54,7 +54,7 @@ class Code(AtPath):
         return _outline(self.code, self.path)
 
     def run(self) -> types.ModuleType:
-        """Once per process."""
+        """Execute the text as a module, once per process, and return that module."""
         name = f"{self.package + '.' if self.package else ''}_prelowd_{self.sha256[:12]}"
         if name not in sys.modules:
             label = f"{Path(self.path).name} (as stored, {self.sha256[:6]})"
@@ -81,12 +81,17 @@ class Signature:
 
 @dataclass(frozen=True)
 class Outline:
+    """What parsing a file tells without running it: its top-level names, its functions and its `PRELOWD` literal."""
+
     names: frozenset[str]  # that the top level binds
     functions: dict[str, ast.arguments]
     traits: Any
 
     def signature(self, function: str, after: int) -> Signature:
-        """Without the first `after` positional arguments. A function that no plain `def` defines may take anything."""
+        """A function's arguments after the first `after`.
+
+        One that no plain `def` defines is taken to accept anything.
+        """
         if (given := self.functions.get(function)) is None:
             return Signature()
         positional = [*given.posonlyargs, *given.args]
@@ -103,20 +108,20 @@ class Outline:
 
 @functools.lru_cache(maxsize=64)
 def _outline(text: str, path: str) -> Outline:
-    tree, facts = ast.parse(text, path), {}
+    tree, traits = ast.parse(text, path), {}
     for node in tree.body:
         if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
             targets = node.targets if isinstance(node, ast.Assign) else [node.target]
             if any(isinstance(target, ast.Name) and target.id == TRAITS for target in targets):
                 try:
-                    facts = ast.literal_eval(node.value)
+                    traits = ast.literal_eval(node.value)
                 except (ValueError, TypeError):
                     raise InputError(
                         f"{path}, line {node.lineno}: {TRAITS} is read without running the file. "
                         "Write it with plain numbers, texts, lists and dicts."
                     ) from None
     functions = {node.name: node.args for node in tree.body if isinstance(node, ast.FunctionDef)}
-    return Outline(frozenset(compile(tree, path, "exec").co_names), functions, facts)
+    return Outline(frozenset(compile(tree, path, "exec").co_names), functions, traits)
 
 
 def _place(workspace: Path, sha256: str) -> Path:
@@ -125,13 +130,14 @@ def _place(workspace: Path, sha256: str) -> Path:
 
 
 def trust_code(workspace: Path, sha256: str, code: dict[str, Any]) -> None:
+    """Note in the user's cache that they ran this text in this workspace, so its models open without `--code`."""
     with contextlib.suppress(OSError):
         if not _place(workspace, sha256).exists():
             write_record(_place(workspace, sha256), code)
 
 
 def trusted_code(model: Path, sha256: str) -> dict[str, Any] | None:
-    """A model lies in WORKSPACE/tasks/ID/."""
+    """The text with this digest, if the user ran it in the workspace that holds `model`, as DIR/tasks/ID/FILE."""
     with contextlib.suppress(OSError, DamagedError):
         return read_record(_place(model.resolve().parent.parent.parent, sha256))
     return None

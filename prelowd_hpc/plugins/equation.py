@@ -1,4 +1,4 @@
-"""The light half of an equation."""
+"""What is known of an equation's solver without running it."""
 
 from functools import cached_property
 from typing import Annotated, NamedTuple
@@ -13,6 +13,8 @@ COEFFICIENT = "coefficient"  # the parameter that every equation has, and that a
 
 
 class EquationTraits(Settings):
+    """What an equation's file may state in its `PRELOWD`."""
+
     channels: tuple[str, ...] = ()  # as in 3D. With fewer axes a vector loses its last components
     vectors: tuple[tuple[str, ...], ...] = ()
     static: tuple[str, ...] = ()
@@ -27,7 +29,7 @@ class EquationTraits(Settings):
 
 
 class Range(NamedTuple):
-    """Of a parameter that each trajectory draws anew."""
+    """The interval from which each trajectory draws a parameter."""
 
     low: float
     high: float
@@ -35,6 +37,8 @@ class Range(NamedTuple):
 
 
 class Equation(Plugin):
+    """A plugin whose `solve` returns one trajectory."""
+
     package = "equations"
     folder, function, example = "equations", "solve", "solve(initial, problem)"
 

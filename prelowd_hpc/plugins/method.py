@@ -1,4 +1,4 @@
-"""The light half of a method, and a configuration: a method with its settings, under the name that tables show."""
+"""What is known of a method without torch, and a configuration: a method with its options, such as C1 or R0."""
 
 import functools
 from collections.abc import Mapping
@@ -24,6 +24,8 @@ class MethodVariant(Settings):
 
 
 class MethodTraits(MethodVariant):
+    """What a method's file may state in its `PRELOWD`."""
+
     source: bool = True  # whether it starts from a source model
     architecture: bool = True  # whether the study's `model` has an effect
     any_grid: bool = True  # whether its model takes other grids than that of its samples
@@ -36,7 +38,13 @@ class MethodTraits(MethodVariant):
 
 
 class GridScaling(NamedTuple):
-    """How a source's lines relate to a target."""
+    """How the grid and time step of a target compare with those of the 1D data that a source was fitted to.
+
+    Attributes:
+        axes: The target's axes that the source stands for.
+        spacing: The spacing along each of the target's axes, divided by the source's.
+        time: The target's time step, divided by the source's.
+    """
 
     axes: tuple[int, ...]  # that they stand for
     spacing: tuple[float, ...]  # of each of the target's axes, over theirs
@@ -44,15 +52,20 @@ class GridScaling(NamedTuple):
 
     @classmethod
     def plain(cls, dims: int) -> "GridScaling":
+        """The source stands for every axis, with the same spacing and time step."""
         return cls(tuple(range(dims)), (1.0,) * dims, 1.0)
 
 
 class Diagnosis(NamedTuple):
+    """A sentence on how well a method's assumptions hold, and whether it is a warning."""
+
     words: str
     is_warning: bool
 
 
 class Method(Plugin):
+    """A plugin whose `prepare` returns the model that a run trains and scores."""
+
     package = "methods"
     folder, function, example = "methods", "prepare", "prepare(start, **options)"
 
@@ -72,14 +85,17 @@ class Method(Plugin):
         return {self.name: dict(options)} if options else {}
 
     def check(self, config: "MethodConfig", source: Domain | None, target: Domain) -> None:
-        """Raise a Conflict if it cannot work. A saved source model may not be known yet."""
+        """Raise a SettingsConflict if the method cannot work on these domains.
+
+        `source` is None if it is not known yet.
+        """
 
     def cautions(self, source: Domain, target: Domain) -> list[str]:
-        """What a reader of its results must know, as words that follow the names of its configurations."""
+        """The method's limits on these domains, each a phrase that follows the names of its configurations."""
         return []
 
     def verdict(self, config: "MethodConfig", explained: float, channel: str | None) -> Diagnosis | None:
-        """What to say if a model explains this share of a step's change, in the worst of several fields or in one."""
+        """Judge a model that explains this fraction of a step's change, in its worst `channel` if it has several."""
         return None
 
     def cost(self, config: "MethodConfig", model: ModelSpec, target: Domain) -> Cost:
@@ -88,6 +104,8 @@ class Method(Plugin):
 
 @dataclass(frozen=True, eq=False)
 class MethodConfig:
+    """A method with its options, under the name that tables show."""
+
     name: str
     method: Method
     variant: MethodVariant
@@ -99,7 +117,7 @@ class MethodConfig:
 
     @cached_property
     def pretraining(self) -> "MethodConfig":
-        """How its source models are made."""
+        """The configuration that makes this one's source models."""
         if not self.method.pretrains:
             return baseline()
         wanted = self.method.code.outline.signature("pretrain", after=1)
@@ -109,7 +127,7 @@ class MethodConfig:
 
 @functools.cache
 def built_in_configs() -> dict[str, MethodConfig]:
-    """By name, with only the options that they fix."""
+    """C0 to C8 and the other built-in configurations by name, with only the options that they fix."""
     found = {
         name: MethodConfig(name, method, variant, variant.options)
         for method in Method.built_in().values()
@@ -124,5 +142,6 @@ def baseline() -> MethodConfig:
 
 
 def custom(name: str, trains: tuple[str, ...]) -> MethodConfig:
+    """A study's own fine-tuning, which trains these groups of weights."""
     method = next(method for method in Method.built_in().values() if method.traits.custom)
     return MethodConfig(name, method, MethodVariant(trains=trains), {})

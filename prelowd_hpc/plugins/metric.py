@@ -1,4 +1,4 @@
-"""The light half of a metric, and the rules by which stored errors are judged."""
+"""What is known of a metric without torch, and when a stored rollout counts as diverged."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,12 +9,14 @@ ALWAYS_SCORED = ("nrmse", "vrmse")  # the tables, and the step at which a rollou
 
 
 class Metric(Plugin):
+    """A plugin whose `measure` compares a prediction with the truth."""
+
     package = "evaluation.metrics"
     folder, function, example = "metrics", "measure", "measure(prediction, truth, domain)"
 
     @property
     def key(self) -> str:
-        """Tells a result that has it from one that must be scored again."""
+        """Its name in a result, with a user's digest: a result that lacks this key must be scored again."""
         return f"{self.name}-{self.digest[:12]}" if self.digest else self.name
 
 

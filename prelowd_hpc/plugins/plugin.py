@@ -27,9 +27,17 @@ P = TypeVar("P", bound="Plugin")
 
 @dataclass(frozen=True)
 class Plugin:
+    """An architecture, method, equation or metric.
+
+    Attributes:
+        name: By which a study refers to it.
+        code: The text of its file.
+        module: Its import path if it is built in, and else None.
+    """
+
     name: str
     code: Code
-    module: str | None = None  # of a built-in part
+    module: str | None = None  # of a built-in plugin
 
     package: ClassVar[str]  # of the built-in ones
     folder: ClassVar[str]  # installed ones are in the entry point group prelowd.<folder>
@@ -38,16 +46,17 @@ class Plugin:
 
     @classmethod
     def built_in(cls: type[P]) -> dict[str, P]:
+        """The package's own plugins of this kind, by name."""
         return _built_in(cls)  # type: ignore[arg-type, return-value]
 
     @classmethod
     def find(cls: type[P], name: str, code: Code | None = None) -> P:
-        """The part in this code, or without any the built-in one."""
+        """The plugin that `code` defines, or without any code the built-in one of this name."""
         return cls(name, code) if code else cls.built_in()[name]
 
     @classmethod
     def installed(cls, name: str) -> Code | None:
-        """The file of the module that an entry point names. Nothing is imported."""
+        """The file of the module that an installed package registers under this name, if any. Nothing is imported."""
         from importlib.metadata import entry_points
 
         point = next(iter(entry_points(group=f"prelowd.{cls.folder}", name=name)), None)
@@ -63,16 +72,20 @@ class Plugin:
         return Code.read(spec.origin, point.module if is_package else point.module.rpartition(".")[0] or None)
 
     def load(self) -> types.ModuleType:
+        """Run its file, once per process, and return the module."""
         return importlib.import_module(self.module) if self.module else self.code.run()
 
     @property
     def digest(self) -> str | None:
-        """What a user's part adds to an id. A built-in one is known by its name."""
+        """The SHA-256 of a user's plugin, which enters task ids.
+
+        None for a built-in one, which is known by its name.
+        """
         return None if self.module else self.code.sha256
 
     @property
     def mark(self) -> dict[str, str] | None:
-        """How a model's file refers to a user's part."""
+        """How a model file refers to a user's plugin: by its kind, its file's name and its digest."""
         return (
             {"folder": self.folder, "file": Path(self.code.path).name, "sha256": self.digest} if self.digest else None
         )
@@ -81,9 +94,10 @@ class Plugin:
         return function in self.code.outline.names
 
     def check_text(self) -> None:
+        """Raise an InputError if the file lacks the required function, or if its `PRELOWD` is not valid."""
         if not self.defines(self.function):
             raise InputError(
-                f"{self.code.path} does not define {self.example}. docs/contributing.md has an example of each part."
+                f"{self.code.path} does not define {self.example}. docs/contributing.md has an example of each plugin."
             )
         _ = self.traits
 
@@ -92,17 +106,24 @@ class Plugin:
         return None
 
     def _stated(self, schema: type[S]) -> S:
+        """The file's literal `PRELOWD`, validated as this kind's traits."""
         return validate(schema, Document({TRAITS: self.code.outline.traits}, {(): self.code.path}), (TRAITS,))
 
     @cached_property
     def signature(self) -> Signature:
+        """The options that its required function takes after the first argument."""
         return self.code.outline.signature(self.function, after=1)
 
     def takes(self, option: str) -> bool:
         return self.signature.takes_any or option in self.signature.names
 
     def options(self, given: Mapping[str, Any], key: str) -> dict[str, Any]:
-        """With the defaults of the signature, so that stating one changes no id. `key` is their place in a study."""
+        """Check the options that a user gave, and add the defaults, so that spelling a default out changes no id.
+
+        Args:
+            given: The user's options.
+            key: Their place in the study, for messages.
+        """
         for name in given:
             if not self.takes(name):
                 hint = did_you_mean(name, self.signature.names) if self.signature.names else "It takes none."
@@ -131,6 +152,9 @@ def _built_in(kind: type[Plugin]) -> dict[str, Plugin]:
         [*folder.glob("*.py"), *(path for path in folder.glob("*/*.py") if path.stem == path.parent.name)]
     ):
         if f"\ndef {kind.function}(" in (text := path.read_text(encoding="utf-8")):
-            name, module = path.stem.replace("_", "-"), ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
+            name, module = (
+                path.stem.replace("_", "-"),
+                ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts),
+            )
             found[name] = specs.get(name, kind)(name, Code(path=str(path), code=text), module)
     return found

@@ -20,7 +20,7 @@ _SHARE_OF_HOST, _SHARE_OF_GPU = 0.5, 0.3  # of the memory, that trajectories may
 
 
 class StreamedTrajectories:
-    """Stands for a tensor, (samples, snapshots, channels, *grid), and reads what is asked of it from the shards."""
+    """Acts as a tensor (samples, snapshots, channels, *grid), but reads from the shards only what is indexed."""
 
     dtype, device = torch.float32, torch.device("cpu")
 
@@ -45,7 +45,9 @@ class StreamedTrajectories:
         return self[:].to(device)
 
     def windows(self, starts: Tensor, length: int) -> Tensor:
-        """Of `length` snapshots each. `starts` count through all snapshots of all samples."""
+        """Read `length` consecutive snapshots from each start, where `starts` index the flattened (samples,
+        snapshots).
+        """
         found = []
         for sample, time in (divmod(start, self.shape[1]) for start in starts.tolist()):
             with self._dataset.opened(self._rows[sample], check=self._rows[sample] not in self._checked) as read:
@@ -55,7 +57,7 @@ class StreamedTrajectories:
 
 
 def load_trajectories(dataset: ShardedDataset, rows: Sequence[int]) -> Tensor:
-    """PRELOWD_MEMORY_GB is this process's share of the memory."""
+    """Read these trajectories into memory, or stream them if they would take over half of PRELOWD_MEMORY_GB."""
     size, memory = 4 * len(rows) * math.prod(dataset.shape[1:]), float(os.environ.get("PRELOWD_MEMORY_GB") or "inf")
     if size <= _SHARE_OF_HOST * memory * 2**30:
         return torch.from_numpy(dataset.read(rows))
@@ -64,6 +66,7 @@ def load_trajectories(dataset: ShardedDataset, rows: Sequence[int]) -> Tensor:
 
 
 def move_if_it_fits(device: torch.device, trajectories: Tensor, sharers: int = 1) -> Tensor:
+    """Move the trajectories to a GPU if those of all `sharers` fits on it take a small part of its free memory."""
     if not isinstance(trajectories, Tensor) or device.type != "cuda":
         return trajectories
     fits = sharers * trajectories.nbytes <= _SHARE_OF_GPU * torch.cuda.mem_get_info()[0]
@@ -74,7 +77,10 @@ _SUBSET, _ORDER = 1, 2  # separate random streams of one seed
 
 
 def training_indices(total: int, held_out: range, samples: int, seed: int) -> list[int]:
-    """The start of one permutation of the trajectories that are not held out, so that subsets are nested."""
+    """Draw `samples` of the trajectories that are not held out.
+
+    With one seed, a smaller set lies within a larger one.
+    """
     others = np.delete(np.arange(total), held_out)
     return others[np.random.default_rng([_SUBSET, seed]).permutation(len(others))[:samples]].tolist()
 
@@ -82,7 +88,18 @@ def training_indices(total: int, held_out: range, samples: int, seed: int) -> li
 def batches(
     trajectories: Tensor, batch_size: int, seed: int, unroll: int = 1, skip: int = 0
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Endless inputs, each with the `unroll` snapshots after it, from (samples, snapshots, channels, *grid)."""
+    """Yield shuffled batches for ever, epoch after epoch.
+
+    Args:
+        trajectories: (samples, snapshots, channels, *grid).
+        batch_size: The last batch of an epoch may be smaller.
+        seed: Decides the order.
+        unroll: How many snapshots follow each input as its targets.
+        skip: How many batches to pass over, when resuming.
+
+    Yields:
+        Inputs, (batch, channels, *grid), and targets, (batch, unroll, channels, *grid).
+    """
     if isinstance(trajectories, StreamedTrajectories):
         for rows in itertools.islice(_rows(trajectories, batch_size, seed, unroll), skip, None):
             windows = trajectories.windows(rows, unroll + 1)

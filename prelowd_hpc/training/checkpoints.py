@@ -9,7 +9,13 @@ KeepGoing = Callable[[float], bool]  # hears the share of the task that is done;
 
 
 class CheckpointPolicy:
-    """`agree` turns one rank's wishes to stop and to save into those of all."""
+    """Decides when long work saves a checkpoint, and stops it when that is asked for.
+
+    Args:
+        keep_going: Is told the fraction that is done, and returns False to ask for a stop.
+        checkpoint_seconds: The time between two checkpoints.
+        agree: Combines this rank's wishes to stop and to save with those of the other ranks.
+    """
 
     def __init__(
         self, keep_going: KeepGoing, checkpoint_seconds: float, agree: Callable[..., Sequence[bool]] = lambda *so: so
@@ -18,7 +24,7 @@ class CheckpointPolicy:
         self._saved = time.monotonic()
 
     def between_steps(self, share: float, save: Callable[[], None], position: str) -> None:
-        """Call where `save` would write a consistent state."""
+        """Call this wherever `save` would write a consistent state. It raises StopRequested after saving for a stop."""
         stop, is_due = self._agree(not self._keep_going(share), time.monotonic() - self._saved >= self._period)
         if stop or is_due:
             save()

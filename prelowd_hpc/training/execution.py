@@ -18,6 +18,8 @@ _FLOPS_WORTH_COMPILING = 1e14
 
 @dataclass(frozen=True)
 class Execution:
+    """Where and how the steps run."""
+
     device: torch.device
     precision: str
     compile: bool

@@ -1,4 +1,4 @@
-"""The loss of a batch and its gradients, computed piece by piece, eagerly or compiled."""
+"""The loss of a batch and its gradients, accumulated over micro-batches ("pieces"), eagerly or compiled."""
 
 import contextlib
 import functools
@@ -30,7 +30,7 @@ def _piece_loss(
     targets: Tensor,
     shares: Tensor,
 ) -> Tensor:
-    """What is compiled. The folded weights are new at every step, so they reach their modules only in here."""
+    """The function that is compiled. The folded weights are new at every step, so they are its arguments."""
     with holding(dict(zip(modules, folded, strict=True))):
         return (rollout_loss(objective, model, inputs, targets) * shares).sum()
 
@@ -59,8 +59,15 @@ def operator_in(model: nn.Module) -> Operator:
 class Gradients:
     """Calling it with a batch sets `.grad` of the weights that train, and returns the batch's mean loss.
 
-    Every piece goes through the model's own `__call__`, so hooks and wrappers see it. With `distributed` the
-    gradients are averaged over the ranks of the process group, all of which must make the same calls.
+    Every micro-batch goes through the model's own `__call__`, so hooks and wrappers see it.
+
+    Args:
+        model: An `Operator`, or a wrapper around one.
+        grid: The points along each axis.
+        batch_size: The largest batch that will come.
+        execution: The device, the precision, and whether to compile.
+        objective: The loss.
+        distributed: Average the gradients over the process group, all of whose ranks must make the same calls.
     """
 
     def __init__(
@@ -92,7 +99,7 @@ class Gradients:
         self._no_sync = getattr(self._parallel or model, "no_sync", contextlib.nullcontext)
 
     def __call__(self, inputs: Tensor, targets: Tensor, scale: Callable[[Tensor], Tensor]) -> Tensor:
-        """`targets` is (batch, steps, channels, *grid)."""
+        """Take inputs (batch, channels, *grid), targets (batch, steps, channels, *grid), and fp16's loss scaling."""
         while True:
             self.clear()
             try:
@@ -151,7 +158,10 @@ class Gradients:
     def _local_loss(
         self, folded: dict[Foldable, Any], inputs: Tensor, targets: Tensor, start: int, piece: int
     ) -> Tensor:
-        """A piece's share of the mean. Compiled pieces are padded with idle samples to one of four sizes."""
+        """A micro-batch's share of the mean loss.
+
+        Compiled ones are padded to one of four sizes, to limit recompilation.
+        """
         count = min(piece, len(inputs) - start)
         with autocast(inputs.device, self._dtype) if self._dtype else contextlib.nullcontext():
             if not self.compiled:

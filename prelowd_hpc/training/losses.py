@@ -15,7 +15,7 @@ Fields = tuple[tuple[int, ...], ...]  # the places of each scalar, and of each v
 
 
 def _relative(prediction: Tensor, target: Tensor, fields: Fields) -> Tensor:
-    """A target that is still at rest has no size to divide by, and does not count."""
+    """The relative L2 error. A target that is still zero has no norm to divide by, and does not count."""
     error, size = (torch.linalg.vector_norm(u.flatten(1), dim=1) for u in (prediction - target, target))
     return error / size.masked_fill(size == 0, torch.inf)
 
@@ -42,6 +42,8 @@ _LOSSES = {"relative": _relative, "channels": _channels, "mse": _mse, "mae": _ma
 
 
 class Objective(NamedTuple):
+    """A loss function, with the channels that it sees and their normalisation."""
+
     loss: Callable[[Tensor, Tensor, Fields], Tensor] = _relative
     units: Tensor | None = None  # that each channel is divided by
     scored: tuple[int, ...] | None = None  # the channels, if not all
@@ -49,7 +51,10 @@ class Objective(NamedTuple):
 
     @classmethod
     def of(cls, name: str, model: Operator, spread: Callable[[], Tensor]) -> "Objective":
-        """The default works in the model's units, and the others in those of each channel's spread in the samples."""
+        """The loss of this name.
+
+        `relative` uses the model's normalisation, and the others each channel's `spread()`.
+        """
         domain = model.domain
         vectors = dict.fromkeys(domain.vector_of(one) for one in domain.predicted)
         fields = tuple(tuple(domain.predicted.index(one) for one in v if one in domain.predicted) for v in vectors)
@@ -58,7 +63,17 @@ class Objective(NamedTuple):
 
 
 def rollout_loss(objective: Objective, model: Callable[[Tensor], Tensor], state: Tensor, targets: Tensor) -> Tensor:
-    """Each sample's mean loss over the steps of `targets`, which is (batch, steps, channels, *grid)."""
+    """Roll the model forward, and average the loss over the steps.
+
+    Args:
+        objective: The loss of one step.
+        model: Maps a snapshot to the next.
+        state: The start, (batch, channels, *grid).
+        targets: The true snapshots that follow, (batch, steps, channels, *grid).
+
+    Returns:
+        Each sample's loss, (batch,).
+    """
     losses = []
     for target in targets.unbind(1):
         state = model(state)

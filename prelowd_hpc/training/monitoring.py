@@ -16,7 +16,7 @@ _TRAJECTORIES, _PAIRS_OF_EACH = 4, 4
 
 
 class ValidationCurve:
-    """The next-step error on a few pairs of snapshots, every so many steps."""
+    """The one-step validation error on a few pairs of snapshots, at about 25 points of the training."""
 
     def __init__(self, dataset: ShardedDataset, rows: range, iterations: int, device: torch.device) -> None:
         self.every = max(10, iterations // _POINTS)
@@ -29,6 +29,7 @@ class ValidationCurve:
         self._pairs = torch.stack(pairs).to(device) if pairs else torch.empty(0)
 
     def after(self, step: int, model: Operator) -> None:
+        """Measure the model if this step is one of the curve's points."""
         if step % self.every == 0:
             state, truth = predictor(model, self._pairs.shape[3:])(self._pairs[:, 0]), self._pairs[:, 1]
             error = relative_error(predicted_channels(state, model.domain), predicted_channels(truth, model.domain))
@@ -36,11 +37,14 @@ class ValidationCurve:
             model.train()
 
     def until(self, steps: int) -> tuple[Tensor, Tensor]:
+        """The steps and the errors of the points up to this step."""
         count = steps // self.every
         return self.every * torch.arange(1, count + 1), self.errors[:count].cpu()
 
 
 class TensorBoardLog:
+    """Writes the loss, the learning rate and the validation curve for TensorBoard while a model trains."""
+
     def __init__(self, folder: Path, trainer: Trainer, curve: ValidationCurve) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
@@ -49,6 +53,7 @@ class TensorBoardLog:
         self._writer = SummaryWriter(folder, purge_step=trainer.steps + 1, flush_secs=20)
 
     def catch_up(self) -> None:
+        """Write the steps that were taken since the last call."""
         first, last = self._written, self._trainer.steps
         for tag, values in (("loss", self._trainer.losses), ("learning rate", self._trainer.rates)):
             for step, value in enumerate(values[first:last].tolist(), start=first + 1):

@@ -45,6 +45,8 @@ def _kind(word: str) -> str:
 
 
 class Model(Settings):
+    """The architecture and its size."""
+
     kind: Annotated[str, AfterValidator(_kind)] = "ffno"
     file: Code | None = None
     options: Options = Field(default_factory=dict)
@@ -65,6 +67,8 @@ class Model(Settings):
 
 
 class Training(Settings):
+    """The optimiser, its schedule and the loss."""
+
     iterations: Count = 5000
     batch_size: Count = 64
     learning_rate: Positive = 1e-3
@@ -81,12 +85,16 @@ class Training(Settings):
 
 
 class Splitting(Settings):
+    """The options of S0 and S1."""
+
     average_orders: bool = True
     correction_width: Whole = 16
     tune_source: bool = False
 
 
 class Rates(Settings):
+    """The options of R0 and R1."""
+
     degree: Annotated[Count, Field(le=5)] = 3
     width: Whole = 32
     substeps: Annotated[Literal["auto"] | Count, BeforeValidator(_auto_or_count)] = "auto"

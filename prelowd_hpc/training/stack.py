@@ -17,7 +17,10 @@ Batch = tuple[Tensor, Tensor]
 
 
 def shape_of(trainer: Trainer) -> Hashable:
-    """Equal for runs whose steps differ in nothing but numbers. A batch norm would see the padding of a batch."""
+    """A key that is equal for trainers that can be stacked.
+
+    One with batch normalisation never can: it would see padding.
+    """
     gradients, objective = trainer.gradients, trainer.gradients.objective
     if gradients.is_coupled or gradients.execution.shrink > 1:
         return trainer
@@ -26,7 +29,7 @@ def shape_of(trainer: Trainer) -> Hashable:
 
 
 class _Loss(nn.Module):
-    """Of one run, with whichever weights the first run's model is lent."""
+    """One run's loss, computed by the first run's model with whichever weights `functional_call` puts in."""
 
     def __init__(self, trainer: Trainer, compiled: bool) -> None:
         super().__init__()

@@ -21,7 +21,16 @@ _AT_THE_START = "No weight had changed yet, so the learning rate is not the caus
 
 
 class Trainer:
-    """Trains `model` on its device. All its randomness follows from the seed and the step."""
+    """Takes AdamW steps on a model. All its randomness follows from the seed and the step, so it resumes exactly.
+
+    Args:
+        model: On the device of `execution`. Its weights that need gradients train.
+        trajectories: (samples, snapshots, channels, *grid).
+        training: The batch size, the schedule, the loss and the like.
+        seed: Of the batches' order, the input noise and any dropout.
+        execution: The device, the precision, and whether to compile.
+        process_group: The ranks that share each batch.
+    """
 
     def __init__(
         self,
@@ -30,14 +39,16 @@ class Trainer:
         training: Training,
         seed: int,
         execution: Execution,
-        team: ProcessGroup = SINGLE_PROCESS,
+        process_group: ProcessGroup = SINGLE_PROCESS,
     ) -> None:
         device = self._device = execution.device
         self.model, self.training, self._trajectories, self._seed = model.train(), training, trajectories, seed
-        self.operator, self._team = operator_in(model), team
+        self.operator, self._process_group = operator_in(model), process_group
         objective = Objective.of(training.loss, self.operator, lambda: self._spread)
         grid = trajectories.shape[3:]
-        self.gradients = Gradients(model, grid, training.batch_size, execution, objective, distributed=team.size > 1)
+        self.gradients = Gradients(
+            model, grid, training.batch_size, execution, objective, distributed=process_group.size > 1
+        )
         self.schedule = SCHEDULES[training.schedule](training, device)
         self.steps = 0
         self.losses = torch.zeros(training.iterations, device=device)
@@ -76,12 +87,13 @@ class Trainer:
         self.update(self.loss_of(*self.next_batch()))
 
     def reseed(self) -> None:
-        """For the step's noise, and a model's dropout."""
+        """Seed torch's generator for this step's input noise and dropout."""
         index = self.losses.device.index
         generator = torch.cuda.default_generators[index] if self.losses.is_cuda else torch.default_generator
         generator.manual_seed(self._seed * 1_000_003 + self.steps + 1)
 
     def next_batch(self) -> tuple[Tensor, Tensor]:
+        """The next inputs, with their noise, and targets, on the device."""
         inputs, targets = (values.to(self._device) for values in next(self._batches))
         self.reseed()
         if self.training.noise:
@@ -92,16 +104,19 @@ class Trainer:
         return self._scaler.scale(loss)
 
     def loss_of(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        """Sets the gradients too. In a team each rank takes its part of the batch, or else a sample of no weight."""
-        if self._team.size == 1:
+        """Compute a batch's mean loss and set the gradients. Several ranks each take a part of the batch."""
+        if self._process_group.size == 1:
             return self.gradients(inputs, targets, self.scale)
-        own = slice(self._team.rank, None, self._team.size)
+        own = slice(self._process_group.rank, None, self._process_group.size)
         share = len(inputs[own]) / len(inputs)
         own = own if share else slice(1)
-        loss = self.gradients(inputs[own], targets[own], lambda loss: self.scale(loss * share * self._team.size))
-        return self._team.total(share * loss)
+        loss = self.gradients(
+            inputs[own], targets[own], lambda loss: self.scale(loss * share * self._process_group.size)
+        )
+        return self._process_group.total(share * loss)
 
     def update(self, loss: Tensor) -> None:
+        """Apply the gradients, record the loss, and advance the schedule."""
         self._rate.copy_(self.schedule.rate)
         self.losses[self.steps] = loss
         if self.training.clip:
@@ -114,7 +129,7 @@ class Trainer:
         self.schedule.update(self.losses[: self.steps])
 
     def is_finished(self) -> bool:
-        """Read the device, and raise if training has diverged."""
+        """Whether all steps are done or the schedule has stalled. It waits for the device, and raises on a NaN loss."""
         finite = self.losses[: self.steps].isfinite()
         if not finite.all():
             step = int(finite.logical_not().nonzero()[0])
@@ -134,7 +149,10 @@ class Trainer:
         return bool(self.schedule.rate == 0)
 
     def state(self) -> dict[str, Tensor]:
-        """The place in the data order is not stored: `restore` skips as many batches as there are losses."""
+        """The tensors of a checkpoint.
+
+        The position in the data is not among them: `restore` skips a batch for each loss.
+        """
         state = {"losses": self.losses[: self.steps], "rates": self.rates[: self.steps]}
         state |= {f"schedule/{name}": value for name, value in self.schedule.state().items()}
         scaler = self._scaler.state_dict()

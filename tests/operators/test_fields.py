@@ -122,8 +122,8 @@ def test_at_a_wall_a_layer_is_the_periodic_one_on_the_mirrored_field():
     layer, periodic = walled(DOMAINS["line"]).layers[0], walled(Domain.plain(1)).layers[0]
     periodic.load_state_dict(layer.state_dict())
     z, sign = torch.randn(2, 6, 8, dtype=torch.float64), torch.tensor([1, -1, 1, 1] * 2)  # h, hu, hv, hw in turn
-    whole = periodic._convolve(torch.cat([z, sign * z.flip(1)], 1), 0)
-    torch.testing.assert_close(layer._convolve(z, 0), ((whole + sign * whole.flip(1)) / 2)[:, :6])
+    whole = periodic.spectral_convolution(torch.cat([z, sign * z.flip(1)], 1), 0)
+    torch.testing.assert_close(layer.spectral_convolution(z, 0), ((whole + sign * whole.flip(1)) / 2)[:, :6])
 
 
 @pytest.mark.parametrize(("kind", "transform"), [("wall", "dct"), ("fixed", "dst")])

@@ -1,8 +1,8 @@
-"""Walls and fixed values without doubling the grid.
+"""Cosine and sine bases, by which the FFNO treats walls (Neumann) and Dirichlet boundaries without doubling the grid.
 
 Mirrored at such a boundary, a field is even or odd, and so is a series of cosines or of sines alone. Each hidden
 channel is given one parity per axis, and keeps only that half of its coefficients. The channels take turns among the
-kinds of field, in a way that does not depend on the dimension, so the weights still move from 1D upward.
+kinds of field, in a way that does not depend on the dimension, so the weights still transfer from 1D upward.
 """
 
 import torch
@@ -20,7 +20,10 @@ def _hidden_kinds(domain: Domain, width: int) -> list[int]:
 
 
 def kept_halves(domain: Domain, width: int) -> Tensor:
-    """(axes, 2 * width): which of the cosine coefficients count, then which of the sines. Without a mirror, all."""
+    """A mask (axes, 2 * width): the hidden channels that keep their cosines, then those that keep their sines.
+
+    Along a periodic axis every channel keeps both.
+    """
     rows = []
     for axis, boundary in enumerate(domain.boundaries):
         odd = [kind != _INPUT if boundary == "fixed" else kind == axis for kind in _hidden_kinds(domain, width)]
@@ -29,7 +32,9 @@ def kept_halves(domain: Domain, width: int) -> Tensor:
 
 
 class ParityLift(nn.Linear):
-    """Each field reaches only the hidden channels of its kind, and the bias only those that are even."""
+    """A lifting layer that respects parity: a field feeds only hidden channels of its kind, and the bias only
+    even ones.
+    """
 
     reaches: Tensor
     is_even: Tensor

@@ -1,4 +1,7 @@
-"""The Factorized Fourier Neural Operator as plain modules. `folded` computes the same function faster."""
+"""The Factorized Fourier Neural Operator (FFNO; Tran et al., 2023) as plain modules.
+
+`folded` and `native` compute the same function faster.
+"""
 
 import math
 from collections.abc import Sequence
@@ -24,7 +27,10 @@ PRELOWD = {"settings": ["width", "modes", "layers", "share_axes", "readout"], "h
 
 
 class FactorizedSpectralLayer(nn.Module):
-    """From the stream, (batch, *grid, width), to what is added to it."""
+    """A spectral convolution along each axis, summed, and then a pointwise feed-forward network.
+
+    It maps the hidden features, (batch, *grid, width), to what the residual connection adds to them.
+    """
 
     kept: Tensor | None
 
@@ -37,10 +43,19 @@ class FactorizedSpectralLayer(nn.Module):
         self.register_buffer("kept", kept_halves(domain, width) if any(self.mirrored) else None, persistent=False)
 
     def forward(self, z: Tensor) -> Tensor:
-        terms = [self._convolve(z, axis) for axis in range(z.ndim - 2)]
+        terms = [self.spectral_convolution(z, axis) for axis in range(z.ndim - 2)]
         return self.ff2(self.ff1(sum(terms[1:], terms[0])).relu())
 
-    def _convolve(self, z: Tensor, axis: int) -> Tensor:
+    def spectral_convolution(self, z: Tensor, axis: int) -> Tensor:
+        """Transform one axis, multiply each of the lowest modes by its complex matrix, and transform back.
+
+        Args:
+            z: The hidden features, (batch, *grid, width).
+            axis: The axis of the grid, from 0.
+
+        Returns:
+            A tensor shaped like `z`, without the higher modes along that axis.
+        """
         weight = self.fourier[axis % len(self.fourier)]
         basis = truncated_dft(z.shape[axis + 1], weight.shape[2], weight, self.kept is not None and self.mirrored[axis])
         real, imaginary = weight.unbind(3)
@@ -54,12 +69,21 @@ class FactorizedSpectralLayer(nn.Module):
 
 
 class FFNO(Operator, Foldable):
-    """Maps a field (batch, channels, *grid) to the next snapshot, on any grid that holds its modes.
+    """The Factorized Fourier Neural Operator (Tran et al., 2023, arXiv 2111.13802).
 
-    With `share_axes` all axes use one set of Fourier weights. `readout` is "residual" to read the sum of all
-    layers, or "branch" to read the last layer's feed-forward output alone. `scale` is "none", "rms" to work in units
-    of each input's RMS, or "channels" to work in those of the buffers `channel_mean` and `channel_std`. With `predicts`
-    "change" the output is added to the input, in units of the buffer `change_std`.
+    It maps a snapshot, (batch, channels, *grid), to the next one, on any grid that holds its modes.
+
+    Args:
+        dims: The number of space dimensions, all periodic; or a `Domain`, which also gives the channels.
+        width: The number of hidden channels.
+        modes: The Fourier modes that are kept along each axis, from wavenumber 0.
+        layers: The number of spectral layers.
+        channels: The number of fields.
+        share_axes: Whether all axes use one set of Fourier weights.
+        readout: "residual" to read the sum of all layers, or "branch" to read the last feed-forward output alone.
+        scale: "none"; "rms" to divide each input by its root mean square; or "channels" to standardise each channel
+            by the buffers `channel_mean` and `channel_std`.
+        predicts: "state", or "change" to add the output to the input, in units of the buffer `change_std`.
     """
 
     kind = "ffno"
@@ -169,12 +193,12 @@ def transfer(source: Any, target: Any) -> None:
 
 
 def reference(model: FFNO, x: Tensor) -> Tensor:
-    """With FFTs. A mirrored axis is timed as a periodic one."""
+    """The same function by FFTs, as the benchmark's baseline. It treats an axis with walls as periodic."""
     return reference_forward(model, x)
 
 
 def read_foreign(path: Path) -> Operator:
-    """A file of the paper's own code."""
+    """Load a state dict that the PreLowD authors' code saved."""
     from prelowd_hpc.architectures.ffno.paper_checkpoints import load_state_dict
 
     return load_state_dict(path)

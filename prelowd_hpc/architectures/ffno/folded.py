@@ -1,7 +1,9 @@
 """The FFNO's fast forward pass: real products only, channels last, with the lift and readout folded in.
 
-`fold` does all that depends on the weights alone, once per step; `forward` does the rest, once per piece of a
-batch. docs/performance.md derives the rewrites. Below, H is the width, M the modes and C the channels.
+`fold` does all that depends on the weights alone, once per step; `forward` does the rest, once per
+micro-batch. docs/performance.md derives the rewrites.
+
+Below, H is the width, M the modes and C the channels. The residual stream is the sum of the lift and the layers so far.
 """
 
 import functools
@@ -38,6 +40,8 @@ class Affine(NamedTuple):
 
 
 class FoldedLayer(NamedTuple):
+    """One layer's weights after folding."""
+
     mix: tuple[Tensor, ...]  # for each axis or for all. Without mirrors, layer 0 has its mixing in `ff1`
     ff1: Affine
     ff2: Affine | None  # the last layer adds nothing to the stream
@@ -45,14 +49,14 @@ class FoldedLayer(NamedTuple):
 
 
 class Folded(NamedTuple):
+    """A whole FFNO's weights after folding."""
+
     dtype: torch.dtype | None  # of the inner products, if not the input's
     reads: Literal["input", "stream", "nothing"]  # what `read` applies to, to complete the layers' shares
     modes: int
     shared: bool  # whether all axes have the same weights
     mirrored: tuple[bool, ...]  # by axis. With any, the mixing is no complex product, and takes the general path
-    bases: dict[
-        tuple[int, bool], TruncatedDFT
-    ]  # by an axis's points and whether it is mirrored, as far as they were known
+    bases: dict[tuple[int, bool], TruncatedDFT]  # by an axis's points and whether it has walls
     lift: Affine
     layers: tuple[FoldedLayer, ...]
     read: Affine
@@ -77,7 +81,20 @@ def fold(
     folds_first: bool = True,
     mixing: Callable[[Any], tuple[Tensor, ...]] = _mixing,
 ) -> Folded:
-    """Differentiable products of an FFNO's weights. What comes from frozen weights alone needs no gradient."""
+    """Multiply out an FFNO's consecutive linear maps. The result is differentiable with respect to the weights.
+
+    Args:
+        lift: The linear layer from the channels to the hidden width.
+        layers: The spectral layers.
+        readout: The linear layer back to the channels.
+        dims: The number of space dimensions.
+        residual: Whether the readout sees the residual stream, or only the last layer's output.
+        form: The way in which the result will be used.
+        dtype: The precision of the inner products, if it is not that of the input.
+        sizes: The axes' numbers of points, for which the DFT matrices are made in advance.
+        folds_first: Whether to fold the lift into the first layer.
+        mixing: Gives a layer's Fourier weights in the layout that the forward pass wants.
+    """
     fourier, last, mirrored = list(layers[0].fourier), len(layers) - 1, layers[0].mirrored
     modes, general = fourier[0].shape[2], any(mirrored)
     folds_first = folds_first and not general
@@ -95,7 +112,7 @@ def fold(
                 mixing(layer) if i or not folds_first else (),
                 Affine(layer.ff1.weight, layer.ff1.bias)
                 if i or not folds_first
-                else _first(lifting, fourier, layer.ff1, dims),
+                else _fold_first_layer(lifting, fourier, layer.ff1, dims),
                 Affine(layer.ff2.weight, layer.ff2.bias) if i < last else None,
                 read @ layer.ff2.weight if has_share else None,
             )
@@ -118,7 +135,7 @@ def fold(
     )
 
 
-def _first(lift: Affine, fourier: Sequence[Tensor], ff1: Any, dims: int) -> Affine:
+def _fold_first_layer(lift: Affine, fourier: Sequence[Tensor], ff1: Any, dims: int) -> Affine:
     """The lift has rank C, so layer 0 up to its ReLU is a linear map of the input's 2 M C band signals."""
     lifted = [(lift.weight.T @ r.flatten(1)).view(-1, *r.shape[1:]).permute(2, 3, 0, 1).flatten(0, 2) for r in fourier]
     constant = torch.stack([lift.bias @ r[:, :, 0, 0] for r in fourier]).mean(0) * dims
@@ -147,7 +164,7 @@ def read_out(w: Folded, u: Tensor, shares: list[Tensor]) -> Tensor:
 
 
 def _on_a_line(w: Folded, bases: Sequence[TruncatedDFT], u: Tensor, dtype: torch.dtype) -> list[Tensor]:
-    """The stream is kept as coefficients, (batch, 2 M, H). Only the ReLU and the output are on the grid."""
+    """The 1D layers. The residual stream stays in Fourier space, (batch, 2 M, H): only the ReLU needs the grid."""
     (basis,), (batch, _, channels) = bases, u.shape
     rows = len(basis.analysis)
     # Adding a bias at every point adds it to one coefficient: the real part of mode 0, which is the mean.
@@ -172,10 +189,10 @@ def _on_a_line(w: Folded, bases: Sequence[TruncatedDFT], u: Tensor, dtype: torch
 
 
 def _on_a_grid(w: Folded, bases: Sequence[TruncatedDFT], u: Tensor, dtype: torch.dtype) -> list[Tensor]:
-    """The stream is (points of the whole batch, H)."""
+    """The layers in any dimension, with the residual stream as (points of the whole batch, H)."""
     z, shares = F.linear(u.flatten(0, -2), *w.lift), []
     for layer in w.layers:
-        inner = _convolve(z.to(dtype), layer.mix, bases, u.shape[:-1]) if layer.mix else bands(w, bases, u)
+        inner = _spectral_convolution(z.to(dtype), layer.mix, bases, u.shape[:-1]) if layer.mix else bands(w, bases, u)
         hidden = pointwise(inner, *layer.ff1).relu_()
         if layer.share is not None:
             shares.append(F.linear(hidden.to(u.dtype), layer.share))
@@ -184,7 +201,9 @@ def _on_a_grid(w: Folded, bases: Sequence[TruncatedDFT], u: Tensor, dtype: torch
     return [*shares, F.linear(z, w.read.weight)] if w.reads == "stream" else shares
 
 
-def _convolve(z: Tensor, blocks: Sequence[Tensor], bases: Sequence[TruncatedDFT], shape: Sequence[int]) -> Tensor:
+def _spectral_convolution(
+    z: Tensor, blocks: Sequence[Tensor], bases: Sequence[TruncatedDFT], shape: Sequence[int]
+) -> Tensor:
     """The sum over the axes of transform, mode mixing and inverse. `shape` is (batch, *grid)."""
     terms = []
     for axis, basis in enumerate(bases):
@@ -203,7 +222,7 @@ def _mix(spectrum: Tensor, blocks: Tensor, width: int) -> Tensor:
 
 
 def bands(w: Folded, bases: Sequence[TruncatedDFT], u: Tensor) -> Tensor:
-    """What layer 0 is a linear map of, up to its ReLU."""
+    """The input's single-mode signals along each axis. Up to its ReLU, layer 0 is a linear map of these."""
     each = [_bands(u, basis, axis) for axis, basis in enumerate(bases)]
     return sum(each[1:], each[0]) if w.shared else torch.cat(each, dim=1)
 

@@ -19,6 +19,8 @@ Entry = tuple[Tensor | None, Tensor | None]  # a weight and its bias. A block th
 
 
 class PackedLayout(NamedTuple):
+    """Where each weight lies in the one tensor that the kernels read. Widths are padded with zeros to whole vectors."""
+
     blocks: Tensor  # the `Block`s of kernels/network.h
     shapes: Tensor  # the `Shape`s of kernels/packing.c
     dense_size: int  # floats. The dense blocks come first
@@ -68,7 +70,15 @@ class _Pack(torch.autograd.Function):
 
 
 def pack(entries: Sequence[Entry], rounds: Sequence[bool]) -> tuple[PackedLayout, Tensor, Tensor]:
-    """The layout, the weights, and the weights that take a gradient back. Autograd can differentiate it once."""
+    """Copy the weights into one tensor, in a way that autograd can differentiate once.
+
+    Args:
+        entries: Each linear map's weight and bias.
+        rounds: For each, whether its products round their operands to bf16.
+
+    Returns:
+        The layout, the packed weights, and their transposes for the backward pass.
+    """
     if any(one is not None and not (one.is_cpu and one.dtype is torch.float32) for entry in entries for one in entry):
         raise TypeError("Some of the model's weights are float32 on the CPU, and others are not.")
     shapes = tuple(None if weight is None else weight.shape for weight, _ in entries)
@@ -84,17 +94,22 @@ _CACHED, _LINES_PER_CHANNEL = 2**14, 2
 
 
 class Native(NamedTuple):
+    """A folded FFNO, packed for the C kernels."""
+
     rest: folded.Folded  # without its layers
     sizes: tuple[int, ...]  # channels, modes, layers and sets of Fourier weights
     has_bands: bool
-    kept: Tensor | None  # (axes, 2, width), as in `parity`
+    kept: Tensor | None  # (axes, 2, width), as in `cosine_sine.kept_halves`
     layout: PackedLayout
     weights: Tensor
     backwards: Tensor
 
 
 def fold(lift: Any, layers: Sequence[Any], readout: Any, dims: int, residual: bool, half: bool = False) -> Native:
-    """With `half` the products round their operands to bf16, except those that read the input or make the output."""
+    """Fold and pack an FFNO's weights.
+
+    With `half`, all products but the first and the last round their operands to bf16.
+    """
     (width, channels), sets, kept = lift.weight.shape, len(layers[0].fourier), layers[0].kept
     modes = layers[0].fourier[0].shape[2]
     has_bands = dims > 1 and kept is None and 2 * modes * channels * sets <= width
@@ -113,19 +128,19 @@ def fold(lift: Any, layers: Sequence[Any], readout: Any, dims: int, residual: bo
             (share, None),
             *((one, None) for one in layer.mix or [None] * sets),
         ]
-    kept = None if kept is None else _filled(kept.view(dims, 2, width).float())
+    kept = None if kept is None else _pad_to_lanes(kept.view(dims, 2, width).float())
     rest = w._replace(layers=(), lift=folded.Affine(*(one.detach() for one in w.lift)))
     return Native(rest, (channels, modes, len(layers), sets), has_bands, kept, *pack(entries, rounds))
 
 
-def _filled(x: Tensor) -> Tensor:
+def _pad_to_lanes(x: Tensor) -> Tensor:
     return F.pad(x, [0, lacking]) if (lacking := -x.shape[-1] % kernels.lanes()) else x
 
 
 @functools.lru_cache(maxsize=16)
 @torch.inference_mode(False)
-def _waves(points: int, modes: int, mirrored: bool) -> tuple[TruncatedDFT, tuple[int, int, Tensor, Tensor]]:
-    """The basis, and how an `Axis` of kernels/network.h starts."""
+def _axis_transform(points: int, modes: int, mirrored: bool) -> tuple[TruncatedDFT, tuple[int, int, Tensor, Tensor]]:
+    """The DFT matrices of an axis, and the leading members of its `Axis` struct in kernels/network.h."""
     basis = truncated_dft(points, modes, torch.empty(0, dtype=torch.float32, device="cpu"), mirrored)
     fold = 1 if mirrored or points % 4 else 4
     first = (
@@ -140,10 +155,12 @@ class _Network:
 
     def __init__(self, native: Native, grid: Sequence[int]) -> None:
         mirrored, self.grid, self._native = native.rest.mirrored, grid, native
-        self._waves = [_waves(n, native.rest.modes, m) for n, m in zip(grid, mirrored, strict=True)]
-        self.bases = [basis for basis, _ in self._waves]
+        self._axis_transform = [_axis_transform(n, native.rest.modes, m) for n, m in zip(grid, mirrored, strict=True)]
+        self.bases = [basis for basis, _ in self._axis_transform]
         kept = [native.kept[axis] if native.kept is not None and m else None for axis, m in enumerate(mirrored)]
-        self._axes = kernels.words(*(one for (_, axis), k in zip(self._waves, kept, strict=True) for one in (*axis, k)))
+        self._axes = kernels.words(
+            *(one for (_, axis), k in zip(self._axis_transform, kept, strict=True) for one in (*axis, k))
+        )
         places = native.layout.blocks, ctypes.addressof(self._axes), native.weights, native.backwards
         self._words = kernels.words(*native.sizes, len(grid), native.layout.dense_size, *places)
 
@@ -151,6 +168,7 @@ class _Network:
         return kernels.call(name, ctypes.addressof(self._words), *arguments)
 
     def group(self, samples: int) -> int:
+        """How many samples the kernels take together."""
         points, width = math.prod(self.grid), len(self._native.rest.lift.bias)
         by_weights = _LINES_PER_CHANNEL * width * max(self.grid) // points
         return max(1, min(samples, max(by_weights, torch.get_num_threads() * _CACHED // (points * width))))
@@ -173,7 +191,7 @@ class _OnAGrid(torch.autograd.Function):
             return (None,) * 5
         u, bands, kept = (None if one is None else one.contiguous() for one in ctx.saved_tensors)
         wanted = zip((u, bands), ctx.needs_input_grad[3:], strict=True)
-        d_inputs = [torch.empty_like(one) if one is not None and is_so else None for one, is_so in wanted]
+        d_inputs = [torch.empty_like(one) if one is not None and is_needed else None for one, is_needed in wanted]
         d_weights = gradient.new_zeros(ctx.size)
         ctx.net.call(
             "grid_backward", len(gradient), ctx.group, u, bands, kept, gradient.contiguous(), *d_inputs, d_weights
@@ -197,13 +215,14 @@ class _OnALine(torch.autograd.Function):
         if gradient is None:
             return (None,) * 3
         spectrum, room = (one.contiguous() for one in ctx.saved_tensors)
-        d_spectrum = torch.empty_like(_filled(spectrum)) if ctx.needs_input_grad[2] else None
+        d_spectrum = torch.empty_like(_pad_to_lanes(spectrum)) if ctx.needs_input_grad[2] else None
         d_weights = gradient.new_zeros(ctx.size)
         ctx.net.call("line_backward", len(gradient), spectrum, room, gradient.contiguous(), d_spectrum, d_weights)
         return None, d_weights, None if d_spectrum is None else d_spectrum[..., : spectrum.shape[2]]
 
 
 def forward(native: Native, u: Tensor) -> Tensor:
+    """Map (batch, channels, *grid), float32 on the CPU, to the same shape."""
     w, net, u = native.rest, _Network(native, u.shape[2:]), u.movedim(1, -1).contiguous()
     if u.dtype is not torch.float32 or not u.is_cpu:
         raise TypeError(f"The weights are float32 on the CPU, but the input is {u.dtype} on {u.device}.")
@@ -211,13 +230,13 @@ def forward(native: Native, u: Tensor) -> Tensor:
         spectrum = (net.bases[0].analysis @ u.transpose(0, 1).flatten(1)).view(-1, len(u), u.shape[2])
         shares = _OnALine.apply(net, native.weights, spectrum)
     else:
-        bands = _filled(folded.bands(w, net.bases, u)) if native.has_bands else None
+        bands = _pad_to_lanes(folded.bands(w, net.bases, u)) if native.has_bands else None
         keep = torch.is_grad_enabled() and (native.weights.requires_grad or u.requires_grad)
         shares = _OnAGrid.apply(net, keep, native.weights, u, bands)
     return folded.read_out(w, u, [shares.flatten(0, -2)])
 
 
-class _Fork(torch.autograd.Function):
+class _DoubleBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plain: Callable[..., Tensor], output: Tensor, *inputs: Tensor) -> Tensor:
         ctx.plain = plain
@@ -226,20 +245,26 @@ class _Fork(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        again, needed = torch.is_grad_enabled(), ctx.needs_input_grad[2:]
+        wants_graph, needed = torch.is_grad_enabled(), ctx.needs_input_grad[2:]
         is_batch = _functorch.is_batchedtensor(gradient) or _functorch.is_legacy_batchedtensor(gradient)
-        if not (again or is_batch) and kernels.can_take(gradient):
+        if not (wants_graph or is_batch) and kernels.can_take(gradient):
             return None, gradient, *[None] * len(needed)
         with torch.enable_grad():
             # Views, or an input that was computed from the weights would count its share of their gradients twice.
             inputs = [one.view_as(one) for one in ctx.saved_tensors]
-            wanted = [one for one, is_so in zip(inputs, needed, strict=True) if is_so]
+            wanted = [one for one, is_needed in zip(inputs, needed, strict=True) if is_needed]
             found = iter(
-                torch.autograd.grad(ctx.plain(*inputs), wanted, gradient, create_graph=again, allow_unused=True)
+                torch.autograd.grad(ctx.plain(*inputs), wanted, gradient, create_graph=wants_graph, allow_unused=True)
             )
-        return None, None, *(next(found) if is_so else None for is_so in needed)
+        return None, None, *(next(found) if is_needed else None for is_needed in needed)
 
 
 def with_double_backward(output: Tensor, plain: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """`output` equals `plain(*inputs)`, which is computed only for a backward pass that the kernels cannot do."""
-    return _Fork.apply(plain, output, *inputs) if output.requires_grad else output
+    """Give the kernels' `output` second derivatives and batched gradients, which the kernels cannot compute.
+
+    Args:
+        output: Equals `plain(*inputs)`.
+        plain: The same function in torch's operations. It runs only for such a backward pass.
+        *inputs: The tensors to differentiate by.
+    """
+    return _DoubleBackward.apply(plain, output, *inputs) if output.requires_grad else output

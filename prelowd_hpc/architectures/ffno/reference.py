@@ -17,7 +17,7 @@ def reference_forward(model: Operator, u: Tensor) -> Tensor:
     z = linear("lift", u)
     for i in range(given["layers"]):
         terms = [
-            _spectral(z, weights[f"layers.{i}.fourier.{0 if given['share_axes'] else axis}"], axis + 2)
+            _spectral_convolution(z, weights[f"layers.{i}.fourier.{0 if given['share_axes'] else axis}"], axis + 2)
             for axis in range(given["dims"])
         ]
         branch = linear(f"layers.{i}.ff2", linear(f"layers.{i}.ff1", sum(terms[1:], terms[0])).relu())
@@ -25,7 +25,7 @@ def reference_forward(model: Operator, u: Tensor) -> Tensor:
     return linear("readout", z if given["readout"] == "residual" else branch)
 
 
-def _spectral(z: Tensor, weight: Tensor, dim: int) -> Tensor:
+def _spectral_convolution(z: Tensor, weight: Tensor, dim: int) -> Tensor:
     modes = weight.shape[2]
     grid = "xyzw"[: z.ndim - 2]
     kept = (slice(None),) * dim + (slice(modes),)
