@@ -141,8 +141,9 @@ def best(workspace: Workspace, only: tuple[str, ...], **criterion: Any) -> None:
     from prelowd_hpc.report.ranking import Criterion, Ranking
 
     results, ids = Results(workspace), {task.id for task in select(workspace.runs, only)}
+    leak = results.leak_warning(ids)
     if not results.scores["id"].isin(ids).any():
-        raise InputError(f"No such run has finished. See `prelowd status {text.argument(workspace.root)}`.")
+        raise InputError(leak or f"No such run has finished. See `prelowd status {text.argument(workspace.root)}`.")
     ranking = Ranking(results, ids, Criterion(**criterion))
     run = ranking.winner
     path = results.reader.look(run["id"]).folder / MODEL
@@ -154,7 +155,7 @@ def best(workspace: Workspace, only: tuple[str, ...], **criterion: Any) -> None:
     click.echo(path)
     for line in ranking.account():
         text.log.info("%s", line)
-    for warning in ranking.warnings():
+    for warning in filter(None, [leak, *ranking.warnings()]):
         text.log.warning("%s", warning)
 
 

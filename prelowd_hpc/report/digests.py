@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
+from prelowd_hpc.errors import DamagedError
 from prelowd_hpc.experiments.claims import Cause
 from prelowd_hpc.experiments.study.cost import epochs
+from prelowd_hpc.experiments.study.leaks import Leaks
 from prelowd_hpc.experiments.study.tasks import EvalSpec, Run
 from prelowd_hpc.experiments.task_state import (
     MANY,
@@ -63,17 +65,35 @@ class Reader:
         self.workspace, self.runs = workspace, {run.id: run for run in reversed(workspace.runs)}
         begun = set(names_in(tasks := str(workspace.root / "tasks")))
         self.stamps = {name: stamp(f"{tasks}/{name}/{RESULT}") for name in self.runs if name in begun}
+        self.leaks = self._find_leaks()
+        # From here on such a run has no result, so no table, cache or figure can hold its errors.
+        self.stamps |= dict.fromkeys(self.leaks)
         self._fresh: dict[str, Digest] = {}
         self.look = functools.lru_cache(maxsize=MANY)(self._look)
 
     def memo(self, name: str) -> WorkspaceCache:
         return WorkspaceCache(self.workspace, name, report_code())
 
+    def _find_leaks(self) -> dict[str, str]:
+        """By run id, why a stored result was scored on training data. Earlier releases did not refuse such runs.
+
+        The data may be deleted later, so a leak that was found once is remembered.
+        """
+        scored = [run for run in self.workspace.runs if self.stamps.get(run.id)]
+        try:
+            found = Leaks(self.workspace).among(scored)
+        except (DamagedError, OSError):  # of a shard, whose source files may still be readable
+            found = Leaks().among(scored)
+        cache = WorkspaceCache(self.workspace, "leaks")
+        if found.keys() - (known := cache.read()).keys():
+            cache.write(known | found)
+        return {run.id: leak for run in scored if (leak := found.get(run.id) or known.get(run.id))}
+
     def _look(self, name: str) -> TaskState:
         run = self.runs[name]
-        return (
-            read_state(self.workspace, run) if name in self.stamps else TaskState(run, self.workspace.folder(run), [])
-        )
+        if name in self.stamps and name not in self.leaks:
+            return read_state(self.workspace, run)
+        return TaskState(run, self.workspace.folder(run), [])
 
     def through(self, names: Sequence[str], also: Callable[[int], T]) -> Iterator[T]:
         """Digest these results. While each is at hand, `also` is called with its place among them."""
@@ -118,7 +138,7 @@ class Reader:
         whole = {name: [self.stamps[name], *one] for name, one in found.items() if one.values and self.stamps[name]}
         if len(whole) >= max(MANY, len(kept) + MANY // 8):
             memo.write(whole)
-        forget_finished(self.workspace, (name for name, one in found.items() if not one.finished))
+        forget_finished(self.workspace, {name for name, one in found.items() if not one.finished} - {*self.leaks})
         return {name: found[name] for name in reversed(self.runs)}
 
     def as_stored(self) -> dict[str, TaskState]:

@@ -1,11 +1,13 @@
 """Result files as tidy data frames."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import pandas as pd
 
+from prelowd_hpc.errors import counted
 from prelowd_hpc.experiments.study.checks import limitations
 from prelowd_hpc.experiments.study.tasks import EvalSpec, Run
 from prelowd_hpc.experiments.workspace import Workspace
@@ -172,13 +174,26 @@ class Results:
         """What the methods say of their results, where that is no warning."""
         return [words for words, is_warning in self._verdicts if not is_warning]
 
+    def leak_warning(self, ids: Collection[str] | None = None) -> str | None:
+        """Say which results, among these runs or all, are left out for having been scored on training data."""
+        leaks = {name: leak for name, leak in self.reader.leaks.items() if ids is None or name in ids}
+        if not leaks:
+            return None
+        name, leak = next(iter(leaks.items()))
+        return (
+            f"Left out, because held-out trajectories leaked into training or model selection: the errors of "
+            f"{counted(len(leaks), 'run')}, such as {name}. There, {' '.join(leak.splitlines())} "
+            "Then run the study again. The stored results and models are kept."
+        )
+
     def warnings(self) -> list[str]:
         """What a reader must know before trusting the tables."""
         notes = [f"{damage} It is left out; `prelowd resume` rebuilds it." for damage in self.damaged]
+        notes[:0] = filter(None, [self.leak_warning()])
         total, diverged = len(self.digests), sum(one.diverged for one in self.digests.values())
         if diverged:
             notes.append(f"{diverged} of {total} runs diverged in training. `prelowd logs --failed` has the way out.")
-        if missing := sum(not (one.finished or one.diverged) for one in self.digests.values()):
+        if missing := sum(not (one.finished or one.diverged) for one in self.digests.values()) - len(self.reader.leaks):
             notes.append(f"{missing} of {total} runs have no result yet.")
         records = [one.record for one in self.digests.values() if one.values]
         return [

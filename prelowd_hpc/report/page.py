@@ -54,6 +54,7 @@ def write_report(
         study_text=scrub.settings,
         made=f"{datetime.date.today()} by prelowd {__version__}",
         cautions=[*map(scrub, results.warnings()), *cautions.undertrained(results.runs)],
+        leaks=results.reader.leaks,
         notes=results.notes(),
         tuned=list(tuned.tables(results, only_few=True)),
         headline=answers.headline(results, outcomes),
