@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Three processes, because the tests on Slurm often wait.
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist worksteal
 
-.PHONY: demo quick test test-fast test-slow lint gpu install
+.PHONY: demo quick test test-fast test-slow lint docs gpu install
 
 demo: install
 	$(BIN)/prelowd run rates
@@ -28,6 +28,10 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+# The manual as a site, in build/site/. It runs the notebook, and any warning fails it.
+docs: install
+	PATH="$(abspath $(BIN)):$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs build
+
 # On a machine with a GPU: its tests and the benchmark, with their output in results/gpu/.
 # The benchmark is written even if a test fails, and a failure of either fails the target.
 gpu: install
@@ -41,5 +45,5 @@ install: $(VENV)/.installed
 
 $(VENV)/.installed: setup.cfg setup.py constraints.txt $(wildcard prelowd_hpc/kernels/*.[ch])
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,files,mpi,tensorboard]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,docs,files,mpi,tensorboard]'
 	touch $@

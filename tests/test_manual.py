@@ -13,7 +13,7 @@ from prelowd_hpc.experiments.study.documents import STUDY
 from prelowd_hpc.experiments.study.schema import Study
 from prelowd_hpc.report.tables import setting_text
 
-PAGES = [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md"), *REPOSITORY.glob("results/README.md")]
+PAGES = [REPOSITORY / "README.md", *REPOSITORY.glob("docs/**/*.md"), REPOSITORY / "results/README.md"]
 
 
 def documented(page, heading):
@@ -39,28 +39,42 @@ def test_the_study_reference_has_every_key_with_its_default():
     keys = dict(defaults(study, whole=["pretraining"])) | {"name": None, "extends": None}
     keys |= {f"datasets.{key}": text for key, text in defaults(DatasetConfig.model_construct())}
     del keys["datasets"]
-    assert documented("docs/studies.md", "Keys") == keys
-    assert all(f"| `{name}` |" in (REPOSITORY / "docs/studies.md").read_text() for name in STUDY.shipped())
+    assert documented("docs/reference/studies.md", "Keys") == keys
+
+
+@pytest.mark.parametrize(("name", "path"), STUDY.shipped().items(), ids=STUDY.shipped())
+def test_every_shipped_study_is_listed(name, path):
+    if path.parent.name == "jobs":
+        assert f"| `{name}` |" in (REPOSITORY / "docs/reference/studies.md").read_text()
+    else:
+        assert f"| `{name}` |" in (REPOSITORY / "results/README.md").read_text()
+
+
+def test_the_index_links_to_every_page():
+    docs = REPOSITORY / "docs"
+    pages = [path.relative_to(docs) for pattern in ("*/*.md", "*/*.ipynb") for path in docs.glob(pattern)]
+    assert pages
+    assert [page for page in pages if f"]({page})" not in (docs / "README.md").read_text()] == []
 
 
 def test_the_profile_reference_has_every_key_with_its_default():
     keys = defaults(Site(), whole=["pretrain"], inherited=Placement.model_fields)
-    assert documented("docs/cluster.md", "Site profiles") == dict(keys)
+    assert documented("docs/how-to/cluster.md", "Site profiles") == dict(keys)
 
 
 def test_the_references_example_plans(tmp_path):
-    (tmp_path / "a.yaml").write_text(blocks_of("docs/studies.md", "yaml")[0])
+    (tmp_path / "a.yaml").write_text(blocks_of("docs/reference/studies.md", "yaml")[0])
     assert pl.load_study("a.yaml").grid.configs == ("C0", "C1", "ends")
 
 
 def test_troubleshooting_quotes_real_messages():
     source = "".join(path.read_text() for path in REPOSITORY.glob("prelowd_hpc/**/*.py"))
-    quotes = re.findall(r"(?m)^\| `(.*?)` \|", (REPOSITORY / "docs/troubleshooting.md").read_text())
+    quotes = re.findall(r"(?m)^\| `(.*?)` \|", (REPOSITORY / "docs/how-to/troubleshooting.md").read_text())
     assert len(quotes) > 10
     assert [quote for quote in quotes if quote not in source] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(REPOSITORY)))
 def test_links_lead_somewhere_and_commands_have_their_options(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page

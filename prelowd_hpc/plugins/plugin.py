@@ -96,9 +96,7 @@ class Plugin:
     def check_text(self) -> None:
         """Raise an InputError if the file lacks the required function, or if its `PRELOWD` is not valid."""
         if not self.defines(self.function):
-            raise InputError(
-                f"{self.code.path} does not define {self.example}. docs/contributing.md has an example of each plugin."
-            )
+            raise InputError(f"{self.code.path} does not define {self.example}. docs/how-to/plugins.md has examples.")
         _ = self.traits
 
     @property

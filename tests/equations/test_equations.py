@@ -98,8 +98,8 @@ def test_cut_lines_have_the_fields_wavenumbers_are_never_empty_and_are_in_no_tar
 
 
 def write_own_study():
-    Path("kpp.py").write_text(blocks_of("docs/equations.md", "python")[0])
-    Path("own.yaml").write_text(f"extends: {TINY}\n" + blocks_of("docs/equations.md", "yaml")[0])
+    Path("kpp.py").write_text(blocks_of("docs/how-to/plugins.md", "python")[4])
+    Path("own.yaml").write_text(f"extends: {TINY}\n" + blocks_of("docs/how-to/plugins.md", "yaml")[3])
 
 
 def test_the_manuals_equation_runs_on_mpi_ranks_and_needs_no_file_once_stored():

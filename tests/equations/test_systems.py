@@ -229,7 +229,7 @@ def test_every_equation_keeps_its_stated_facts(name, dims, boundary):
 @pytest.mark.parametrize("name", EQUATIONS)
 def test_the_manual_lists_every_equations_channels_parameters_and_boundaries(name):
     facts = EQUATIONS[name].traits
-    row = re.search(rf"(?m)^\| `{name}` \|(.*)\|$", (REPOSITORY / "docs/equations.md").read_text())[1]
+    row = re.search(rf"(?m)^\| `{name}` \|(.*)\|$", (REPOSITORY / "docs/reference/equations.md").read_text())[1]
     _, channels, parameters, boundaries = (cell.strip() for cell in row.split("|"))
     assert channels == ", ".join(facts.channels or "u")
     assert parameters == (", ".join(f"`{key}` {value:g}" for key, value in facts.parameters.items()) or "`coefficient`")
@@ -339,8 +339,8 @@ def test_a_source_has_all_components_or_those_along_it(components, channels):
 
 
 def test_the_manuals_system_is_solved_with_its_drawn_parameter():
-    Path("nerve.py").write_text(blocks_of("docs/equations.md", "python")[1])
-    Path("own.yaml").write_text(f"extends: {TINY}\n" + blocks_of("docs/equations.md", "yaml")[1])
+    Path("nerve.py").write_text(blocks_of("docs/how-to/plugins.md", "python")[5])
+    Path("own.yaml").write_text(f"extends: {TINY}\n" + blocks_of("docs/how-to/plugins.md", "yaml")[4])
     for data in generations(path="own.yaml").values():
         u, v, threshold, recovery = trajectory(data, 0).swapaxes(0, 1)
         rate = recovery * (u - v - threshold)

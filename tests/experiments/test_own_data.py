@@ -41,9 +41,9 @@ def ids(workspace):
 @pytest.mark.slow
 def test_the_tutorial_runs_from_two_npy_files_to_a_prediction(monkeypatch):
     monkeypatch.setenv("PATH", str(Path(PRELOWD[0]).parent), prepend=os.pathsep)
-    exec(blocks_of("docs/own-data.md", "python")[0], {})
-    Path("mine.yaml").write_text(blocks_of("docs/own-data.md", "yaml")[0])
-    script = "\n".join(blocks_of("docs/own-data.md", "sh")[:3])
+    exec(blocks_of("docs/tutorials/study.md", "python")[0], {})
+    Path("mine.yaml").write_text(blocks_of("docs/tutorials/study.md", "yaml")[0])
+    script = "\n".join(blocks_of("docs/tutorials/study.md", "sh")[:3])
     done = subprocess.run(["bash", "-e", "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "chosen on the validation data" in done.stderr

@@ -74,8 +74,10 @@ def test_the_tutorial_goes_from_two_files_to_a_forecast_that_is_good_in_every_fi
     monkeypatch.setenv("PATH", str(Path(PRELOWD[0]).parent), prepend=os.pathsep)
     for seed, (name, count, dims) in enumerate((("lines", 100, 1), ("basins", 6, 2), ("storms", 3, 2))):
         np.save(name, shallow_water(count, dims, seed))
-    Path("basin.yaml").write_text(blocks_of("docs/problems.md", "yaml")[0])
-    done = subprocess.run(["bash", "-ec", blocks_of("docs/problems.md", "sh")[0]], capture_output=True, text=True)
+    Path("basin.yaml").write_text(blocks_of("docs/tutorials/study.md", "yaml")[1])
+    done = subprocess.run(
+        ["bash", "-ec", blocks_of("docs/tutorials/study.md", "sh")[3]], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     assert "C1 cannot swap" in done.stderr
     assert "does not" not in done.stderr

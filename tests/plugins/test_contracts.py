@@ -22,7 +22,7 @@ from prelowd_hpc.plugins.method import Method, built_in_configs
 from prelowd_hpc.plugins.metric import Metric
 
 SIZES = {"width": 4, "modes": 3, "layers": 3, "share_axes": False, "readout": "residual"}
-MINE = Architecture("mine", Code(path="mine.py", code=blocks_of("docs/contributing.md", "python")[0]))
+MINE = Architecture("mine", Code(path="mine.py", code=blocks_of("docs/how-to/plugins.md", "python")[0]))
 ARCHITECTURES = Architecture.built_in() | {"mine": MINE}
 MOVING = [kind for kind, part in ARCHITECTURES.items() if part.moves]
 GRIDS = [(8,), (6, 7), (4, 5, 6)]

@@ -17,9 +17,10 @@ from prelowd_hpc.experiments.stages.run import execute
 from prelowd_hpc.experiments.study.expansion import expand
 from prelowd_hpc.experiments.workspace import Workspace
 
-PAGE = "docs/contributing.md"
-CODE = dict(zip(("mine", "neuralop_fno", "shrink", "decay", "energy"), blocks_of(PAGE, "python"), strict=True))
-YAML = dict(zip(("mine", "shrink", "decay", "energy"), blocks_of(PAGE, "yaml"), strict=True))
+PAGE = "docs/how-to/plugins.md"
+EXAMPLES = ("shrink", "decay", "kpp", "nerve", "energy")
+CODE = dict(zip(("mine", "neuralop_fno", *EXAMPLES), blocks_of(PAGE, "python"), strict=True))
+YAML = dict(zip(("mine", *EXAMPLES), blocks_of(PAGE, "yaml"), strict=True))
 LEAST = "import torch\n\ndef build(domain, **options):\n    return torch.nn.Conv2d(1, 1, 3, padding=1)\n"
 
 

@@ -1,7 +1,7 @@
 """The FFNO's fast forward pass: real products only, channels last, with the lift and readout folded in.
 
 `fold` does all that depends on the weights alone, once per step; `forward` does the rest, once per
-micro-batch. docs/performance.md derives the rewrites.
+micro-batch. docs/results/performance.md derives the rewrites.
 
 Below, H is the width, M the modes and C the channels. The residual stream is the sum of the lift and the layers so far.
 """
