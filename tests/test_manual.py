@@ -74,6 +74,23 @@ def test_troubleshooting_quotes_real_messages():
     assert [quote for quote in quotes if quote not in source] == []
 
 
+def test_the_repositorys_files_that_text_names_exist():
+    """In pages, comments and messages. A module may be named from any folder above it."""
+    folders = ("docs", "jobs", "prelowd_hpc", "results", "scripts", "slurm", "tests")
+    files = [path for folder in folders for path in (REPOSITORY / folder).rglob("*") if path.is_file()]
+    texts = [path for path in files if path.suffix in (".md", ".py", ".c", ".h", ".yaml", ".sh", ".sbatch", ".ipynb")]
+    texts = [path for path in texts if not path.is_relative_to(REPOSITORY / "tests")]
+    texts += [REPOSITORY / name for name in ("README.md", "Makefile", "setup.cfg", "setup.py")]
+    named = {
+        (path.name, name)
+        for path in texts
+        for name in re.findall(r"(?<![\w/.$}-])(?:[a-z_-]+/)+[a-z_-]+\.(?:py|md|ipynb|sh|sbatch)\b", path.read_text())
+    }
+    known = "".join(f"{path}\n" for path in files)
+    assert len(named) > 20
+    assert [(where, name) for where, name in named if f"/{name}\n" not in known] == []
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(REPOSITORY)))
 def test_links_lead_somewhere_and_commands_have_their_options(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):

@@ -1,4 +1,4 @@
-# For slurm/local-slurm on two cores. docs/performance.md explains the preloaded file.
+# For slurm/local-slurm on two cores. results/README.md explains the preloaded file.
 pack: 33
 max_parallel: 2
 generate: {ranks: 2, minutes: 30, memory_gb: 2, mpi: pmi2}
