@@ -1,5 +1,6 @@
 """Tensors in safetensors files, with a versioned description and a checksum. Nothing is ever unpickled."""
 
+import dataclasses
 import hashlib
 import logging
 from collections.abc import Callable, Iterable, Mapping
@@ -17,6 +18,7 @@ from prelowd_hpc.io.files import atomic
 from prelowd_hpc.io.model_description import FORMAT_VERSION, ModelDescription, read_description
 from prelowd_hpc.io.outputs import OutputFile
 from prelowd_hpc.io.records import seal
+from prelowd_hpc.numerics.data_info import DataInfo
 from prelowd_hpc.operators.building import build_method_model, build_operator, build_with_weights, plugin_of, weights_of
 from prelowd_hpc.operators.operator import Operator
 from prelowd_hpc.plugins.architecture import Architecture, ModelSpec
@@ -25,7 +27,7 @@ from prelowd_hpc.plugins.method import Method
 
 log = logging.getLogger(__name__)
 
-FindPart = Callable[[ModelDescription], Architecture | Method]
+FindPlugin = Callable[[ModelDescription], Architecture | Method]
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], about: dict[str, Any]) -> None:
@@ -55,9 +57,12 @@ def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 
 def save_model(model: nn.Module, path: str | Path, *, overwrite: bool = False) -> None:
-    """Write a file from which `load_model` rebuilds the model. One that it would rebuild otherwise is refused.
+    """Write a model to a safetensors file, with its grid, time step, units and the digests of its training data.
 
-    It replaces what it wrote there before. Any other file, a run's trained model included, needs `overwrite`.
+    Args:
+        model: One that `load_model` would rebuild as it is. Any other is refused.
+        path: Where to write. A file that this function wrote there before is replaced.
+        overwrite: Whether to replace any other file, a run's trained model included.
     """
     model = getattr(model, "_orig_mod", model)  # of torch.compile
     with OutputFile(Path(path), overwrite).writing() as temporary:
@@ -65,17 +70,26 @@ def save_model(model: nn.Module, path: str | Path, *, overwrite: bool = False) -
 
 
 def load_model(path: str | Path, code: str | Path | Iterable[str | Path] = ()) -> Operator:
-    """The model in a `model.safetensors` file, on the CPU.
+    """Load a saved model, on the CPU. Nothing is unpickled, and no code is run that you have not named.
 
-    `code` names the Python files of a model that is not built in. That is needless for one in a workspace that you ran.
+    Args:
+        path: A file from `save_model` or `prelowd fit`, or a run's `model.safetensors`.
+        code: The Python files of a model that is not built in. They are needless for one in a workspace that you ran.
+
+    Returns:
+        A `torch.nn.Module` from (batch, channels, *grid) to the next snapshot, in the data's own units.
     """
     return open_model(path, code)[0]
 
 
 def open_model(path: str | Path, code: str | Path | Iterable[str | Path]) -> tuple[Operator, dict[str, Any]]:
+    """As `load_model`, with the record of its training."""
     if not Path(path).is_file():
         raise InputError(f"{path} is not a file. Give the path of a model.safetensors.")
-    return load_with_history(Path(path), [Code.read(one) for one in ([code] if isinstance(code, str | Path) else code)])
+    named = [Code.read(one) for one in ([code] if isinstance(code, str | Path) else code)]
+    model, history = load_with_history(Path(path), named)
+    model.adds_offsets = True
+    return model, history
 
 
 def training_data(model: Operator) -> TrainingData:
@@ -89,27 +103,31 @@ def set_training_data(model: Operator, record: TrainingData) -> None:
 
 def save_with_history(model: Operator, path: Path, training: dict[str, Any] | None) -> None:
     about = {"kind": model.kind, "arguments": model.arguments, **model.description.stored(), "training": training}
+    about |= {"data_info": dataclasses.asdict(model.data_info)} if model.data_info else {}
     save_tensors(path, weights_of(model), about | {"trained_on": training_data(model).to_json()})
 
 
 def load_with_history(path: Path, named: Iterable[Code] = ()) -> tuple[Operator, dict[str, Any]]:
     tensors, about = load_tensors(path)
-    model = _from(ModelDescription.of(about, path), tensors, lambda described: _part(described, path, list(named)))
+    model = _rebuild(
+        ModelDescription.of(about, path), tensors, lambda described: _plugin_for(described, path, list(named))
+    )
     set_training_data(model, TrainingData.from_json(about.get("trained_on")))
+    model.data_info = DataInfo.from_dict(about["data_info"]) if about.get("data_info") else None
     return model.eval() if model.plugin else model, about["training"] or {}
 
 
-def _from(description: ModelDescription, weights: Mapping[str, Tensor] | None, find: FindPart) -> Operator:
+def _rebuild(description: ModelDescription, weights: Mapping[str, Tensor] | None, find: FindPlugin) -> Operator:
     def make(one: ModelDescription) -> Operator:
-        if isinstance(part := find(one), Method):
-            return build_method_model(part, one.domain, make(one.source) if one.source else None, one.options)
-        return build_operator(ModelSpec(part, one.options, one.scale, one.predicts), one.domain)
+        if isinstance(plugin := find(one), Method):
+            return build_method_model(plugin, one.domain, make(one.source) if one.source else None, one.options)
+        return build_operator(ModelSpec(plugin, one.options, one.scale, one.predicts), one.domain)
 
     built_in = not (description.code or (description.source and description.source.code))
     return build_with_weights(lambda: make(description), weights, built_in=built_in)
 
 
-def _part(described: ModelDescription, path: Path, named: list[Code]) -> Architecture | Method:
+def _plugin_for(described: ModelDescription, path: Path, named: list[Code]) -> Architecture | Method:
     if described.code is None:
         if found := Architecture.built_in().get(described.kind) or Method.built_in().get(described.kind):
             return found
@@ -135,8 +153,8 @@ def check_storable(model: nn.Module) -> Operator:
     way_out = "Put it into a file with build(domain) and name that as model.file, or use torch.save on its state_dict."
     if not isinstance(model, Operator):
         raise InputError(f"A {type(model).__name__} is no model that load_model could rebuild. {way_out}")
-    parts = {one.kind: plugin_of(one) for one in (model, model.source) if one}
-    blank = _from(model.description, None, lambda described: parts[described.kind])
+    plugins = {one.kind: plugin_of(one) for one in (model, model.source) if one}
+    blank = _rebuild(model.description, None, lambda described: plugins[described.kind])
     inherited = (
         type(model).__mro__[: type(model).__mro__.index(type(blank))] if isinstance(model, type(blank)) else None
     )

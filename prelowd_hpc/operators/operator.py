@@ -1,38 +1,57 @@
-"""What surrounds every network: units, boundaries, channels that are not predicted, and predicting the change."""
+"""`Operator`, the base of every model: scaling, boundary padding, inputs that are not predicted, and other grids."""
 
+import copy
+import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from prelowd_hpc.errors import InputError
 from prelowd_hpc.io.model_description import ModelDescription
 from prelowd_hpc.numerics.boundaries import BoundaryPadding, crop, per_channel
+from prelowd_hpc.numerics.data_info import DataInfo, quantity
 from prelowd_hpc.numerics.domain import Domain
 from prelowd_hpc.plugins.architecture import PREDICTIONS, SCALES, size_of
 from prelowd_hpc.plugins.plugin import Plugin
 
 
 class Operator(nn.Module):
-    """Maps (batch, channels, *grid) to the next snapshot. A subclass supplies `advance`.
+    """A time stepper: it maps a snapshot (batch, channels, *grid) to the next. A subclass supplies `advance`.
 
-    With `continued` it is given fields that `Edges` has continued beyond boundaries that are not periodic.
+    Call it on a tensor or a NumPy array of any real type, with values at the cell centres of its own grid. For other
+    grids, times, boundaries or dimensions, use `rollout`.
+
+    Args:
+        domain: Its channels, boundaries and grid.
+        options: What its plugin's `build` needs to make it again.
+        continued: Whether `advance` assumes periodic data, so that other fields are padded for it.
+        mirrors: Whether that padding mirrors at walls and fixed values. If not, `advance` handles those itself.
+
+    Attributes:
+        data_info: The spacing, time step, units, offsets and range of the data that it was fitted to, if known.
+        adds_offsets: Whether a call takes and returns physical values, as for every model that a user is given.
+            Otherwise they are less `data_info.offsets`, as in training.
     """
 
     kind: str
+    data_info: DataInfo | None = None
+    adds_offsets: bool = False
     channel_mean: Tensor
     channel_std: Tensor
     change_std: Tensor  # the typical change in a step, in the model's units
-    carried: Tensor
+    carried: Tensor  # for each channel, whether it is an input that is handed on unchanged
 
     def __init__(
         self, domain: Domain, options: dict[str, Any], *, continued: bool = False, mirrors: bool = True
     ) -> None:
         super().__init__()
         self.domain, self.options = domain, options
-        self.plugin: Plugin | None = None  # that built it, if that is not the package's own part of its kind
+        self.plugin: Plugin | None = None  # that built it, if that is not the package's own of its kind
         self.scale, self.predicts = SCALES[0], PREDICTIONS[0]
         self.padding = BoundaryPadding(domain, mirrors) if continued and not domain.is_periodic else None
         self._shape, self._predicted = (domain.dims, len(domain.channels)), domain.indices(domain.predicted)
@@ -41,8 +60,134 @@ class Operator(nn.Module):
             carried = [name not in domain.predicted for name in domain.channels]
             self.register_buffer("carried", torch.tensor(carried, device="cpu"), persistent=False)
 
+    def __call__(self, u: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(u, Tensor) and u.dtype == torch.float32 and not self.adds_offsets:
+            return super().__call__(u, *args, **kwargs)
+        if not isinstance(u, Tensor):
+            if not isinstance(u, np.ndarray) or u.dtype.kind not in "fiu":
+                found = f"an array of {u.dtype}" if isinstance(u, np.ndarray) else f"a {type(u).__name__}"
+                raise InputError(
+                    f"A model is called on a tensor or a NumPy array of real numbers, not on {found}. For a Dataset, a "
+                    "DataArray or a file, use rollout(model, start, steps=1)."
+                )
+            values = torch.from_numpy(np.array(u, np.float32 if u.dtype.str[1:] == "f4" else np.float64, order="C"))
+            with torch.no_grad():
+                return self(values.to(self._like().device), *args, **kwargs).cpu().numpy()
+        if u.is_complex():
+            raise InputError("A model takes real numbers. Give the real and the imaginary part as two channels.")
+        u, offsets = u if u.is_floating_point() else u.double(), self.offsets if self.adds_offsets else ()
+        if not any(offsets) and u.dtype != torch.float64:
+            return super().__call__(u, *args, **kwargs)
+        self.check_input(u)
+        shift = per_channel(torch.tensor(offsets or [0.0], dtype=u.dtype, device=u.device), u)
+        return super().__call__((u - shift).to(self._like().dtype), *args, **kwargs).to(u.dtype) + shift
+
+    def _like(self) -> Tensor:
+        """A tensor of the model's precision, on its device."""
+        tensors = itertools.chain(self.parameters(), self.buffers())
+        return next((one for one in tensors if one.is_floating_point()), torch.empty(0))
+
+    @property
+    def offsets(self) -> tuple[float, ...]:
+        """The constant that is subtracted from each channel before the model sees it."""
+        return tuple(map((self.data_info or DataInfo()).offset_of, range(len(self.domain.channels))))
+
+    def without_offsets(self) -> "Operator":
+        """The same model, sharing its weights, for values from which the offsets have been subtracted."""
+        if not self.adds_offsets:
+            return self
+        model = copy.copy(self)
+        model.adds_offsets = False
+        return model
+
+    def adapted_to(self, domain: Domain, info: DataInfo) -> "Operator":
+        """Return the model that takes one time step of other data.
+
+        An equation is evaluated on that data's grid, times and boundaries. A neural operator takes another resolution
+        of its own box, and whole steps of its own. Either is lifted if the data has more dimensions.
+
+        Args:
+            domain: The data's boundaries and grid. Its channels have the model's names and order, followed or
+                interleaved by the components that vectors gain.
+            info: The data's spacing and time step, with the model's field units and offsets. What either side does
+                not know is taken to be equal.
+
+        Returns:
+            A model that may share weights with this one.
+
+        Raises:
+            InputError: If the model cannot step such data.
+        """
+        from prelowd_hpc.operators.adaptation import adapt_network  # which builds on this module
+
+        if domain.dims < self.domain.dims:
+            raise InputError(
+                f"The data is read as {domain.dims}D with {len(domain.channels)} channels, but the model is "
+                f"{self.domain.dims}D with {len(self.domain.channels)}. Check --axes and --fields."
+            )
+        own = self.data_info or DataInfo()
+        spacings = tuple(ratio or 1.0 for ratio in info.spacing_ratios(own, domain.dims))
+        equation = self._adapted(domain, spacings, info.dt_ratio(own) or 1.0)
+        model = copy.copy(adapt_network(self, domain, info) if equation is None else equation)
+        model.adds_offsets = self.adds_offsets
+        model.data_info = self._info_on(domain, info, keeps_box=equation is None)
+        return model
+
+    def _adapted(self, domain: Domain, spacings: Sequence[float], time: float) -> "Operator | None":
+        """An equation overrides this. `spacings` and `time` are the data's over its own. None is a network's answer."""
+        return None
+
+    def _info_on(self, domain: Domain, info: DataInfo, keeps_box: bool) -> DataInfo:
+        """The data's spacing and step, or where it has none the model's own; and the range that the model knows."""
+        own, ours, steps = self.data_info or DataInfo(), self.domain, []
+        for axis in range(domain.dims):
+            spacing, units = own.spacing_of(axis)
+            if spacing and keeps_box and ours.grid and domain.grid:
+                spacing *= ours.grid[axis if axis < ours.dims else 0] / domain.grid[axis]
+            steps.append(info.spacing_of(axis) if info.spacing_of(axis)[0] else (spacing, units))
+        # A component that is new is like its vector's first.
+        places = ours.indices(
+            [name if name in ours.channels else domain.vector_of(name)[0] for name in domain.channels]
+        )
+        return dataclasses.replace(
+            info,
+            spacing=tuple(spacing for spacing, _ in steps),
+            length_units=tuple(units for _, units in steps),
+            dt=info.dt or own.dt,
+            time_units=(info.time_units or own.time_units) if info.dt else own.time_units,
+            value_range=tuple(own.value_range[place] for place in places) if own.value_range else (),
+        )
+
+    def summary(self) -> list[str]:
+        """What the model takes, in lines."""
+        domain, info = self.domain, self.data_info or DataInfo()
+        weights = sum(weight.numel() for weight in self.parameters())
+        step = f"steps of {quantity(info.dt, info.time_units)}" if info.dt else "steps of an unknown length"
+        lines = [f"{self.kind} in {domain.dims}D, with {weights:,} weights and {step}"]
+        for axis, kind in enumerate(domain.boundaries):
+            spacing, units = info.spacing_of(axis)
+            cells = f"{domain.grid[axis]} cells" if domain.grid else "cells"
+            lines.append(
+                f"{'xyz'[axis : axis + 1] or axis}: {cells}{f' of {quantity(spacing, units)}' if spacing else ''}, {kind}"
+            )
+        for place, name in enumerate(domain.channels):
+            role = "field" if name in domain.predicted else "static field" if name in domain.static else "parameter"
+            low, high = info.value_range[place] if info.value_range else (None, None)
+            seen = f", fitted from {low:.6g} to {quantity(high, info.units_of(place))}" if high is not None else ""
+            lines.append(f"{name}: {role}{seen}")
+        return lines
+
+    def __repr__(self) -> str:
+        return "\n  ".join(self.summary())
+
     def set_units(self, scale: str, predicts: str) -> None:
-        """Channels that are not predicted are standardised under every scale: a coefficient may be of any size."""
+        """Choose how values are normalised for the network.
+
+        Args:
+            scale: "none", "rms" (of each sample) or "channels" (each one's mean and standard deviation). Channels that
+                are not predicted are standardised under all three, since a coefficient may be of any size.
+            predicts: "state", or "change" if the network's output is added to its input.
+        """
         for name, value, valid in (("scale", scale, SCALES), ("predicts", predicts, PREDICTIONS)):
             if value not in valid:
                 raise InputError(f"{name} must be one of {', '.join(valid)}, not {value!r}.")
@@ -55,7 +200,7 @@ class Operator(nn.Module):
             self.register_buffer("change_std", torch.ones(count))
 
     def advance(self, x: Tensor) -> Tensor:
-        """The network itself, in the model's units."""
+        """The network itself: from normalised and padded values (batch, channels, *grid) to as many."""
         raise NotImplementedError
 
     def check_input(self, u: Tensor) -> None:
@@ -86,7 +231,7 @@ class Operator(nn.Module):
         return self.forward(torch.cat([u, u.new_ones(1, *u.shape[1:])]))[:0]
 
     def units(self, u: Tensor) -> tuple[Tensor | float, Tensor | float]:
-        """The offset and the unit in which the network sees `u`."""
+        """The mean and the scale by which `u` is normalised for the network."""
         offset: Tensor | float = per_channel(self.channel_mean, u) if self.has_scales else 0.0
         unit: Tensor | float = per_channel(self.channel_std, u) if self.has_scales else 1.0
         if self.scale != "rms":
@@ -105,7 +250,7 @@ class Operator(nn.Module):
         return self.channel_std if self.scale == "channels" else None
 
     def footprint(self, grid: Sequence[int], on_kernels: bool) -> int:
-        """Values per sample that a layer passes on."""
+        """The number of values per sample that a layer passes on, which sizes batches to a cache or a GPU."""
         return size_of(self.options)[0] * math.prod(self.padded_shape(grid))
 
     def padded_shape(self, grid: Sequence[int]) -> tuple[int, ...]:
@@ -114,7 +259,7 @@ class Operator(nn.Module):
 
     @property
     def network(self) -> nn.Module:
-        """What its part's `build` returned."""
+        """What its plugin's `build` returned."""
         return self
 
     @property
@@ -180,7 +325,7 @@ class ModuleOperator(Operator):
 
 
 def rms(u: Tensor) -> Tensor:
-    """Of each sample, and never zero."""
+    """The root mean square of each sample of (batch, ...), with its dimensions kept. It is never zero."""
     return u.square().mean(list(range(1, u.ndim)), keepdim=True).clamp_min(1e-30).sqrt()
 
 

@@ -11,6 +11,7 @@ from prelowd_hpc.discovery.additive.pde import AdditivePDE, AxisBinding
 from prelowd_hpc.discovery.additive.rhs import AxisRHS, RHSConfig
 from prelowd_hpc.numerics.domain import Domain
 from prelowd_hpc.operators.method_context import SourceModel
+from prelowd_hpc.plugins.method import GridScaling
 
 
 def lift(sources: Sequence[SourceModel], domain: Domain) -> AdditivePDE:
@@ -29,6 +30,35 @@ def lift(sources: Sequence[SourceModel], domain: Domain) -> AdditivePDE:
     forms = [rate.form for rate in rates]
     scheme = max(form.order for form in forms), math.ceil(max(carrying, *needed) - 1e-9)
     return AdditivePDE(domain, rates, uses, scheme, _conserved(forms, domain))
+
+
+def adapted(model: AdditivePDE, domain: Domain, spacings: Sequence[float], time: float) -> AdditivePDE | None:
+    """The equation on another domain, whose spacings and time step are these multiples of its own.
+
+    None if it is tied to its grid by a cross term, or lifted although its axes differ.
+    """
+    uses, own = model.uses, model.domain
+    if (domain.boundaries, domain.fixed_values, {*spacings, time}) == (own.boundaries, own.fixed_values, {1.0}):
+        return model
+    if model.cross is not None or (domain.dims > own.dims and len(model.rates) > 1):
+        return None
+    scaled = tuple(by * uses[0].spacings[axis if axis < own.dims else 0] for axis, by in enumerate(spacings))
+    if domain.dims > own.dims:
+        scaling = GridScaling(tuple(range(domain.dims)), scaled, time * uses[0].time)
+        model = lift(
+            [SourceModel(model, scaling, dataclasses.replace(own, channels=model.each_rate[0].form.channels))], domain
+        )
+        uses, time = model.uses, 1.0
+    else:
+        uses = tuple(
+            dataclasses.replace(
+                use, spacings=[a * b for a, b in zip(use.spacings, spacings, strict=True)], time=use.time * time
+            )
+            for use in uses
+        )
+    scheme = model.scheme[0], math.ceil(model.scheme[1] * time - 1e-9)
+    conserved = _conserved([rate.form for rate in model.each_rate], domain)
+    return AdditivePDE(domain, model.each_rate, uses, scheme, conserved).settled()
 
 
 def untied(model: AdditivePDE) -> AdditivePDE:

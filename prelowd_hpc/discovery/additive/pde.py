@@ -296,6 +296,11 @@ class AdditivePDE(Operator, Foldable):
         with autocast(u.device, None):
             return self.advance(u)
 
+    def _adapted(self, domain: Domain, spacings: Sequence[float], time: float) -> "AdditivePDE | None":
+        from prelowd_hpc.discovery.additive.lift import adapted  # which builds on this module
+
+        return adapted(self, domain, spacings, time)
+
     def can_fold(self) -> bool:
         """With parameters, a step's factors differ from sample to sample."""
         return not self.domain.parameters
