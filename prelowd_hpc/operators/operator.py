@@ -72,7 +72,7 @@ class Operator(nn.Module):
                 )
             values = torch.from_numpy(np.array(u, np.float32 if u.dtype.str[1:] == "f4" else np.float64, order="C"))
             with torch.no_grad():
-                return self(values.to(self._like().device), *args, **kwargs).cpu().numpy()
+                return self(values.to(any_weight(self, values).device), *args, **kwargs).cpu().numpy()
         if u.is_complex():
             raise InputError("A model takes real numbers. Give the real and the imaginary part as two channels.")
         u, offsets = u if u.is_floating_point() else u.double(), self.offsets if self.adds_offsets else ()
@@ -80,12 +80,7 @@ class Operator(nn.Module):
             return super().__call__(u, *args, **kwargs)
         self.check_input(u)
         shift = per_channel(torch.tensor(offsets or [0.0], dtype=u.dtype, device=u.device), u)
-        return super().__call__((u - shift).to(self._like().dtype), *args, **kwargs).to(u.dtype) + shift
-
-    def _like(self) -> Tensor:
-        """A tensor of the model's precision, on its device."""
-        tensors = itertools.chain(self.parameters(), self.buffers())
-        return next((one for one in tensors if one.is_floating_point()), torch.empty(0))
+        return super().__call__((u - shift).to(any_weight(self, u).dtype), *args, **kwargs).to(u.dtype) + shift
 
     @property
     def offsets(self) -> tuple[float, ...]:
@@ -167,9 +162,8 @@ class Operator(nn.Module):
         for axis, kind in enumerate(domain.boundaries):
             spacing, units = info.spacing_of(axis)
             cells = f"{domain.grid[axis]} cells" if domain.grid else "cells"
-            lines.append(
-                f"{'xyz'[axis : axis + 1] or axis}: {cells}{f' of {quantity(spacing, units)}' if spacing else ''}, {kind}"
-            )
+            width = f" of {quantity(spacing, units)}" if spacing else ""
+            lines.append(f"{'xyz'[axis : axis + 1] or axis}: {cells}{width}, {kind}")
         for place, name in enumerate(domain.channels):
             role = "field" if name in domain.predicted else "static field" if name in domain.static else "parameter"
             low, high = info.value_range[place] if info.value_range else (None, None)
@@ -322,6 +316,12 @@ class ModuleOperator(Operator):
         if y.shape[1] == x.shape[1]:
             return y.to(x.dtype)
         return y.to(x.dtype)[:, [self._predicted.index(i) if i in self._predicted else 0 for i in range(x.shape[1])]]
+
+
+def any_weight(model: nn.Module, default: Tensor) -> Tensor:
+    """A tensor of the model's precision and on its device, or `default` if it has none."""
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    return next((one for one in tensors if one.is_floating_point()), default)
 
 
 def rms(u: Tensor) -> Tensor:

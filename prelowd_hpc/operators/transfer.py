@@ -98,7 +98,9 @@ def transfer(model: Operator, dims: int) -> Operator:
         grid=given.grid + given.grid[:1] * len(new),
         fixed_values=given.fixed_values + tuple((a, *v[1:]) for a in new for v in given.fixed_values if v[0] == 0),
     )
-    return transfer_weights(model, spec, domain)
+    lifted = transfer_weights(model, spec, domain)
+    lifted.data_info, lifted.adds_offsets = model.data_info, model.adds_offsets
+    return lifted
 
 
 @torch.no_grad()
