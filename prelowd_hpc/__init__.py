@@ -1,4 +1,4 @@
-"""Pretrain a neural operator in lower dimensions, and run the whole study on one machine or on Slurm.
+"""Learn a PDE from 1D data and forecast in 2D or 3D, from a notebook or as a whole study on Slurm.
 
 The names in `__all__` are the public interface; the submodules are not. They load on first use, so that importing
 the package does not import torch.
@@ -10,9 +10,12 @@ from typing import TYPE_CHECKING, Any
 from prelowd_hpc.version import __version__
 
 if TYPE_CHECKING:
+    from prelowd_hpc.api.discover import discover
+    from prelowd_hpc.api.train import train
     from prelowd_hpc.architectures.ffno.ffno import FFNO
     from prelowd_hpc.errors import PrelowdError
     from prelowd_hpc.experiments.study.loading import load_study
+    from prelowd_hpc.io.read import read
     from prelowd_hpc.operators.model_files import load_model, save_model
     from prelowd_hpc.operators.transfer import transfer
     from prelowd_hpc.study_api import collate, run
@@ -22,10 +25,13 @@ __all__ = [
     "PrelowdError",
     "__version__",
     "collate",
+    "discover",
     "load_model",
     "load_study",
+    "read",
     "run",
     "save_model",
+    "train",
     "transfer",
 ]
 
@@ -33,10 +39,13 @@ _HOMES = {
     "FFNO": "architectures.ffno.ffno",
     "PrelowdError": "errors",
     "collate": "study_api",
+    "discover": "api.discover",
     "load_model": "operators.model_files",
     "load_study": "experiments.study.loading",
+    "read": "io.read",
     "run": "study_api",
     "save_model": "operators.model_files",
+    "train": "api.train",
     "transfer": "operators.transfer",
 }
 

@@ -115,7 +115,10 @@ def transfer_weights(source: Operator, spec: ModelSpec, domain: Domain) -> Opera
         else build_operator(spec, domain)
     )
     target = target.to(like.device) if like.dtype == torch.float32 or like.is_complex() else target.to(like)
-    plugin.load().transfer(source.network, target.network)
+    if plugin.moves:
+        plugin.load().transfer(source.network, target.network)
+    else:  # only within one dimension
+        target.network.load_state_dict(source.network.state_dict())
     for name, values in source.named_buffers(recurse=False):
         target.get_buffer(name).copy_(values)
     return target

@@ -1,0 +1,130 @@
+"""`pl.train`: a neural operator from trajectories."""
+
+from pathlib import Path
+from typing import Any
+
+from prelowd_hpc.api.fitting import Options, fit_and_score, source_copy, split_data
+from prelowd_hpc.errors import InputError
+from prelowd_hpc.numerics.domain import Domain
+from prelowd_hpc.operators.building import spec_of
+from prelowd_hpc.operators.method_context import SourceModel
+from prelowd_hpc.operators.operator import Operator
+from prelowd_hpc.plugins.architecture import SHARED_SETTINGS, Architecture, ModelSpec
+from prelowd_hpc.plugins.code import Code
+from prelowd_hpc.plugins.method import GridScaling, MethodConfig, baseline, built_in_configs
+from prelowd_hpc.settings.validation import SettingsConflict, did_you_mean
+from prelowd_hpc.training.fit import FitSpec
+from prelowd_hpc.training.settings import Model, Training
+
+
+def train(
+    data: Any,
+    *,
+    method: str | Path = "ffno",
+    model: Operator | None = None,
+    config: str = "C1",
+    validation: Any = None,
+    seed: int = 0,
+    **options: Any,
+) -> Operator:
+    """Train a neural operator to map each snapshot to the next, or fine-tune one.
+
+    Fine-tuning a model of fewer dimensions is PreLowD (Hemmasian and Barati Farimani, "Pretraining a Neural Operator
+    in Lower Dimensions"). It runs on a GPU if there is one.
+
+    Args:
+        data: Anything that `pl.read` takes: a Dataset, a DataArray, a path, or an array or tensor such as
+            (trajectories, snapshots, *grid).
+        method: The architecture: "ffno", "fno", "attention", "resnet", or the path of your own Python file.
+        model: A trained model to fine-tune, of the data's dimension or a lower one. It is left as it is.
+        config: Which of that model's weights train: "C1" for all of them, or one of the paper's "C2" to "C8".
+        validation: What is held out and only scored: a number of trajectories from the end, or other data. By default
+            a fifth of the trajectories, or the last fifth of the time if there are fewer than five.
+        seed: Of the initial weights and the order of the batches.
+        **options: Those of `pl.read`, such as `axes`, `spacing`, `dt` and `boundaries`; and the keys of a study's
+            sections `model` and `training`, such as `width`, `modes`, `iterations` and `learning_rate`.
+
+    Returns:
+        A `torch.nn.Module` that maps (batch, channels, *grid) to the next snapshot, in the data's units. Its
+        `held_out` has the relative L2 error of a rollout over the held-out data, beside that of persistence.
+
+    Raises:
+        PrelowdError: If the data or an option is not valid, or if the training diverges.
+    """
+    given = Options("pl.train", options, Model, Training)
+    source = None if model is None else source_copy(model, "pl.train")
+    trajectories = given.trajectories(data, like=source)
+    domain, split = trajectories.domain, split_data(trajectories, validation, given)
+    training = given.settings(Training)
+    if training.unroll >= split.training.shape[1]:
+        raise InputError(
+            f"pl.train: unroll is {training.unroll}, but {split.training.shape[1]} snapshots are left to train on. "
+            "Lower it."
+        )
+    if source is None:
+        spec = FitSpec(domain, split.training, _architecture(method, given, domain), baseline(), training, seed)
+    else:
+        architecture = _architecture_of(source, given, domain)
+        sources = (SourceModel(source, GridScaling.plain(domain.dims), source.domain),)
+        spec = FitSpec(
+            domain, split.training, architecture, _fine_tuning(config, architecture), training, seed, sources
+        )
+    return fit_and_score(spec, trajectories, split, "Training")
+
+
+def _architecture(method: str | Path, given: Options, domain: Domain) -> ModelSpec:
+    """A new model's, with no more Fourier modes than the grid holds unless the user asks for them."""
+    built_in = Architecture.built_in()
+    if str(method).endswith(".py"):
+        architecture = Architecture(Path(method).stem, Code.read(method))
+        architecture.check_text()
+    elif (name := str(method).lower()) in built_in:
+        architecture = built_in[name]
+    elif code := Architecture.installed(str(method)):
+        architecture = Architecture(str(method), code)
+    else:
+        raise InputError(f"pl.train: method is {method!r}. {did_you_mean(name, built_in)} Or give a .py file.")
+    for key in ("kind", "file"):
+        if key in given:
+            raise InputError(f"pl.train has no option {key!r}. Name the architecture as `method`.")
+    modes = min(Model().modes, min(domain.grid) // 2 + 1)
+    settings = given.settings(Model, modes=modes, share_axes=not domain.vectors)
+    shared = {key: getattr(settings, key) for key in SHARED_SETTINGS}
+    try:
+        options = architecture.options(
+            settings.options | {key: shared[key] for key in architecture.traits.settings}, "options"
+        )
+    except SettingsConflict as conflict:
+        raise InputError(f"pl.train: {conflict}") from None
+    return ModelSpec(architecture, options, settings.scale, settings.predicts, shared)
+
+
+def _architecture_of(source: Operator, given: Options, domain: Domain) -> ModelSpec:
+    """That of a model which is to be fine-tuned on this domain."""
+    if (spec := spec_of(source)) is None:
+        raise InputError(
+            f"pl.train fine-tunes neural operators, and this model's kind is {source.kind}. To refine an equation on "
+            "further data, call pl.discover(data, model=...)."
+        )
+    if sizes := [key for key in Model.model_fields if key in given]:
+        raise InputError(f"pl.train: a fine-tuned model keeps its {sizes[0]}. Leave out that option, or `model`.")
+    if source.domain.dims > domain.dims:
+        raise InputError(
+            f"pl.train: the model is {source.domain.dims}D and the data {domain.dims}D. Weights only move up in dimension."
+        )
+    if source.domain.dims < domain.dims and not spec.architecture.moves:
+        raise InputError(
+            f"pl.train: {source.kind} has no `transfer` from {source.domain.dims}D to {domain.dims}D. Use the FFNO."
+        )
+    return spec
+
+
+def _fine_tuning(name: str, spec: ModelSpec) -> MethodConfig:
+    known = {key: config for key, config in built_in_configs().items() if config.method.traits.custom}
+    if (config := known.get(str(name).upper())) is None:
+        raise InputError(f"pl.train: config is {name!r}. {did_you_mean(str(name), known)}")
+    try:
+        spec.architecture.check_groups(config.name, config.variant.trains)
+    except SettingsConflict:
+        raise InputError(f"pl.train: {config.name} needs groups(model) in the architecture's file. Use C1.") from None
+    return config
