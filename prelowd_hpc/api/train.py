@@ -110,7 +110,8 @@ def _architecture_of(source: Operator, given: Options, domain: Domain) -> ModelS
         raise InputError(f"pl.train: a fine-tuned model keeps its {sizes[0]}. Leave out that option, or `model`.")
     if source.domain.dims > domain.dims:
         raise InputError(
-            f"pl.train: the model is {source.domain.dims}D and the data {domain.dims}D. Weights only move up in dimension."
+            f"pl.train: the model is {source.domain.dims}D and the data {domain.dims}D. Weights only move up in "
+            "dimension."
         )
     if source.domain.dims < domain.dims and not spec.architecture.moves:
         raise InputError(

@@ -36,11 +36,14 @@ class Operator(nn.Module):
         data_info: The spacing, time step, units, offsets and range of the data that it was fitted to, if known.
         adds_offsets: Whether a call takes and returns physical values, as for every model that a user is given.
             Otherwise they are less `data_info.offsets`, as in training.
+        held_out: From `train` or `discover`: the mean relative L2 `error` of a rollout over the data that was held out,
+            that of `persistence`, and a `description` of that data. None if nothing was held out.
     """
 
     kind: str
     data_info: DataInfo | None = None
     adds_offsets: bool = False
+    held_out: dict[str, Any] | None = None
     channel_mean: Tensor
     channel_std: Tensor
     change_std: Tensor  # the typical change in a step, in the model's units
@@ -169,6 +172,11 @@ class Operator(nn.Module):
             low, high = info.value_range[place] if info.value_range else (None, None)
             seen = f", fitted from {low:.6g} to {quantity(high, info.units_of(place))}" if high is not None else ""
             lines.append(f"{name}: {role}{seen}")
+        if scored := self.held_out:
+            lines.append(
+                f"held-out error {100 * scored['error']:.3g}% (persistence {100 * scored['persistence']:.3g}%), on "
+                f"{scored['description']}"
+            )
         return lines
 
     def __repr__(self) -> str:

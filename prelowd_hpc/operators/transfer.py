@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from prelowd_hpc.errors import InputError
 from prelowd_hpc.numerics.domain import Domain
 from prelowd_hpc.operators.building import build_operator, build_with_weights, copy_for, plugin_of, spec_of, weights_of
+from prelowd_hpc.operators.model_files import set_training_data, training_data
 from prelowd_hpc.operators.operator import Operator
 from prelowd_hpc.plugins.architecture import GROUPS, ModelSpec
 
@@ -100,6 +101,7 @@ def transfer(model: Operator, dims: int) -> Operator:
     )
     lifted = transfer_weights(model, spec, domain)
     lifted.data_info, lifted.adds_offsets = model.data_info, model.adds_offsets
+    set_training_data(lifted, training_data(model))
     return lifted
 
 

@@ -68,10 +68,13 @@ def test_the_public_names_are_these():
         "PrelowdError",
         "__version__",
         "collate",
+        "discover",
         "load_model",
         "load_study",
+        "read",
         "run",
         "save_model",
+        "train",
         "transfer",
     ]
     assert [name for name in pl.__all__ if getattr(pl, name)] == names
