@@ -49,9 +49,8 @@ def collate(workspace: str | Path, *, overwrite: bool = False) -> "pd.DataFrame"
 
     If the tables would replace a file that is yours, or that you edited, they are written only with `overwrite`.
     """
-    from prelowd_hpc.report.collate import write_tables
-    from prelowd_hpc.report.destinations import tables_folder
-    from prelowd_hpc.report.frames import Results
+    from prelowd_hpc.report.collate import tables_folder, write_tables
+    from prelowd_hpc.report.results import Results
 
     results = Results(Workspace.open(workspace))
     if reason := why_closed(results.workspace.root / "tables"):

@@ -29,7 +29,7 @@ def check_torch(wants_gpu: bool = False) -> Finding:
     return Finding("ok", f"torch {torch.__version__} on {device_name(default_device())}")
 
 
-def check_cards(runs_at_once: int = 1) -> Iterator[Finding]:
+def check_gpus(runs_at_once: int = 1) -> Iterator[Finding]:
     if old := [capability for capability in gpu_info.ask("compute_cap") if capability in _BEFORE_TURING]:
         yield Finding(
             "warning",
@@ -89,20 +89,20 @@ def _probe_ranks() -> dict[str, Any] | None:
 def _probe_training(folder: Path, wants_gpu: bool, threads: int, runs_at_once: int) -> dict[str, Any]:
     import torch
 
-    from prelowd_hpc.bench.race import turn, warm_up
+    from prelowd_hpc.bench.timing import mean_seconds, warm_up
     from prelowd_hpc.bench.workloads import fast_step, runs_to_time
     from prelowd_hpc.plugins.method import baseline
 
     torch.set_num_threads(threads)
     findings, rates = [check_torch(wants_gpu), check_compiler(), check_kernels()], {}
-    findings += check_cards(runs_at_once) if wants_gpu else ()
+    findings += check_gpus(runs_at_once) if wants_gpu else ()
     runs = runs_to_time(load_study(folder / "study.yaml"))
     if not runs:
         findings.append(Finding("ok", "no run trains the study's architecture, so no step was timed"))
     for stage, run in runs.items():
         workload = fast_step(dataclasses.replace(run, config=baseline()))
         warm_up(workload)
-        step = turn(workload, seconds=3)
+        step = mean_seconds(workload, seconds=3)
         # Runs that share a GPU are taken to slow each other in proportion.
         seconds = step * (runs_at_once if torch.cuda.is_available() else 1)
         rates[stage] = seconds / (run.training.batch_size * run.training.unroll * run.model.cost(run.domain).step)

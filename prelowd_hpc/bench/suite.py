@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from prelowd_hpc import kernels
-from prelowd_hpc.bench import accuracy, whole_runs, workloads
-from prelowd_hpc.bench.race import Timing, Workload, alone, race
+from prelowd_hpc.bench import whole_runs, workloads
+from prelowd_hpc.bench.timing import Timing, Workload, in_own_process, time_interleaved
 from prelowd_hpc.errors import InputError, PrelowdError
 from prelowd_hpc.experiments.stages.train import execution_for
 from prelowd_hpc.experiments.study.loading import load_study
@@ -30,7 +30,11 @@ from prelowd_hpc.version import PACKAGE, __version__, numerical_code
 _EAGER, _STRIDE = {"precision": "fp32", "compile": False}, 4
 _CUBE = ["target={dims: 3, resolution: 32}", "training.batch_size=2"]
 _WALLS = ["datasets={pde: shallow-water, boundaries: wall}", "training.batch_size=8"]
-_RATE = ["data={samples: 1, validation: 1, snapshots: 11}", "evaluation.rollout=1", "rate={substeps: 1, effort: 0.2}"]
+_DISCOVERY = [
+    "data={samples: 1, validation: 1, snapshots: 11}",
+    "evaluation.rollout=1",
+    "rate={substeps: 1, effort: 0.2}",
+]
 _GRID = ["quick", "--set", "training.precision=fp32"]
 
 
@@ -89,7 +93,7 @@ class Suite:
     def steps(self) -> Iterator[Row]:
         on_cpu = default_device().type == "cpu"
         others = ["NumPy", *["oneDNN"] * torch.backends.mkldnn.is_available()] if on_cpu else []
-        kinds = [("fp32", library) for library in others] + [(name, "torch") for name in ("fp32", *_halves())]
+        kinds = [("fp32", library) for library in others] + [(name, "torch") for name in ("fp32", *_half_precisions())]
         rates = [1 / one.seconds for one in self._race(*(partial(workloads.matrix_product, *kind) for kind in kinds))]
         yield from (
             Row(f"matrix product, {a}, {b}", rate, "GFLOP/s") for (a, b), rate in zip(kinds, rates, strict=True)
@@ -106,16 +110,18 @@ class Suite:
         cases = {"3D step, 32 points an axis": _CUBE, "2D step, 3 fields and walls": _WALLS}
         for what, changes in cases.items():
             run = _variant(workloads.runs_to_time(load_study("paper", changes))["finetune"], **_EAGER)
-            usual, fast = self._race(_usual(run), _fast(run))
+            usual, fast = self._race(_baseline(run), _fast(run))
             yield Row(what, fast.seconds, baseline=usual.seconds, note=f"batch {run.training.batch_size}")
         usual, fast = self._race(*(partial(workloads.rollout, self.target, baseline=side) for side in (True, False)))
         yield Row(f"{_label(self.target)} rollout of one field, per step", fast.seconds, baseline=usual.seconds)
         with tempfile.TemporaryDirectory() as folder:
-            workspace = Workspace(load_study("rates", _RATE), folder)
-            whole_runs.finish(workspace, workspace.runs, self.threads)
+            workspace = Workspace(load_study("rates", _DISCOVERY), folder)
+            whole_runs.run_to_completion(workspace, workspace.runs, self.threads)
             path, data = workspace.folder(workspace.runs[0]) / MODEL, workspace.folder(workspace.runs[0].data)
-            step = partial(workloads.saved_models_step, path, torch.from_numpy(ShardedDataset(data).read([0])[:, 0]))
-            usual, fast = race([partial(step, baseline=side) for side in (True, False)], self.threads, self.budget)
+            step = partial(workloads.saved_model_step, path, torch.from_numpy(ShardedDataset(data).read([0])[:, 0]))
+            usual, fast = time_interleaved(
+                [partial(step, baseline=side) for side in (True, False)], self.threads, self.budget
+            )
         yield Row("3D step of R0 on Burgers", fast.seconds, baseline=usual.seconds, note="against torch alone")
 
     def grid(self) -> Iterator[Row]:
@@ -126,10 +132,13 @@ class Suite:
         )
 
     def accuracy(self) -> Iterator[Row]:
-        trial = accuracy.Accuracy(self.overrides, self.threads)
-        usual = alone(partial(accuracy.baselines_seconds, trial.papers.runs[0]), self.threads)
+        trial = whole_runs.TimeToAccuracy(self.overrides, self.threads)
+        usual = in_own_process(partial(whole_runs.baseline_seconds, trial.papers.runs[0]), self.threads)
         has_theirs = importlib.util.find_spec("neuralop") is not None
-        for recipe, changes in {"fast": [], **({"their FNO": accuracy.THEIRS} if has_theirs else {})}.items():
+        for recipe, changes in {
+            "fast": [],
+            **({"their FNO": whole_runs.NEURALOPERATOR_FNO} if has_theirs else {}),
+        }.items():
             for dataset, seeds in trial.reached(*changes).items():
                 times = sorted(one.seconds if one.error <= one.goal else math.inf for one in seeds)
                 note = "; ".join(f"{one.error:.3g}% for {one.goal:.3g}% in {one.steps} steps" for one in seeds)
@@ -168,18 +177,18 @@ class Suite:
         yield Row("each further run of a pack", whole_runs.fixed_cost(self.study, self.threads))
 
     def precision(self) -> Iterator[Row]:
-        native = _halves()
+        native = _half_precisions()
         for precision in sorted({"bf16", "fp16"}.difference(native)):
             yield Row(f"steps in {precision}", note=f"not measured: no {precision} units")
         for run in self.sides if native else ():
-            usual, *halves = self._race(_usual(run), *(_fast(_variant(run, precision=name)) for name in native))
+            usual, *halves = self._race(_baseline(run), *(_fast(_variant(run, precision=name)) for name in native))
             for precision, timing in zip(native, halves, strict=True):
                 yield _step(run, f"{precision}, eager", timing, usual)
 
     def compile(self) -> Iterator[Row]:
         for run in self.sides:
             usual, compiled, ours = self._race(
-                _usual(run), partial(workloads.baseline_step, run, compiled=True), _fast(_variant(run, compile=True))
+                _baseline(run), partial(workloads.baseline_step, run, compiled=True), _fast(_variant(run, compile=True))
             )
             yield _step(run, "fp32, compiled", ours, usual)
             yield Row(f"{_label(run)} step of the baseline, compiled", compiled.seconds, baseline=usual.seconds)
@@ -190,7 +199,7 @@ class Suite:
             if importlib.util.find_spec("neuralop") is None:
                 yield Row(what, note="not measured: install the `bench` extra")
             else:
-                usual, theirs = self._race(_usual(run), partial(workloads.neuraloperator_step, run))
+                usual, theirs = self._race(_baseline(run), partial(workloads.neuraloperator_step, run))
                 yield Row(what, theirs.seconds, baseline=usual.seconds, note="a different model")
 
     def generation(self) -> Iterator[Row]:
@@ -203,7 +212,7 @@ class Suite:
         auto = _variant(run, precision="auto", compile="auto")
         chosen = execution_for(auto, default_device())
         differs = chosen.compile or chosen.precision != "fp32"
-        timings = self._race(_usual(run), _fast(run), partial(workloads.own_loop, run), *[_fast(auto)] * differs)
+        timings = self._race(_baseline(run), _fast(run), partial(workloads.own_loop, run), *[_fast(auto)] * differs)
         return timings if differs else [*timings, timings[1]]
 
     def _evaluations(self) -> list[Timing]:
@@ -213,15 +222,15 @@ class Suite:
 
     def _race(self, *sides: Callable[[], Workload]) -> list[Timing]:
         if (key := repr(sides)) not in self._measured:
-            self._measured[key] = race(sides, self.threads, self.budget)
+            self._measured[key] = time_interleaved(sides, self.threads, self.budget)
         return self._measured[key]
 
 
-def _halves() -> list[str]:
+def _half_precisions() -> list[str]:
     return [precision for precision in ("bf16", "fp16") if supports_precision(precision, default_device())]
 
 
-def _usual(run: Run) -> Callable[[], Workload]:
+def _baseline(run: Run) -> Callable[[], Workload]:
     return partial(workloads.baseline_step, run)
 
 

@@ -1,6 +1,7 @@
-"""Measurements of real tasks in real worker processes: memory, the fixed cost of a run, and generation."""
+"""Measurements of real tasks in worker processes: memory, overhead, data generation and time to accuracy."""
 
 import contextlib
+import shutil
 import statistics
 import subprocess
 import sys
@@ -8,10 +9,11 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
+from prelowd_hpc.bench import workloads
 from prelowd_hpc.errors import PrelowdError
 from prelowd_hpc.experiments.claims import Cause, Outcome
 from prelowd_hpc.experiments.local.pool import Listener, Pool
@@ -20,10 +22,11 @@ from prelowd_hpc.experiments.study.cases import cases_of
 from prelowd_hpc.experiments.study.cost import disk_bytes
 from prelowd_hpc.experiments.study.documents import dump
 from prelowd_hpc.experiments.study.expansion import tasks_for
+from prelowd_hpc.experiments.study.loading import load_study
 from prelowd_hpc.experiments.study.schema import Study
 from prelowd_hpc.experiments.study.tasks import Run, Task
 from prelowd_hpc.experiments.task_state import read_state
-from prelowd_hpc.experiments.workspace import RESULT, Workspace
+from prelowd_hpc.experiments.workspace import MODEL, RESULT, Workspace
 
 
 def _peak_bytes(parent: psutil.Process) -> int:
@@ -66,7 +69,7 @@ def _observe(study: Study, threads: int, **changes: dict[str, Any]) -> tuple[_Ob
         return observer, workspace.tasks
 
 
-def finish(workspace: Workspace, runs: list[Run], threads: int) -> list[dict[str, Any]]:
+def run_to_completion(workspace: Workspace, runs: list[Run], threads: int) -> list[dict[str, Any]]:
     """Their results. One worker does them in turn."""
     Pool(workspace, Resources(1, threads), _Observer(), {}).run(tasks_for(runs), [], 0)
     return [read_state(workspace, run).record or {} for run in runs]
@@ -127,3 +130,73 @@ def generation(study: Study, ranks: int) -> tuple[float, int]:
         if process.returncode:
             raise PrelowdError((folder / "log").read_text().strip().removeprefix("Error: "))
         return time.perf_counter() - started, peak
+
+
+ITERATIONS = (250, 500, 1000, 2000)
+# The training settings that suit our models best also suit this one best.
+NEURALOPERATOR_FNO = [f"model.file={Path(__file__).with_name('neuraloperator_fno.py')}"]
+
+_KEPT = Path("runs", "bench-accuracy")  # the runs of the paper's recipe, which are not timed
+_PAPER_RECIPE = [
+    "model={predicts: state, scale: none}",
+    "training={iterations: 5000, batch_size: 64, schedule: plateau, learning_rate: 1e-3, precision: fp32}",
+]
+
+
+class AccuracyResult(NamedTuple):
+    goal: float
+    error: float
+    steps: int
+    seconds: float
+
+
+def _fast_study(*changes: str) -> Study:
+    return load_study("fast", ["evaluation.stride=1", *changes])
+
+
+def _error(record: dict[str, Any], length: int = 1) -> float:
+    return record["errors"][str(length)]["error_percent"] or float("inf")
+
+
+class TimeToAccuracy:
+    def __init__(self, overrides: list[str], threads: int) -> None:
+        self._overrides, self._threads = overrides, threads
+        self.papers = Workspace(_fast_study(*_PAPER_RECIPE, *overrides), _KEPT)
+        self._records = run_to_completion(self.papers, self.papers.runs, threads)
+
+    def reached(self, *changes: str) -> dict[str, list[AccuracyResult]]:
+        """By dataset and seed, the shortest of some whole runs that ends at or below the goal, or else the longest."""
+        found: dict[int, AccuracyResult] = {}
+        with tempfile.TemporaryDirectory() as folder:
+            for steps in ITERATIONS:
+                steps = min(steps, self.papers.study.training.iterations)
+                own = [*self._overrides, *changes, f"training.iterations={steps}", f"store={self.papers.root}"]
+                workspace = Workspace(_fast_study(*own), folder)
+                left = [i for i in range(len(self._records)) if i not in found or found[i].error > found[i].goal]
+                records = run_to_completion(workspace, [workspace.runs[i] for i in left], self._threads)
+                for i, record in zip(left, records, strict=True):
+                    found[i] = AccuracyResult(_error(self._records[i]), _error(record), steps, record["train_seconds"])
+        by_dataset: dict[str, list[AccuracyResult]] = {}
+        for i, run in enumerate(self.papers.runs):
+            by_dataset.setdefault(run.labels["dataset"], []).append(found[i])
+        return by_dataset
+
+    def thinned(self, stride: int) -> Iterator[float]:
+        """How far the errors of the paper's recipe move, as shares of themselves, if fewer starts are scored."""
+        with tempfile.TemporaryDirectory() as folder:
+            changes = [*_PAPER_RECIPE, *self._overrides, f"evaluation.stride={stride}", f"store={self.papers.root}"]
+            workspace = Workspace(_fast_study(*changes), folder)
+            for run in workspace.runs:
+                workspace.folder(run).mkdir(parents=True)
+                shutil.copy(self.papers.folder(run) / MODEL, workspace.folder(run))
+            records = run_to_completion(workspace, workspace.runs, self._threads)
+        for run, whole, part in zip(workspace.runs, self._records, records, strict=True):
+            yield from (abs(_error(part, length) / _error(whole, length) - 1) for length in (1, run.rollout))
+
+
+def baseline_seconds(run: Run) -> float:
+    """Of all its steps, in the process that calls it."""
+    step, started = workloads.baseline_step(run).call, time.perf_counter()
+    for _ in range(run.training.iterations):
+        step()
+    return time.perf_counter() - started

@@ -11,8 +11,8 @@ import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
-from prelowd_hpc.bench import their_fno
-from prelowd_hpc.bench.race import Workload
+from prelowd_hpc.bench import neuraloperator_fno
+from prelowd_hpc.bench.timing import Workload
 from prelowd_hpc.evaluation.errors import relative_error
 from prelowd_hpc.evaluation.rollouts import RolloutScores, predictor
 from prelowd_hpc.experiments.stages.train import execution_for
@@ -45,7 +45,7 @@ def _trajectories(run: Run, samples: int, snapshots: int) -> Tensor:
     return torch.randn(samples, snapshots, run.data.channels, *run.data.grid, device=default_device())
 
 
-def _as_usually_written(run: Run, model: Operator) -> Callable[[Tensor], Tensor]:
+def _reference_forward(run: Run, model: Operator) -> Callable[[Tensor], Tensor]:
     """An architecture with fast paths has a `reference` without them. Any other is its own."""
     if run.model.architecture.defines("reference"):
         model.advance = partial(run.model.architecture.load().reference, model)  # type: ignore[method-assign]
@@ -66,21 +66,21 @@ def fast_step(run: Run) -> Workload:
 
 def baseline_step(run: Run, compiled: bool = False) -> Workload:
     model = _model(run)
-    forward = _as_usually_written(run, model)
-    return _usual_step(run, model, torch.compile(forward) if compiled else forward)
+    forward = _reference_forward(run, model)
+    return _plain_training_step(run, model, torch.compile(forward) if compiled else forward)
 
 
 def own_loop(run: Run) -> Workload:
     """The baseline's loop around `model(u)`, in a process that nothing has prepared."""
-    return _usual_step(run, model := _model(run), model)
+    return _plain_training_step(run, model := _model(run), model)
 
 
 def neuraloperator_step(run: Run) -> Workload:
-    model = their_fno.build(run.domain, **{key: run.model.shared[key] for key in ("width", "modes", "layers")})
-    return _usual_step(run, model.to(default_device()), model)
+    model = neuraloperator_fno.build(run.domain, **{key: run.model.shared[key] for key in ("width", "modes", "layers")})
+    return _plain_training_step(run, model.to(default_device()), model)
 
 
-def _usual_step(run: Run, model: torch.nn.Module, forward: Callable[[Tensor], Tensor]) -> Workload:
+def _plain_training_step(run: Run, model: torch.nn.Module, forward: Callable[[Tensor], Tensor]) -> Workload:
     inputs, targets = _trajectories(run, run.training.batch_size, 2).unbind(1)
     optimizer = torch.optim.AdamW(model.parameters(), run.training.learning_rate)
     schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
@@ -110,7 +110,7 @@ def evaluation(run: Run, baseline: bool, stride: int = 1) -> Workload:
                 relative_error(state, trajectories[:, step : step + windows].flatten(0, 1)).sum().item()
 
     if baseline:
-        _as_usually_written(run, model)
+        _reference_forward(run, model)
         return Workload(usual, count)
     prepare_process(torch.get_num_threads())
     predict = predictor(model, run.data.grid)
@@ -126,11 +126,11 @@ def rollout(run: Run, baseline: bool) -> Workload:
     model, start = _model(run), _trajectories(run, 1, 1)[0]
     if not baseline:
         prepare_process(torch.get_num_threads())
-    step: Any = torch.no_grad()(_as_usually_written(run, model)) if baseline else predictor(model, run.data.grid)
+    step: Any = torch.no_grad()(_reference_forward(run, model)) if baseline else predictor(model, run.data.grid)
     return Workload(lambda: reduce(lambda u, _: step(u / u.std()), range(_ROLLOUT), start), _ROLLOUT)
 
 
-def saved_models_step(path: Path, start: Tensor, baseline: bool) -> Workload:
+def saved_model_step(path: Path, start: Tensor, baseline: bool) -> Workload:
     """Its baseline is the model called plainly, in torch's own operations."""
     if baseline:
         os.environ["PRELOWD_KERNELS"] = "off"

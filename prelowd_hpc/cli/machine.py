@@ -127,7 +127,7 @@ def _check_machine() -> Iterator[Finding]:
         f"{gpus} GPUs, {free} of free disk here",
     )
     yield readiness.check_torch(wants_gpu=gpus > 0)
-    yield from readiness.check_cards()
+    yield from readiness.check_gpus()
     yield readiness.check_kernels()
     yield readiness.check_compiler()
     yield readiness.check_mpi_library()

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from prelowd_hpc.cli import data, launching, machine, models, results, studies, watching
+from prelowd_hpc.cli import data, machine, models, results, status, studies
 from prelowd_hpc.errors import PrelowdError
 from prelowd_hpc.version import __version__
 
@@ -16,12 +16,12 @@ _COMMANDS = [
     studies.init,
     studies.plan,
     data.generate,
-    launching.run,
-    launching.submit,
-    watching.status,
-    watching.logs,
-    launching.resume,
-    launching.cancel,
+    studies.run,
+    studies.submit,
+    status.status,
+    status.logs,
+    studies.resume,
+    studies.cancel,
     results.clean,
     results.collate,
     results.report,
@@ -35,7 +35,7 @@ _COMMANDS = [
 ]
 
 
-class _Messages(logging.Handler):
+class _MessageHandler(logging.Handler):
     """A command gives each warning once."""
 
     def __init__(self) -> None:
@@ -100,7 +100,7 @@ def main() -> None:
     """
     gc.set_threshold(100_000)  # a large study is many small objects, none of them garbage
     log = logging.getLogger("prelowd_hpc")
-    log.handlers, log.propagate = [_Messages()], False
+    log.handlers, log.propagate = [_MessageHandler()], False
     log.setLevel(logging.INFO)
 
 

@@ -91,7 +91,7 @@ def predict(
     if drawing:
         import numpy as np
 
-        from prelowd_hpc.report.fields import save_rollout
+        from prelowd_hpc.report.drawing import save_rollout
 
         save_rollout(drawing, np.stack(found.predictions), np.stack(found.truths) if found.tally.steps else None)
     _check_held(found, count)
@@ -110,7 +110,7 @@ def score(
     from prelowd_hpc.experiments.forecast import forecast
     from prelowd_hpc.experiments.study.loading import load_metrics
     from prelowd_hpc.experiments.trained import trained_rows
-    from prelowd_hpc.report.steps import one_model
+    from prelowd_hpc.report.collate import score_table
 
     chosen = load_metrics(metrics.split(",") if metrics else [])
     operator, training, reader, start = _open(model, files, **given)
@@ -126,7 +126,7 @@ def score(
     if trained:
         text.log.warning("%s The errors are those of the other %d.", _trained_on(trained, count), count - len(trained))
     found = forecast(operator, training, reader, times, chosen, skipped=set(trained))
-    text.print_rows(*one_model(found.tally.entry(), operator.domain.predicted, output))
+    text.print_rows(*score_table(found.tally.entry(), operator.domain.predicted, output))
     _check_held(found, count - len(trained))
 
 

@@ -17,7 +17,7 @@ from prelowd_hpc.experiments.status import StudyStatus
 from prelowd_hpc.experiments.study.tasks import Task
 
 
-class _View(Listener):
+class _ProgressListener(Listener):
     def __init__(self, survey: StudyStatus, choice: Choice, workers: int, bar: Progress) -> None:
         self.bar, self.workers, self.total = bar, workers, len(choice.chosen)
         self.row = bar.add_task("", total=self.total)
@@ -73,4 +73,4 @@ def show_progress(share: Resources, survey: StudyStatus, choice: Choice) -> Iter
     with Progress(
         *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
     ) as bar:
-        yield _View(survey, choice, share.workers, bar)
+        yield _ProgressListener(survey, choice, share.workers, bar)

@@ -44,10 +44,9 @@ def print_tables(
     workspace: Workspace, style: str = "text", out: Path | None = None, overwrite: bool = False, *, asked: bool = True
 ) -> None:
     """Unless they were `asked` for, a file that is in their way only keeps them from being written."""
-    from prelowd_hpc.report import markup, tables, texts
-    from prelowd_hpc.report.collate import write_tables
-    from prelowd_hpc.report.destinations import tables_folder
-    from prelowd_hpc.report.frames import Results
+    from prelowd_hpc.report import formats, tables
+    from prelowd_hpc.report.collate import tables_folder, write_tables
+    from prelowd_hpc.report.results import Results
 
     folder, failure = out or workspace.root / "tables", None
     if (closed := why_closed(folder)) and out:
@@ -63,11 +62,16 @@ def print_tables(
     except OSError as error:  # on a full disk they are still printed
         failure = error
     if style == "text":
-        narrow = markup.plain(list(tables.tables(results, spread=False)), width)
-        click.echo(f"{narrow}\n\n{textwrap.fill(texts.legend(spread=False), width)}")
+        narrow = formats.plain(list(tables.all_tables(results, spread=False)), width)
+        click.echo(f"{narrow}\n\n{textwrap.fill(tables.legend(spread=False), width)}")
     else:
-        parts = list(tables.tables(results))
-        click.echo({"markdown": markup.markdown, "latex": markup.latex}[style](workspace.study.name, parts), nl=False)
+        parts = list(tables.all_tables(results))
+        click.echo(
+            {"markdown": formats.to_markdown, "latex": formats.to_latex}[style](
+                workspace.study.name, tables.legend(), parts
+            ),
+            nl=False,
+        )
     for note in results.notes():
         text.log.info("%s", note)
     for warning in results.warnings():
@@ -97,9 +101,9 @@ def report(
     workspace: Workspace, compare_paper: bool, styles: tuple[str, ...], out: Path | None, overwrite: bool
 ) -> None:
     """Write figures, and one HTML page that opens offline, to DIR/report/."""
-    from prelowd_hpc.report.destinations import report_folder
-    from prelowd_hpc.report.frames import Results
+    from prelowd_hpc.report.collate import report_folder
     from prelowd_hpc.report.page import write_report
+    from prelowd_hpc.report.results import Results
 
     if closed := why_closed(out or workspace.root / "report"):
         raise InputError(f"The report cannot be written: {closed} Name another folder with --out.")
@@ -137,8 +141,8 @@ def best(workspace: Workspace, only: tuple[str, ...], **criterion: Any) -> None:
     """
     from prelowd_hpc.experiments.study.expansion import select
     from prelowd_hpc.experiments.workspace import MODEL
-    from prelowd_hpc.report.frames import Results
     from prelowd_hpc.report.ranking import Criterion, Ranking
+    from prelowd_hpc.report.results import Results
 
     results, ids = Results(workspace), {task.id for task in select(workspace.runs, only)}
     leak = results.leak_warning(ids)

@@ -1,18 +1,26 @@
-"""`init` and `plan`."""
+"""The commands that start and stop a study: `init`, `plan`, `run`, `submit`, `resume` and `cancel`."""
 
 from __future__ import annotations
 
+import functools
 import re
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from prelowd_hpc.cli import options, text
-from prelowd_hpc.errors import InputError
+from prelowd_hpc.cli.results import print_tables
+from prelowd_hpc.errors import InputError, SchedulerError, counted
 
 if TYPE_CHECKING:
+    from prelowd_hpc.experiments.launch import Request
+    from prelowd_hpc.experiments.local.resources import Resources
+    from prelowd_hpc.experiments.policy import Choice
+    from prelowd_hpc.experiments.site import Site
     from prelowd_hpc.experiments.workspace import Workspace
+    from prelowd_hpc.hardware.process_group import ProcessGroup
 
 
 @click.command()
@@ -79,3 +87,202 @@ def _print_plan(summary: dict[str, Any]) -> None:
         keys = ["stage", "wave", "tasks", "elements", "at_once", "minutes", "memory_gb"]
         click.echo()
         text.print_rows(["array", *keys[1:]], [[array[key] for key in keys] for array in summary["arrays"]])
+
+
+@click.command()
+@options.study
+@options.only
+@options.workers
+@options.threads
+@options.stack
+@options.replace
+def run(
+    workspace: Workspace,
+    only: tuple[str, ...],
+    workers: int | None,
+    threads: int | None,
+    stack: int | None,
+    replace: bool,
+) -> None:
+    """Run a study on this machine, and print its tables. Skips what is done.
+
+    Started by torchrun, all its processes train each run together.
+    """
+    from prelowd_hpc.experiments.launch import Request
+    from prelowd_hpc.experiments.local import distributed, resources
+    from prelowd_hpc.experiments.local.resources import Resources, divide_resources
+    from prelowd_hpc.experiments.local.signals import noting_signals
+    from prelowd_hpc.experiments.study.expansion import select
+
+    request = Request(workspace, select(workspace.runs, only), replace=replace)
+    if not distributed.is_launched():
+        _finish(workspace, _run_here(request, divide_resources(request.tasks, workers, threads, stack))[1])
+        return
+    if workers or stack:
+        raise InputError("Under torchrun all processes train one run at a time. Drop --workers and --stack.")
+    share = Resources(1, threads or distributed.threads_of_each())
+    with distributed.joined(share.threads, resources.job_has_gpus()) as team:
+        if not team.is_root:
+            with noting_signals() as stops:
+                distributed.follow(team, stops)
+            return
+        failed = _run_here(request, share, team)[1]
+    _finish(workspace, failed)
+
+
+@click.command()
+@options.study
+@options.site(required=True)
+@options.only
+@options.replace
+@click.option("--dry-run", is_flag=True, help="Print the batch scripts, and submit nothing.")
+def submit(workspace: Workspace, site: str, only: tuple[str, ...], replace: bool, dry_run: bool) -> None:
+    """Send a study to Slurm, and return at once."""
+    from prelowd_hpc.experiments.launch import Request
+    from prelowd_hpc.experiments.site import load_site
+    from prelowd_hpc.experiments.study.expansion import select
+
+    request = Request(workspace, select(workspace.runs, only), replace=replace)
+    (_print_scripts if dry_run else _submit)(request, load_site(site))
+
+
+@click.command()
+@options.folder
+@options.site()
+@click.option("--local", is_flag=True, help="Run on this machine, even if the study was submitted to Slurm.")
+@click.option("--all", "everything", is_flag=True, help="Also start what has not been asked for yet.")
+@options.only
+@options.workers
+@options.threads
+@options.stack
+@click.option("--watch", is_flag=True, help="Stay, and retry failures that may pass, until nothing is left.")
+@options.interval
+def resume(
+    workspace: Workspace,
+    site: str | None,
+    local: bool,
+    everything: bool,
+    only: tuple[str, ...],
+    workers: int | None,
+    threads: int | None,
+    stack: int | None,
+    watch: bool,
+    interval: float,
+) -> None:
+    """Run again what was asked for and is neither done nor alive."""
+    from prelowd_hpc.experiments.launch import Request, remembered_resources
+    from prelowd_hpc.experiments.local.resources import divide_resources
+    from prelowd_hpc.experiments.policy import Retries
+    from prelowd_hpc.experiments.site import Limits, load_site
+    from prelowd_hpc.experiments.study.expansion import select
+
+    if site and local:
+        raise InputError("--site and --local exclude each other. Drop one.")
+    profile = load_site(site) if site else None if local else workspace.site()
+    if profile and (workers or threads or stack):
+        raise InputError(
+            "--workers and --threads are for this machine, like --stack. Add --local, or change the profile."
+        )
+    tasks = select(workspace.runs, only)
+    if not everything:
+        tasks = workspace.asked(among=tasks if only else None)
+        if not tasks:
+            raise InputError("None of these runs has been asked for. Add --all to start them.")
+    # Whether a finished run may be trained again was settled when the study was stored.
+    request = Request(
+        workspace, tasks, Retries(profile.limits if profile else Limits() if watch else None, watch), True
+    )
+    if profile and not watch:
+        choice = _submit(request, profile)
+        raise click.exceptions.Exit(1 if choice.held_back else 0)
+    if profile:
+        _finish(workspace, _watch_slurm(request, profile, interval))
+        return
+    remembered = None if workers or threads or stack else remembered_resources(workspace)
+    share = remembered or divide_resources(tasks, workers, threads, stack)
+    choice, failed = _run_here(request, share)
+    while watch and (choice.alive or (choice.chosen and failed)):
+        time.sleep(0 if choice.chosen else interval)
+        choice, failed = _run_here(request, share)
+    _finish(workspace, failed)
+
+
+@click.command()
+@options.folder
+def cancel(workspace: Workspace) -> None:
+    """Cancel this study's Slurm jobs, and no others."""
+    from prelowd_hpc.experiments.slurm.submit import cancel
+
+    count = cancel(workspace.root)
+    click.echo(f"Cancelled {counted(count, 'job')}. `prelowd resume` continues." if count else "No job to cancel.")
+
+
+def _run_here(request: Request, share: Resources, team: ProcessGroup | None = None) -> tuple[Choice, int]:
+    """Returns what was chosen, and how many tasks are failed or blocked now."""
+    from prelowd_hpc.cli.progress import show_progress
+    from prelowd_hpc.experiments.claims import Cause
+    from prelowd_hpc.experiments.launch import start_here
+
+    choice, endings = start_here(request, share, functools.partial(show_progress, share), team)
+    if not (choice.chosen or choice.alive or choice.held_back):
+        text.log.info("Everything that was asked for is done.")
+    return choice, choice.held_back.total() + sum(ending.cause is not Cause.DONE for ending in endings.values())
+
+
+def _finish(workspace: Workspace, failed: int) -> None:
+    print_tables(workspace, asked=False)
+    if failed:
+        where = text.argument(workspace.root)
+        text.log.error(
+            "%s did not finish. See `prelowd logs %s --failed`, then `prelowd resume %s`.",
+            counted(failed, "task"),
+            where,
+            where,
+        )
+        raise click.exceptions.Exit(1)
+
+
+def _submit(request: Request, site: Site) -> Choice:
+    from prelowd_hpc.experiments.launch import start_on_slurm
+
+    choice = start_on_slurm(request, site)
+    follow = f"Follow them with `prelowd status {text.argument(request.workspace.root)}`."
+    click.echo(f"Submitted {counted(len(choice.chosen), 'task')}. {follow}" if choice.chosen else "Nothing to submit.")
+    return choice
+
+
+def _watch_slurm(request: Request, site: Site, interval: float) -> int:
+    """Resubmit until nothing is alive. Returns how many tasks were given up."""
+    from prelowd_hpc.experiments.launch import start_on_slurm
+    from prelowd_hpc.experiments.workspace import Workspace
+
+    choice = start_on_slurm(request, site)
+    while choice.chosen or choice.alive:
+        time.sleep(interval)
+        try:
+            survey, choice = request.consider()
+            if Workspace.open(request.workspace.root).study != request.workspace.study:
+                raise InputError("The workspace's study has changed, so this watch ends. Start it again.")
+            if not survey.cluster.problem and (choice.chosen or not choice.alive):
+                choice = start_on_slurm(request, site)
+        except SchedulerError as error:
+            text.log.warning("%s", error)
+    return choice.held_back.total()
+
+
+def _print_scripts(request: Request, site: Site) -> None:
+    from prelowd_hpc.experiments.plan import max_array_size
+    from prelowd_hpc.experiments.slurm.sbatch import check_path
+    from prelowd_hpc.experiments.slurm.submit import scripts
+
+    check_path(request.workspace.root)
+    survey, choice = request.consider()
+    if not choice.chosen:
+        text.log.info("Nothing to submit.")
+        return
+    warnings: list[str] = []
+    for script in scripts(survey, choice.chosen, site, max_array_size(warnings)):
+        click.echo(script)
+    for warning in warnings:
+        text.log.warning("%s", warning)
+    text.log.info("Nothing was submitted. The first job is held until it has been made to wait for all the others.")

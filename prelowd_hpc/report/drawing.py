@@ -1,25 +1,117 @@
-"""How figures look. Each configuration differs from the others in colour, and in marker or dashes as well."""
+"""Matplotlib helpers: the style of the figures, their axes and legends, and pictures of fields."""
 
+import contextlib
 import itertools
 import math
+import re
+import tempfile
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import matplotlib
+import matplotlib.rcsetup
+import matplotlib.style
 import numpy as np
-from matplotlib import ticker
+from matplotlib import font_manager, ticker
+from matplotlib.animation import PillowWriter
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
+from prelowd_hpc.errors import InputError
+from prelowd_hpc.io.outputs import OutputFile
 from prelowd_hpc.plugins.method import built_in_configs
-from prelowd_hpc.report.styles import PALETTE
+from prelowd_hpc.settings.validation import did_you_mean
 
-NO_CHANGE: dict[str, Any] = {"color": "#888888", "linestyle": (0, (1, 1.5)), "linewidth": 1.8, "label": "no change"}
-ERROR = "relative L2 error (%)"
+# Okabe and Ito's palette for colour-blind readers, its pale yellow replaced by some of Paul Tol's colours.
+PALETTE = [
+    *["#000000", "#D55E00", "#0072B2", "#009E73", "#999933", "#56B4E9"],
+    *["#E69F00", "#CC79A7", "#332288", "#882255", "#44AA99", "#777777"],
+]
 
-_Look = tuple[int, str, Any]  # a place in the palette, a marker, and dashes
+Style = str | dict[Any, Any]
+
+_DEFAULT_STYLE: dict[Any, Any] = {
+    "font.size": 9,
+    "axes.titlesize": 9.5,
+    "axes.titley": 1.0,  # finding a title's place takes a tenth of the drawing
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.prop_cycle": matplotlib.rcsetup.cycler(color=PALETTE),
+    "grid.alpha": 0.25,
+    "lines.linewidth": 1.3,
+    "lines.markersize": 5,
+    "pdf.fonttype": 42,
+    "savefig.dpi": 140,
+}
+# No style changes these. A user's names stay text, and legends outside the panels need this layout.
+_FORCED_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,
+    "text.usetex": False,
+    "axes.formatter.use_mathtext": False,
+    "figure.autolayout": False,
+    "figure.constrained_layout.use": True,
+}
+
+
+@contextlib.contextmanager
+def figure_style(styles: Iterable[Style] = (), names: str = "") -> Iterator[None]:
+    """Fonts are added for those letters of `names` that the style's own lacks."""
+    with matplotlib.style.context([_DEFAULT_STYLE, *styles, _FORCED_STYLE]):
+        matplotlib.rcParams["font.family"] = [*matplotlib.rcParams["font.family"], *_fonts_for(names)]
+        yield
+
+
+def _fonts_for(text: str) -> Iterator[str]:
+    def missing_in(path: str, letters: set[str]) -> set[str]:
+        return {letter for letter in letters if not font_manager.get_font(path).get_char_index(ord(letter))}
+
+    letters = missing_in(font_manager.findfont(font_manager.FontProperties()), set(filter(str.isprintable, text)))
+    upright = (
+        font for font in font_manager.fontManager.ttflist if font.style == "normal" and "Last Resort" not in font.name
+    )
+    for font in sorted(upright, key=lambda font: (font.weight not in (400, "normal"), font.name)) if letters else ():
+        with contextlib.suppress(OSError, RuntimeError):  # one that has gone, or cannot be scaled
+            if (left := missing_in(font.fname, letters)) != letters:
+                letters = left
+                yield font.name
+
+
+def read_style(given: str) -> Style:
+    names, path = ["default", *matplotlib.style.available], Path(given).expanduser()
+    if given in names:
+        return given
+    if not path.is_file():
+        raise InputError(
+            f"--style {given} is neither a file nor one of Matplotlib's styles. {did_you_mean(given, names)}"
+        )
+    way_out = "Give each line a setting of Matplotlib's, as in `font.size: 11`."
+    try:
+        # Matplotlib would only log a line that it cannot place, and draw on without it.
+        for number, line in enumerate(path.read_text(encoding="utf-8").splitlines(), start=1):
+            found = re.match(r"\s*(?:#|$|([\w.]+)\s*:)", line)
+            if not found or (found[1] and found[1] not in matplotlib.rcParams):
+                raise InputError(f"--style {given}, line {number}: {line.strip()[:60]!r} is unknown. {way_out}")
+        return dict(matplotlib.rc_params_from_file(path.resolve(), fail_on_error=True, use_default_template=False))
+    except InputError:
+        raise
+    except (OSError, ValueError) as error:
+        raise InputError(f"--style {given} cannot be read: {str(error).rstrip('.')}. {way_out}") from error
+
+
+PERSISTENCE_STYLE: dict[str, Any] = {
+    "color": "#888888",
+    "linestyle": (0, (1, 1.5)),
+    "linewidth": 1.8,
+    "label": "no change",
+}
+ERROR_LABEL = "relative L2 error (%)"
+
+LineStyles = dict[str, dict[str, Any]]
+_LineStyle = tuple[int, str, Any]  # a place in the palette, a marker, and dashes
 
 # Figures that are published show these with the first looks, so the order stays whatever else is built in.
 _FIRST = ("C0", "C1", "C2", "C3", "C4", "C5", "C6", "C7", "C8", "S0", "S1", "LS")
@@ -27,7 +119,7 @@ _MARKERS = "os^vDPX<*>hp"
 _DASHES = ("-", "-", "-", "--", ":", "-.", "--", "-.", "--", "-", "-", "-.")
 
 
-def _all_looks() -> Iterator[_Look]:
+def _distinct_styles() -> Iterator[_LineStyle]:
     """Without end, and no two with the same marker and dashes."""
     yield from zip(itertools.count(), _MARKERS, _DASHES)
     for number in itertools.count():
@@ -40,11 +132,11 @@ def _built_in() -> list[str]:
     return list(dict.fromkeys([*_FIRST, *built_in_configs()]))
 
 
-def looks(configs: Iterable[str]) -> dict[str, dict[str, Any]]:
+def line_styles(configs: Iterable[str]) -> dict[str, dict[str, Any]]:
     """Arguments of `plot`. A built-in configuration looks the same in every study."""
-    present, fixed = list(dict.fromkeys(configs)), dict(zip(_built_in(), _all_looks(), strict=False))
+    present, fixed = list(dict.fromkeys(configs)), dict(zip(_built_in(), _distinct_styles(), strict=False))
     chosen = {name: fixed[name] for name in present if name in fixed}
-    spare = (look for look in itertools.islice(_all_looks(), 1, None) if look not in chosen.values())
+    spare = (look for look in itertools.islice(_distinct_styles(), 1, None) if look not in chosen.values())
     chosen |= dict(zip([name for name in present if name not in chosen], spare, strict=False))
     return {
         name: {"color": PALETTE[colour], "marker": marker, "linestyle": dashes, "label": name}
@@ -53,7 +145,7 @@ def looks(configs: Iterable[str]) -> dict[str, dict[str, Any]]:
     }
 
 
-def styled(look: dict[str, Any]) -> dict[str, Any]:
+def in_current_style(look: dict[str, Any]) -> dict[str, Any]:
     """With the colours and the size of markers of the style that is in force."""
     colours = matplotlib.rcParams["axes.prop_cycle"].by_key().get("color", PALETTE)
     size = look["markersize"] * matplotlib.rcParams["lines.markersize"] / 5
@@ -75,7 +167,7 @@ def panels(titles: Sequence[str], columns: int = 3, height: float = 2.9) -> tupl
     return figure, axes
 
 
-def logarithmic(axes: Axes, which: str = "y") -> None:
+def log_axis(axes: Axes, which: str = "y") -> None:
     """With plain numbers, also between the powers of ten where there are few of those. Call it after plotting."""
     getattr(axes, f"set_{which}scale")("log")
     axis = getattr(axes, f"{which}axis")
@@ -86,13 +178,13 @@ def logarithmic(axes: Axes, which: str = "y") -> None:
     axis.set_minor_locator(ticker.NullLocator())
 
 
-def ceiling(no_change: ArrayLike) -> float:
+def error_ceiling(no_change: ArrayLike) -> float:
     """In percent. Errors above it would squeeze all the others into a line."""
     values = np.asarray(no_change, dtype=float)
     return 2 * float(values[np.isfinite(values)].max(initial=50))
 
 
-def error_axis(axes: Axes, top: float, label: str = ERROR) -> None:
+def error_axis(axes: Axes, top: float, label: str = ERROR_LABEL) -> None:
     """Call it after plotting. Lines that exceed `top` leave the panel there."""
     axes.set_ylabel(label)
     if (low := axes.dataLim.minposy) == math.inf:
@@ -102,7 +194,7 @@ def error_axis(axes: Axes, top: float, label: str = ERROR) -> None:
     axes.set_yscale("log")
     if axes.dataLim.y1 > top > low:
         axes.set_ylim(0.8 * low, top)
-    logarithmic(axes)
+    log_axis(axes)
 
 
 def add_legend(figure: Figure) -> None:
@@ -124,3 +216,72 @@ def add_legend(figure: Figure) -> None:
             handlelength=3,
             columnspacing=1.2,
         )
+
+
+Values = NDArray[Any]
+
+
+def _limits(values: Values) -> tuple[float, float]:
+    finite = values[np.isfinite(values)]
+    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
+    return (low, high) if high > low else (low - 1, high + 1)
+
+
+def _draw_field(axes: Axes, title: str, field: Values, limits: tuple[float, float], colours: str = "viridis") -> None:
+    """A line, an image, or the middle plane of a volume."""
+    axes.set_title(title)
+    if field.ndim == 1:
+        axes.plot((np.arange(len(field)) + 0.5) / len(field), field, color="#0072B2")
+        margin = 0.05 * (limits[1] - limits[0])
+        axes.set(xlabel="x", ylim=(limits[0] - margin, limits[1] + margin))
+        return
+    plane = field[len(field) // 2] if field.ndim == 3 else field
+    image = axes.imshow(plane.T, origin="lower", cmap=colours, vmin=limits[0], vmax=limits[1], extent=(0, 1, 0, 1))
+    axes.set(xticks=[], yticks=[])
+    axes.figure.colorbar(image, ax=axes, shrink=0.85)
+
+
+def draw_comparison(
+    panels: Sequence[Axes] | Values, truth: Values, prediction: Values, whole: tuple[Values, Values] | None = None
+) -> None:
+    """On three panels. `whole` is a series of (truths, predictions) that sets the colour scales."""
+    truths, predictions = whole or (truth, prediction)
+    largest = max(map(abs, _limits(predictions - truths)))
+    _draw_field(panels[0], "truth", truth, _limits(truths))
+    _draw_field(panels[1], "prediction", prediction, _limits(truths))
+    _draw_field(panels[2], "difference", prediction - truth, (-largest, largest), "RdBu_r")
+
+
+def save_rollout(out: OutputFile, predictions: Values, truths: Values | None) -> None:
+    """Of (steps + 1, *grid): an animation for .gif, and otherwise up to five steps, one under another."""
+    last = len(predictions) - 1
+
+    def draw_step(row: Any, step: int) -> None:
+        row.suptitle(f"step {step}")
+        if truths is not None and step < len(truths):
+            draw_comparison(row.subplots(1, 3), truths[step], predictions[step], (truths, predictions[: len(truths)]))
+        else:
+            _draw_field(row.subplots(), "prediction", predictions[step], _limits(predictions))
+
+    width, kind = 4.0 if truths is None else 9.0, out.suffix[1:]
+    with figure_style(), out.writing() as temporary:
+        if kind == "gif":
+            figure, writer = Figure(figsize=(width, 2.9)), PillowWriter(fps=4)
+            with tempfile.TemporaryDirectory() as folder:  # Pillow goes by the name's suffix
+                writer.setup(figure, draft := Path(folder, "rollout.gif"), dpi=90)
+                for step in _evenly_spaced(last, 200):
+                    figure.clear()
+                    draw_step(figure, step)
+                    writer.grab_frame()
+                writer.finish()
+                temporary.write_bytes(draft.read_bytes())
+        else:
+            steps = _evenly_spaced(last, 5)
+            figure = Figure(figsize=(width, 2.7 * len(steps)))
+            for row, step in zip(figure.subfigures(len(steps), squeeze=False).flat, steps, strict=True):
+                draw_step(row, step)
+            figure.savefig(temporary, format=kind)
+
+
+def _evenly_spaced(last: int, count: int) -> list[int]:
+    return sorted({round(step) for step in np.linspace(0, last, count)})

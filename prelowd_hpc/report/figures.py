@@ -1,28 +1,40 @@
-"""Which figures a report has, and what they are called."""
+"""Which figures a report has, and saving them. A figure whose results are unchanged is not drawn again."""
 
+import base64
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+import logging
+import re
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
 
 from prelowd_hpc.experiments.study.tasks import short_hash
-from prelowd_hpc.report import drawing, error_figures, learned, run_figures
-from prelowd_hpc.report.answers import FEW, CaseSummary
-from prelowd_hpc.report.frames import Results
-from prelowd_hpc.report.views import Looks, View, fields_alone, with_fields
+from prelowd_hpc.experiments.task_state import stamp
+from prelowd_hpc.io.outputs import OutputFolder
+from prelowd_hpc.report import drawing, learned, plots
+from prelowd_hpc.report.drawing import LineStyles
+from prelowd_hpc.report.plots import Panel, panels_of_fields, panels_with_fields
+from prelowd_hpc.report.reading import parallel_map
+from prelowd_hpc.report.results import Results
+from prelowd_hpc.report.tables import FEW_SAMPLES, CaseSummary
+
+log = logging.getLogger(__name__)
+
 
 FILE_TYPES = ("png", "pdf")
 
 _PER_FIGURE = 6
 _CAPTIONS = {  # by section, with which a figure's name starts
-    "errors": "Means over seeds; the spread is from the lowest to the highest seed. Errors above both 100% and twice "
-    f"no change's are left out, and so are sizes below {FEW} samples if there are two larger ones. The tables have "
-    "them all.",
+    "errors": "Means over seeds; the spread is from the lowest to the highest seed. Errors above both 100% and "
+    f"twice no change's are left out, and so are sizes below {FEW_SAMPLES} samples if there are two larger ones. "
+    "The tables have them all.",
     "sweep": "Validation error against each swept setting, the mean over seeds. Any others are at their best. "
     "Points are marked as in the tables.",
     "parameters": "Each validation trajectory's rollout error against its parameters, the mean over seeds.",
@@ -43,12 +55,12 @@ def _section(name: str) -> str:
     return name.partition("-")[0]
 
 
-def figure_files(folder: Path) -> list[Path]:
+def _figure_files(folder: Path) -> list[Path]:
     return [path for kind in FILE_TYPES for path in folder.glob(f"*.{kind}") if _section(path.stem) in _CAPTIONS]
 
 
 @dataclass(frozen=True)
-class Sketch:
+class PlannedFigure:
     """A figure before it is drawn, which is to happen inside `styles.house_style`."""
 
     name: str
@@ -68,12 +80,16 @@ class Sketch:
         return _CAPTIONS[self.section]
 
 
-def sketches(results: Results, outcomes: list[CaseSummary]) -> Iterator[Sketch]:
-    looks = {name: drawing.styled(look) for name, look in drawing.looks(results.places["config"]).items()}
-    for name, items, draw in _plan(results, outcomes):
+def plan_figures(results: Results, outcomes: list[CaseSummary]) -> Iterator[PlannedFigure]:
+    looks = {
+        name: drawing.in_current_style(look) for name, look in drawing.line_styles(results.places["config"]).items()
+    }
+    for name, items, draw in _figure_contents(results, outcomes):
         for number, group in enumerate(_groups(items), start=1):
             sources = short_hash([_sources(results, _section(name), item[0], item) for item in group])
-            yield Sketch(name if number == 1 else f"{name}-{number}", functools.partial(draw, group, looks), sources)
+            yield PlannedFigure(
+                name if number == 1 else f"{name}-{number}", functools.partial(draw, group, looks), sources
+            )
 
 
 def _sources(results: Results, section: str, outcome: Any, item: Any) -> Any:
@@ -86,29 +102,29 @@ def _sources(results: Results, section: str, outcome: Any, item: Any) -> Any:
     return [outcome.title, outcome.few, item[1], parent, [results.reader.stamps[run.id] for run in runs]]
 
 
-def _plan(
+def _figure_contents(
     results: Results, outcomes: list[CaseSummary]
-) -> Iterator[tuple[str, list[Any], Callable[[Any, Looks], Figure]]]:
+) -> Iterator[tuple[str, list[Any], Callable[[Any, LineStyles], Figure]]]:
     by_equation: dict[str, list[CaseSummary]] = {}
     for outcome in outcomes:
         pde = outcome.cells["pde"].iloc[0]
         by_equation.setdefault("own-data" if pd.isna(pde) else pde, []).append(outcome)
     for pde, group in by_equation.items():
-        yield f"errors-{pde}", with_fields(group), error_figures.against_samples
-    wholes, fields = [View(outcome) for outcome in outcomes], fields_alone(outcomes)
+        yield f"errors-{pde}", panels_with_fields(group), plots.error_vs_samples
+    wholes, fields = [Panel(outcome) for outcome in outcomes], panels_of_fields(outcomes)
     parameters = [(outcome, name) for outcome in outcomes for name in outcome.runs[0].domain.parameters]
-    yield "sweep", error_figures.slices(results), error_figures.against_settings
-    yield "parameters", parameters, error_figures.against_parameters
-    yield "rollout", with_fields(outcomes) if results.rollouts[-1] > 1 else [], error_figures.against_time
-    yield "loss", wholes, run_figures.losses
-    yield "loss-pretraining", wholes, run_figures.source_losses
-    yield "validation", wholes, run_figures.validations
-    yield "examples", fields, run_figures.examples
-    yield "spectra", fields, run_figures.spectra
+    yield "sweep", plots.sweep_slices(results), plots.error_vs_setting
+    yield "parameters", parameters, plots.error_vs_parameter
+    yield "rollout", panels_with_fields(outcomes) if results.rollouts[-1] > 1 else [], plots.error_vs_step
+    yield "loss", wholes, plots.training_losses
+    yield "loss-pretraining", wholes, plots.pretraining_losses
+    yield "validation", wholes, plots.validation_curves
+    yield "examples", fields, plots.example_predictions
+    yield "spectra", fields, plots.energy_spectra
     for number, one in enumerate(learned.learned(results.workspace), start=1):
         yield f"learned-{number}", [one], learned.draw
-    yield "weights", wholes, run_figures.weights
-    yield "cost", wholes, error_figures.against_cost
+    yield "weights", wholes, plots.weight_changes
+    yield "cost", wholes, plots.error_vs_cost
 
 
 def _groups(items: list[Any]) -> Iterator[list[Any]]:
@@ -124,3 +140,62 @@ def _groups(items: list[Any]) -> Iterator[list[Any]]:
             group = group[_PER_FIGURE:]
     if group:
         yield group
+
+
+def save_figures(
+    results: Results, sketches: Sequence[PlannedFigure], folder: OutputFolder
+) -> dict[str, list[dict[str, str]]]:
+    """Inside `styles.house_style`. Returns what the page shows of them, by section."""
+    memo = results.reader.memo("figures")
+    style = short_hash(
+        [matplotlib.__version__, sorted(repr(one) for one in dict.items(matplotlib.rcParams) if one[0] != "backend")]
+    )
+
+    def paths(sketch: PlannedFigure) -> list[Path]:
+        return [folder.folder / name for name in sketch.files]
+
+    def state(sketch: PlannedFigure) -> list[str | None]:
+        return [style, sketch.sources, *map(stamp, paths(sketch))]
+
+    before = memo.read()
+    due = [sketch for sketch in sketches if before.get(sketch.name, [None])[:-1] != state(sketch)]
+    lacking = {sketch.name: before[sketch.name][-1] for sketch in sketches if sketch not in due}
+    current = {name for one in sketches if one not in due for name in one.files}
+    folder.remove(path.name for path in _figure_files(folder.folder) if path.name not in current)
+    lacking |= zip([one.name for one in due], parallel_map(lambda one: _save(one, folder), due, 2), strict=True)
+    memo.write({sketch.name: [*state(sketch), lacking[sketch.name]] for sketch in sketches})
+    if letters := "".join(sorted({*"".join(lacking.values())})):
+        log.warning(
+            "No font on this machine has %s, so the figures show boxes for these; the page's text has them. Put a "
+            "font that does, such as Noto Sans CJK, into ~/.fonts, and delete Matplotlib's list of fonts in %s.",
+            letters[:20],
+            matplotlib.get_cachedir(),
+        )
+    sections: dict[str, list[dict[str, str]]] = {}
+    for sketch in sketches:
+        if folder.is_ours((picture := paths(sketch)[0]).name):
+            png = base64.b64encode(picture.read_bytes()).decode()
+            sections.setdefault(sketch.section, []).append({"name": sketch.name, "caption": sketch.caption, "png": png})
+    return sections
+
+
+def _save(sketch: PlannedFigure, folder: OutputFolder) -> str:
+    """Unless it is empty. Returns the letters that no font has."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        figure = sketch.draw()
+        if any(axes.has_data() for axes in figure.axes):
+            # Laying out takes longer than drawing, and holds for every type.
+            if engine := figure.get_layout_engine():
+                engine.execute(figure)
+            for name in sketch.files:
+                with matplotlib.rc_context({"figure.constrained_layout.use": False}), folder.writing(name) as temporary:
+                    figure.set_layout_engine(None)
+                    figure.savefig(temporary, format=Path(name).suffix[1:])
+    letters = set()
+    for message in dict.fromkeys(str(one.message) for one in caught if one.category is UserWarning):
+        if glyph := re.match(r"Glyph (\d+)", message):
+            letters.add(chr(int(glyph[1])))
+        else:
+            log.warning("Of the figure %s, Matplotlib says: %s", sketch.name, message)
+    return "".join(letters)

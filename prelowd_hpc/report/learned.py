@@ -14,7 +14,7 @@ from prelowd_hpc.experiments.study.tasks import DataImport, Run
 from prelowd_hpc.experiments.workspace import LEARNED, Workspace
 from prelowd_hpc.io.records import read_record
 from prelowd_hpc.report import drawing
-from prelowd_hpc.report.views import Looks
+from prelowd_hpc.report.drawing import LineStyles
 
 _TRUTH: dict[str, Any] = {"color": "#777777", "linewidth": 4, "alpha": 0.45, "zorder": 1.5, "label": "truth"}
 
@@ -34,7 +34,7 @@ def learned(workspace: Workspace) -> Iterator[Learned]:
             yield Learned(name, steps_of(run.data), read_record(workspace.folder(run) / LEARNED))
 
 
-def draw(found: list[Learned], looks: Looks) -> Figure:
+def draw(found: list[Learned], looks: LineStyles) -> Figure:
     ((title, steps, record),) = found
     figure, panels = drawing.panels([""] * len(record["panels"]))
     figure.supxlabel(textwrap.fill(f"Lines of {title}. {record['summary']}", 110), size="medium")

@@ -1,6 +1,7 @@
-"""The report: figures as files, and one HTML page that holds everything."""
+"""The report: one HTML page that holds every table and figure, and no absolute path."""
 
 import datetime
+import re
 from collections import Counter
 from collections.abc import Iterable
 from importlib import resources
@@ -11,20 +12,42 @@ import jinja2
 import pandas as pd
 
 from prelowd_hpc.experiments.status import StudyStatus
+from prelowd_hpc.experiments.study.documents import dump
 from prelowd_hpc.experiments.study.tasks import STAGES
+from prelowd_hpc.experiments.workspace import Workspace
 from prelowd_hpc.io.outputs import OutputFolder
-from prelowd_hpc.report import answers, cautions, paper, tuned
-from prelowd_hpc.report.destinations import COMPARISONS, PAGE
-from prelowd_hpc.report.figures import sketches
-from prelowd_hpc.report.frames import Results
-from prelowd_hpc.report.markup import markdown_table
-from prelowd_hpc.report.pictures import save_figures
-from prelowd_hpc.report.privacy import Scrubber
-from prelowd_hpc.report.sheets import csv_text
-from prelowd_hpc.report.styles import house_style, read_style
-from prelowd_hpc.report.tables import tables
-from prelowd_hpc.report.texts import MARKS, Table, legend
+from prelowd_hpc.report import paper, tables
+from prelowd_hpc.report.collate import COMPARISON_FILES, PAGE_FILE
+from prelowd_hpc.report.drawing import figure_style, read_style
+from prelowd_hpc.report.figures import plan_figures, save_figures
+from prelowd_hpc.report.formats import Table, markdown_table, to_csv
+from prelowd_hpc.report.results import Results, undertrained_warning
+from prelowd_hpc.report.tables import MARKS, all_tables, legend
 from prelowd_hpc.version import __version__
+
+# The folders of a path. Only quotes tell where one with spaces ends.
+_FOLDERS = re.compile(r"""(?<=['"])/(?:[^/'"\n\\]+/)+(?=[^/'"\n]*['"])|(?<![^\s'"`(\[{<=,:])/(?:[^\s/'"]+/)+""")
+
+
+class PathScrubber:
+    """Cuts the absolute paths in a text down to file names, or to their part inside the workspace."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        named: list[Path] = []
+
+        def file_name(path: str) -> str:
+            named.append(Path(path))
+            return named[-1].name
+
+        settings = dump(workspace.study, file_name)
+        folders = {workspace.root, workspace.root.parent, *(path.parent for path in named)}
+        known = sorted((str(folder) for folder in folders if len(folder.parts) > 1), key=len, reverse=True)
+        self._known = re.compile(rf"(?<![\w.])(?:{'|'.join(map(re.escape, known)) or '(?!)'})/")
+        self.settings = self(settings)
+
+    def __call__(self, text: str) -> str:
+        return _FOLDERS.sub("", self._known.sub("", text))
+
 
 _LISTED = 200  # unfinished tasks
 
@@ -34,16 +57,16 @@ def write_report(
 ) -> tuple[Path, list[paper.Comparison]]:
     """Returns the page's path, and what was found against the paper."""
     study = results.workspace.study
-    chosen, scrub = [read_style(style) for style in styles], Scrubber(results.workspace)
-    outcomes, survey = answers.outcomes(results), StudyStatus(results.workspace, results.reader.as_stored())
+    chosen, scrub = [read_style(style) for style in styles], PathScrubber(results.workspace)
+    outcomes, survey = tables.case_summaries(results), StudyStatus(results.workspace, results.reader.as_stored())
     comparisons = list(paper.compare(results)) if compare else []
     differences = paper.differences(study) if compare else None
     texts = _comparison_files(comparisons, differences) if differences else {}
-    with house_style(chosen, str(study.model_dump())):
-        figures = [*sketches(results, outcomes)]
-        folder.check([PAGE, *texts, *(name for figure in figures for name in figure.files)])
+    with figure_style(chosen, str(study.model_dump())):
+        figures = [*plan_figures(results, outcomes)]
+        folder.check([PAGE_FILE, *texts, *(name for figure in figures for name in figure.files)])
         pictures = save_figures(results, figures, folder)
-    folder.remove(name for name in COMPARISONS if name not in texts)
+    folder.remove(name for name in COMPARISON_FILES if name not in texts)
     for name, content in texts.items():
         folder.write_text(name, content)
     environment = jinja2.Environment(
@@ -53,14 +76,14 @@ def write_report(
         study=study,
         study_text=scrub.settings,
         made=f"{datetime.date.today()} by prelowd {__version__}",
-        cautions=[*map(scrub, results.warnings()), *cautions.undertrained(results.runs)],
+        cautions=[*map(scrub, results.warnings()), *undertrained_warning(results.runs)],
         leaks=results.reader.leaks,
         notes=results.notes(),
-        tuned=list(tuned.tables(results, only_few=True)),
-        headline=answers.headline(results, outcomes),
-        by_size=[answers.by_size(outcome) for outcome in outcomes if len(outcome.sizes) > 1],
+        tuned=list(tables.tuned_tables(results, only_few=True)),
+        headline=tables.best_table(results, outcomes),
+        by_size=[tables.best_table_by_size(outcome) for outcome in outcomes if len(outcome.sizes) > 1],
         figures=pictures,
-        tables=list(tables(results)),
+        tables=list(all_tables(results)),
         legend=legend(),
         marks=MARKS,
         comparisons=comparisons,
@@ -68,8 +91,8 @@ def write_report(
         other_differences=paper.other_differences(study),
         **_progress(survey, scrub),
     )
-    folder.write_text(PAGE, page)
-    return folder.folder / PAGE, comparisons
+    folder.write_text(PAGE_FILE, page)
+    return folder.folder / PAGE_FILE, comparisons
 
 
 def _comparison_files(comparisons: list[paper.Comparison], differences: Table) -> dict[str, str]:
@@ -80,11 +103,11 @@ def _comparison_files(comparisons: list[paper.Comparison], differences: Table) -
         parts += [Table(f"Claims {comparison.title}", header, rows, [3] * len(rows), 5), *comparison.tables]
     texts = {"comparison.md": "# Against the paper\n" + "".join(map(markdown_table, parts))}
     if comparisons:
-        texts["comparison.csv"] = csv_text(pd.concat([one.cells for one in comparisons]))
+        texts["comparison.csv"] = to_csv(pd.concat([one.cells for one in comparisons]))
     return texts
 
 
-def _progress(survey: StudyStatus, scrub: Scrubber) -> dict[str, Any]:
+def _progress(survey: StudyStatus, scrub: PathScrubber) -> dict[str, Any]:
     """What the study has cost, and what it lacks."""
     rows = []
     for stage in STAGES:

@@ -1,30 +1,195 @@
-"""A study beside the published one.
+"""Comparing a study with the paper: its published errors, its settings and its six claims.
+
+The rules were fixed from the published table alone. A gain is 1 - C1 / C0, of the means over seeds.
 
 paper-tables.csv holds Tables 2 to 7 of Hemmasian and Barati Farimani, "Pretraining a Neural Operator in Lower
 Dimensions".
 """
 
 import csv
+import itertools
 import math
-from collections.abc import Iterator
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
+from prelowd_hpc.errors import counted
 from prelowd_hpc.experiments.study.cases import Case, cases_of
 from prelowd_hpc.experiments.study.documents import STUDY, read_study
 from prelowd_hpc.experiments.study.schema import Study
 from prelowd_hpc.plugins.code import Code
-from prelowd_hpc.report.claims import Cell, Place, Verdict, judge
-from prelowd_hpc.report.entries import WHOLE
-from prelowd_hpc.report.frames import Results
-from prelowd_hpc.report.means import VALIDATION
-from prelowd_hpc.report.privacy import short_names
-from prelowd_hpc.report.texts import Table, mark, percent, setting_text, swept_texts
+from prelowd_hpc.report.formats import Table
+from prelowd_hpc.report.reading import ALL_FIELDS, VALIDATION
+from prelowd_hpc.report.results import MIN_EPOCHS, Results, shorten_paths
+from prelowd_hpc.report.tables import mark, percent, setting_text, sweep_labels
 
-_ALWAYS = [
+HOLDS, FAILS, NOT_TESTED = "holds", "does not hold", "not tested"
+
+_COEFFICIENTS = {"diffusion": (0.001, 0.002, 0.004), "advection": (0.1, 0.4, 1.0)}
+_FINE_TUNINGS = [f"C{number}" for number in range(1, 9)]
+
+
+class CellKey(NamedTuple):
+    pde: str
+    coefficient: float
+    config: str
+    samples: int
+    rollout: int
+
+    def __str__(self) -> str:
+        samples = counted(self.samples, "sample")
+        return f"{self.config} with {samples} on {self.pde} {self.coefficient:g}, rollout {self.rollout}"
+
+
+class Cell(NamedTuple):
+    error: float  # infinite for an overflow
+    epochs: float = math.inf  # of the run that saw its data least often
+    marked: bool = False  # it exploded, or does not beat no change. The paper gives no figures to tell that by
+
+
+class ClaimVerdict(NamedTuple):
+    number: int
+    claim: str
+    rule: str
+    outcome: str
+    evidence: str
+
+
+class _ErrorLookup:
+    """Answers for any cell, and notes those that cannot be trusted."""
+
+    def __init__(self, cells: Mapping[CellKey, Cell]) -> None:
+        self.cells = cells
+        self.missing: set[CellKey] = set()
+        self.undertrained: set[CellKey] = set()
+        self.marked: set[CellKey] = set()
+
+    def __call__(self, pde: str, coefficient: float, config: str, samples: int, rollout: int = 1) -> float:
+        place = CellKey(pde, coefficient, config, samples, rollout)
+        if place not in self.cells:
+            self.missing.add(place)
+            return 1.0
+        if self.cells[place].epochs < MIN_EPOCHS:
+            self.undertrained.add(place)
+        if self.cells[place].marked:
+            self.marked.add(place)
+        return min(max(self.cells[place].error, 1e-30), 1e30)
+
+    def gains(
+        self, pde: str, sizes: Iterable[int], rollouts: Iterable[int] = (1,), at: float | None = None
+    ) -> list[float]:
+        places = itertools.product([at] if at else _COEFFICIENTS[pde], sizes, rollouts)
+        return [100 * (1 - self(pde, c, "C1", n, r) / self(pde, c, "C0", n, r)) for c, n, r in places]
+
+    def doubts(self) -> list[str]:
+        """Why no verdict can rest on the cells that were asked for."""
+        kinds = {
+            "Cells missing or short of seeds": self.missing,
+            "Cells with a run that saw its data less than twice": self.undertrained,
+            "Cells that exploded or are no better than no change": self.marked,
+        }
+        return [f"{kind}: {len(places)}, such as {min(places)}." for kind, places in kinds.items() if places]
+
+    def typical(self, pde: str, config: str) -> float:
+        return statistics.geometric_mean([self(pde, c, config, n) for c in _COEFFICIENTS[pde] for n in (8, 16, 32, 64)])
+
+
+def _few_samples(errors: _ErrorLookup) -> tuple[bool, str]:
+    gains = errors.gains("diffusion", (4, 8))
+    return min(gains) > 0 and max(gains) >= 70, f"Gains from {min(gains):.0f}% to {max(gains):.0f}%."
+
+
+def _many_samples(errors: _ErrorLookup) -> tuple[bool, str]:
+    slow, fast = (statistics.mean(errors.gains("diffusion", [1024], (1, 5), at=nu)) for nu in (0.001, 0.004))
+    short, long = (statistics.mean(errors.gains("diffusion", [1024], [rollout])) for rollout in (1, 5))
+    evidence = f"Gain {slow:.0f}% at 0.001 and {fast:.0f}% at 0.004; {short:.0f}% at rollout 1 and {long:.0f}% at 5."
+    return fast > slow + 2 and long > short + 2, evidence
+
+
+def _best_configurations(errors: _ErrorLookup) -> tuple[bool, str]:
+    best = sorted(_FINE_TUNINGS, key=lambda config: errors.typical("diffusion", config))[:3]
+    ratio = errors.typical("advection", "C8") / errors.typical("advection", "C1")
+    evidence = f"Best on diffusion: {', '.join(best)}. On advection C8 has {ratio:.2f} times C1's error."
+    return set(best) == {"C1", "C2", "C8"} and ratio >= 1.5, evidence
+
+
+def _eight_against_all(errors: _ErrorLookup) -> tuple[bool, str]:
+    pairs = {r: (errors("diffusion", 0.004, "C1", 8, r), errors("diffusion", 0.004, "C0", 1024, r)) for r in (1, 5)}
+    evidence = " ".join(f"Rollout {r}: C1 {few:.2f}%, C0 {many:.2f}%." for r, (few, many) in pairs.items())
+    return all(few < many for few, many in pairs.values()), evidence
+
+
+def _advection(errors: _ErrorLookup) -> tuple[bool, str]:
+    diffusion, advection = (statistics.mean(errors.gains(pde, (4, 8))) for pde in _COEFFICIENTS)
+    return (
+        diffusion > 0 and advection < diffusion / 2,
+        f"Gain {advection:.0f}% on advection, {diffusion:.0f}% on diffusion.",
+    )
+
+
+def _fewer_weights(errors: _ErrorLookup) -> tuple[bool, str]:
+    wins = [
+        statistics.median(errors("diffusion", c, config, n) for config in _FINE_TUNINGS[1:])
+        < errors("diffusion", c, "C1", n)
+        for c, n in itertools.product(_COEFFICIENTS["diffusion"], (1, 2))
+    ]
+    return all(wins), f"Fewer weights win in {sum(wins)} of {len(wins)} cells."
+
+
+_CLAIMS: list[tuple[str, str, Callable[[_ErrorLookup], tuple[bool, str]]]] = [
+    (
+        "On diffusion C1 beats C0, by up to about 80% with few samples.",
+        "Three coefficients, 4 and 8 samples, rollout 1: every gain is positive, and the largest at least 70%.",
+        _few_samples,
+    ),
+    (
+        "With many samples the gain grows with the diffusion coefficient, and over a rollout.",
+        "1,024 samples: the mean gain over both rollouts is over 2 points higher at 0.004 than at 0.001, and the mean "
+        "gain over the three coefficients is over 2 points higher at rollout 5 than at 1.",
+        _many_samples,
+    ),
+    (
+        "From 8 samples up C1, C2 and C8 are the best fine-tunings on diffusion, while C8 is poor on advection.",
+        "Geometric means over three coefficients and 8, 16, 32 and 64 samples, rollout 1: these are the best three of "
+        "C1 to C8 on diffusion, and on advection C8 has at least 1.5 times C1's error.",
+        _best_configurations,
+    ),
+    (
+        "C1 with 8 samples beats C0 with 1,024 at coefficient 0.004.",
+        "Its error is lower at both rollouts.",
+        _eight_against_all,
+    ),
+    (
+        "The gain on advection is much smaller.",
+        "Means over three coefficients and 4 and 8 samples, rollout 1: diffusion's gain is positive, and advection's "
+        "under half of it.",
+        _advection,
+    ),
+    (
+        "With 1 or 2 samples on diffusion, tuning fewer weights beats C1.",
+        "Three coefficients, rollout 1: in each of the six cells the median error of C2 to C8 is below C1's.",
+        _fewer_weights,
+    ),
+]
+
+
+def judge_claims(cells: Mapping[CellKey, Cell]) -> list[ClaimVerdict]:
+    """`cells` holds only those whose seeds have all finished."""
+    verdicts = []
+    for number, (claim, rule, decide) in enumerate(_CLAIMS, start=1):
+        errors = _ErrorLookup(cells)
+        holds, evidence = decide(errors)
+        doubts = " ".join(errors.doubts())
+        outcome = NOT_TESTED if doubts else HOLDS if holds else FAILS
+        verdicts.append(ClaimVerdict(number, claim, rule, outcome, doubts or evidence))
+    return verdicts
+
+
+_DATA_DIFFERENCES = [
     "The data is drawn anew. The authors' 2D fields are velocities from a PDEBench flow file, at every second point.",
     "Advection is exact here. Theirs is a numerical solution in 1D, and in 2D a bilinear interpolation that is wrong "
     "at the seam.",
@@ -40,51 +205,51 @@ class Comparison:
     """Of one point of the sweep."""
 
     title: str
-    verdicts: list[Verdict]
+    verdicts: list[ClaimVerdict]
     tables: list[Table]
     cells: pd.DataFrame
 
 
-def published() -> dict[Place, Cell]:
+def published() -> dict[CellKey, Cell]:
     with Path(__file__).with_name("paper-tables.csv").open(newline="") as file:
         return {
-            Place(row["pde"], float(row["coefficient"]), row["config"], int(row["samples"]), int(row["rollout"])): Cell(
-                math.inf if row["error_percent"] == ">100" else float(row["error_percent"])
-            )
+            CellKey(
+                row["pde"], float(row["coefficient"]), row["config"], int(row["samples"]), int(row["rollout"])
+            ): Cell(math.inf if row["error_percent"] == ">100" else float(row["error_percent"]))
             for row in csv.DictReader(file)
         }
 
 
 def compare(results: Results) -> Iterator[Comparison]:
     theirs, swept = published(), results.case[1:]
-    names = {case.name for case in cases_of(results.workspace.study) if _is_theirs(case)}
+    names = {case.name for case in cases_of(results.workspace.study) if _is_papers_dataset(case)}
     summary = results.cells[results.cells["dataset"].isin(names)]
-    summary = summary[(summary["split"] == VALIDATION) & (summary["channel"] == WHOLE)]
+    summary = summary[(summary["split"] == VALIDATION) & (summary["channel"] == ALL_FIELDS)]
     for key, part in summary.groupby(swept, sort=False) if swept else [((), summary)]:
         cells: list[Any] = [
             cell for cell in part.itertuples() if cell.seeds and cell.dataset == f"{cell.pde}-{cell.coefficient:g}"
         ]
-        places = {Place(cell.pde, cell.coefficient, cell.config, cell.samples, cell.rollout): cell for cell in cells}
+        places = {CellKey(cell.pde, cell.coefficient, cell.config, cell.samples, cell.rollout): cell for cell in cells}
         ours = {place: Cell(cell.error_percent, cell.epochs, cell.marked) for place, cell in places.items()}
         whole = {place: ours[place] for place, cell in places.items() if cell.seeds == cell.planned_seeds}
         both = {place: (cell.error, theirs[place].error) for place, cell in ours.items() if place in theirs}
         frame = pd.DataFrame(
             [(*place, *pair) for place, pair in both.items()],
-            columns=[*Place._fields, "error_percent", "paper_percent"],
+            columns=[*CellKey._fields, "error_percent", "paper_percent"],
         )
         settings: dict[str, Any] = dict(zip(swept, key, strict=True))
-        title = ", ".join(swept_texts(swept, key))
+        title = ", ".join(sweep_labels(swept, key))
         texts = {place: f"{percent(a)}{mark(places[place])} / {percent(b)}" for place, (a, b) in both.items()}
-        yield Comparison(title, judge(whole), list(_tables(texts)), frame.assign(**settings))
+        yield Comparison(title, judge_claims(whole), list(_side_by_side_tables(texts)), frame.assign(**settings))
 
 
-def _is_theirs(case: Case) -> bool:
+def _is_papers_dataset(case: Case) -> bool:
     """An equation's name and coefficient make the paper's dataset only if nothing else is said of it."""
     family = case.family
     return not (family.target or family.solver or family.parameters) and case.domain.is_periodic
 
 
-def _tables(both: dict[Place, str]) -> Iterator[Table]:
+def _side_by_side_tables(both: dict[CellKey, str]) -> Iterator[Table]:
     for pde, coefficient in dict.fromkeys(place[:2] for place in both):
         texts = {place[2:]: text for place, text in both.items() if place[:2] == (pde, coefficient)}
         configs = sorted({config for config, _, _ in texts})
@@ -115,7 +280,7 @@ def _settings(study: Study) -> dict[str, str]:
 
 def _listed(values: tuple[Any, ...]) -> str:
     texts = [Path(value.path).name if isinstance(value, Code) else setting_text(value) for value in values]
-    names = short_names(texts)
+    names = shorten_paths(texts)
     return ", ".join(names.get(text, text) for text in texts)
 
 
@@ -124,4 +289,4 @@ def other_differences(study: Study) -> list[str]:
     recipes = [recipe for one in studies for recipe in (one.training, one.pretraining)]
     stalls = any(recipe.stop_when_stalled and recipe.schedule == "plateau" for recipe in recipes)
     may_be_half = any(recipe.precision != "fp32" for recipe in recipes)
-    return [*_ALWAYS, *([_STALLS] if stalls else []), *([_HALF] if may_be_half else [])]
+    return [*_DATA_DIFFERENCES, *([_STALLS] if stalls else []), *([_HALF] if may_be_half else [])]

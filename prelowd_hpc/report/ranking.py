@@ -8,10 +8,19 @@ from typing import Any
 import pandas as pd
 
 from prelowd_hpc.errors import InputError, counted
-from prelowd_hpc.report.entries import RELATIVE, WHOLE, Entry, curves, metric_names, whole_curve
-from prelowd_hpc.report.frames import Results
-from prelowd_hpc.report.means import TEST, VALIDATION, judged
-from prelowd_hpc.report.texts import percent, swept_texts
+from prelowd_hpc.report.aggregation import compare_with_persistence
+from prelowd_hpc.report.reading import (
+    ALL_FIELDS,
+    NRMSE,
+    TEST,
+    VALIDATION,
+    StoredErrors,
+    all_fields_curve,
+    error_curves,
+    metric_names,
+)
+from prelowd_hpc.report.results import Results
+from prelowd_hpc.report.tables import percent, sweep_labels
 from prelowd_hpc.settings.validation import did_you_mean
 
 _SCORE_AGAIN = "List evaluation.metrics and run the study again: that scores them without training."
@@ -34,12 +43,12 @@ class Ranking:
 
     def __init__(self, results: Results, ids: Collection[str], criterion: Criterion) -> None:
         self.results, self.criterion, self.rollout = results, criterion, results.rollouts[-1]
-        self.metric = criterion.metric or RELATIVE
+        self.metric = criterion.metric or NRMSE
         scores = results.scores[results.scores["id"].isin(ids)]
         if len(datasets := scores["dataset"].unique()) > 1:
             raise InputError(f"There are several datasets. Choose one with --only dataset=NAME: {', '.join(datasets)}.")
         self.channels = results.channels[datasets[0]]
-        self.scores = judged(scores, ["place", "rollout"])
+        self.scores = compare_with_persistence(scores, ["place", "rollout"])
         runs = results.places.loc[scores["place"].unique()].drop_duplicates("id")
         length = self.rollout if criterion.horizon else 1
         found = {place: results.entry(results.workspace.runs[place], length) for place in runs.index}
@@ -48,7 +57,9 @@ class Ranking:
         # Runs are compared on one footing: if any lacks its fields' errors, all go by the error of the whole.
         has_fields = all(metric_names(entry, self.channels) for entry in entries.values())
         self.by_whole = criterion.metric is None and criterion.channel is None and not has_fields
-        self.is_pooled = any(WHOLE in curves(entry, self.channels, self.metric) for entry in entries.values())
+        self.is_pooled = any(
+            ALL_FIELDS in error_curves(entry, self.channels, self.metric) for entry in entries.values()
+        )
         if self.is_pooled and criterion.channel:
             raise InputError(f"{self.metric} has one value for all the channels together. Leave out --channel.")
         runs["value"] = pd.Series({place: self._value(entry) for place, entry in entries.items()}, dtype=float)
@@ -61,7 +72,7 @@ class Ranking:
             )
         self.winner: Any = self.runs.iloc[0]
 
-    def _check(self, entries: list[Entry]) -> None:
+    def _check(self, entries: list[StoredErrors]) -> None:
         metric, horizon, channel = self.criterion.metric, self.criterion.horizon, self.criterion.channel
         if horizon and horizon > self.rollout:
             raise InputError(
@@ -84,14 +95,14 @@ class Ranking:
                 "in evaluation.metrics and run the study again: that trains nothing."
             )
 
-    def _value(self, entry: Entry) -> float:
+    def _value(self, entry: StoredErrors) -> float:
         """As a fraction; NaN if the run lacks it."""
         horizon, channel = self.criterion.horizon, self.criterion.channel
-        if self.by_whole or (len(self.channels) == 1 and self.metric == RELATIVE):
+        if self.by_whole or (len(self.channels) == 1 and self.metric == NRMSE):
             if horizon:
-                return whole_curve(entry).mean(horizon)[0]
+                return all_fields_curve(entry).mean(horizon)[0]
             return math.inf if entry["error_percent"] is None else entry["error_percent"] / 100
-        found = curves(entry, self.channels, self.metric)
+        found = error_curves(entry, self.channels, self.metric)
         values = [curve.mean(horizon)[0] for name, curve in found.items() if channel in (None, name)]
         return max((value for value in values if not math.isnan(value)), default=math.nan)
 
@@ -128,7 +139,7 @@ class Ranking:
         """What won, by what, and how it does over a rollout and on the test set."""
         winner, swept = self.winner, self.results.case[1:]
         who = [f"{winner['config']} with {counted(winner['samples'], 'sample')}", f"seed {winner['seed']}"]
-        who += swept_texts(swept, winner[swept])
+        who += sweep_labels(swept, winner[swept])
         value = f"{winner['mean']:.4g}" if self.criterion.metric else _in_full(100 * winner["mean"])
         rank, behind = f"the lowest of {len(self.runs)}", int(self.runs["lost"].sum())
         if winner["lost"]:
@@ -156,7 +167,7 @@ class Ranking:
                 step = "" if pd.isna(first := rows["exploded_at"].min()) else f" at step {first:.0f}"
                 notes.append(f"Its rollout exploded{step} on the {split} set. Do not trust it over many steps.")
             if not (failed := rows[~rows["beats_no_change"]]).empty:
-                fields = ", ".join(name for name in failed["channel"].unique() if name != WHOLE)
+                fields = ", ".join(name for name in failed["channel"].unique() if name != ALL_FIELDS)
                 lengths = " and ".join(map(str, sorted(set(failed["rollout"]))))
                 notes.append(
                     f"It does not beat no change{fields and f' in {fields}'} ({split} set, rollout {lengths})."

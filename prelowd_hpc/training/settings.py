@@ -7,16 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, model_
 
 from prelowd_hpc.plugins.architecture import PREDICTIONS, SCALES, Architecture
 from prelowd_hpc.plugins.code import Code
-from prelowd_hpc.settings.validation import (
-    Count,
-    Hashed,
-    Options,
-    Positive,
-    Real,
-    Settings,
-    Whole,
-    one_of,
-)
+from prelowd_hpc.settings.validation import Count, Hashed, Options, Positive, Real, Settings, Whole, one_of
 
 LOSSES = ("relative", "channels", "mse", "mae")
 

@@ -1,5 +1,5 @@
 # The settings of `fast`, and of the FNO that it is timed against, are the best of this sweep on data of another seed.
-# For that FNO add --set model.file=prelowd_hpc/bench/their_fno.py, and another --out.
+# For that FNO add --set model.file=prelowd_hpc/bench/neuraloperator_fno.py, and another --out.
 name: fast-tuning
 extends: fast
 data: {seed: 1, samples: 96, validation: 32}

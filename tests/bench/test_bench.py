@@ -3,7 +3,7 @@ import json
 import pytest
 from helpers import TINY, prelowd, results, tiny
 
-from prelowd_hpc.bench import accuracy, race, suite
+from prelowd_hpc.bench import suite, timing, whole_runs
 
 
 @pytest.mark.slow
@@ -22,13 +22,13 @@ def test_every_section_of_steps_pairs_its_rows_with_the_right_baseline(tmp_path,
         """The workloads run, and get a time that tells them apart."""
         for side in sides:
             if "compiled=True" not in repr(side) and "compile=True" not in repr(side):
-                assert race.turn(side(), 0) > 0
+                assert timing.mean_seconds(side(), 0) > 0
         return [
-            race.Timing(8 if "baseline" in repr(side).replace("baseline=False", "") else 2, 2, "") for side in sides
+            timing.Timing(8 if "baseline" in repr(side).replace("baseline=False", "") else 2, 2, "") for side in sides
         ]
 
-    monkeypatch.setattr(suite, "race", by_name)
-    monkeypatch.setattr(suite, "has_units_for", lambda precision, device: precision == "bf16")
+    monkeypatch.setattr(suite, "time_interleaved", by_name)
+    monkeypatch.setattr(suite, "supports_precision", lambda precision, device: precision == "bf16")
     bench = suite.Suite(tiny(tmp_path).study, 1, 0, 10)
     rows = [row for name in ("steps", "frozen", "run", "precision", "compile") for row in bench.section(name)]
     speedups = {row.what: row.speedup for row in rows}
@@ -44,7 +44,7 @@ def test_every_section_of_steps_pairs_its_rows_with_the_right_baseline(tmp_path,
 def test_time_to_accuracy_compares_whole_runs_with_the_goal_of_their_own_seed():
     small = ["data={samples: 6, validation: 4}", "grid={sample_sizes: 2, seeds: 0}", "training.iterations=3"]
     small += ["datasets={pde: diffusion, coefficients: 0.004}", "target.resolution=16", "model.width=4"]
-    trial = accuracy.Accuracy(small, threads=1)
+    trial = whole_runs.TimeToAccuracy(small, threads=1)
     ((reached,),) = trial.reached().values()
     (papers,) = results("runs/bench-accuracy").values()
     assert papers["settings"]["training"]["schedule"] == "plateau"

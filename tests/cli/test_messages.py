@@ -10,7 +10,7 @@ from helpers import TINY, invoke, prelowd, start, wait_for
 from made_up import TWO_FIELDS, Page, entry, made_up
 
 import prelowd_hpc as pl
-from prelowd_hpc.report.styles import house_style
+from prelowd_hpc.report.drawing import figure_style
 
 
 @pytest.mark.parametrize(
@@ -68,9 +68,9 @@ def test_with_a_hung_solver_the_first_ctrl_c_is_answered_and_the_second_ends_it(
 
 
 def test_letters_that_the_figures_font_lacks_come_from_another():
-    with house_style(names="\N{MATHEMATICAL SCRIPT CAPITAL A}"):  # Matplotlib's own STIX has it, and DejaVu Sans not
+    with figure_style(names="\N{MATHEMATICAL SCRIPT CAPITAL A}"):  # Matplotlib's own STIX has it, and DejaVu Sans not
         assert len(matplotlib.rcParams["font.family"]) == 2
-    with house_style(names="plain"):
+    with figure_style(names="plain"):
         assert len(matplotlib.rcParams["font.family"]) == 1
 
 

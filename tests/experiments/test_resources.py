@@ -62,14 +62,14 @@ def test_a_driver_that_is_older_than_the_wheel_is_named_with_the_build(card, mon
 
 def test_doctor_says_which_build_an_older_card_needs(card):
     card(compute_cap="7.0")
-    assert ["cu126" in finding.text for finding in readiness.check_cards()] == [True]
+    assert ["cu126" in finding.text for finding in readiness.check_gpus()] == [True]
     card(compute_cap="9.0")
-    assert not list(readiness.check_cards())
+    assert not list(readiness.check_gpus())
 
 
 def test_runs_share_one_process_on_a_card_that_takes_only_one(card, pretrained, faults, expected, monkeypatch):
     card(compute_mode="Exclusive_Process")
-    assert "one process each" in next(readiness.check_cards(runs_at_once=2)).text
+    assert "one process each" in next(readiness.check_gpus(runs_at_once=2)).text
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     monkeypatch.setenv("PRETEND_THE_GPU_WORKS", "1")
     assert "2 runs share" in prelowd("run", TINY, "--out", pretrained, "--workers", 2, "--threads", 1).stderr

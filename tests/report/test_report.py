@@ -15,15 +15,14 @@ from PIL import Image
 from prelowd_hpc import load_study
 from prelowd_hpc.experiments.workspace import Workspace
 from prelowd_hpc.io.records import read_record, write_record
-from prelowd_hpc.report import answers, drawing, figures
-from prelowd_hpc.report.claims import Cell, judge
-from prelowd_hpc.report.frames import Results
-from prelowd_hpc.report.paper import compare, differences, other_differences, published
-from prelowd_hpc.report.privacy import Scrubber
+from prelowd_hpc.report import drawing, figures, tables
+from prelowd_hpc.report.page import PathScrubber
+from prelowd_hpc.report.paper import Cell, compare, differences, judge_claims, other_differences, published
+from prelowd_hpc.report.results import Results
 
 
 def outcomes(cells):
-    return [verdict.outcome for verdict in judge(cells)]
+    return [verdict.outcome for verdict in judge_claims(cells)]
 
 
 def test_all_six_claims_hold_on_the_published_table():
@@ -107,7 +106,7 @@ def as_published(finished, tmp_path):
 
 
 def test_the_answers_for_the_published_errors_are_the_papers(as_published):
-    outcome = answers.outcomes(Results(as_published))[2]
+    outcome = tables.case_summaries(Results(as_published))[2]
     assert outcome.row(4)[:6] == ["4", "C8", "0.29", "1.69", "83%", "64"]
     assert outcome.row(8)[5] == "more than 1,024"
 
@@ -143,7 +142,7 @@ def test_no_verdict_and_no_gain_rests_on_a_cell_that_is_no_better_than_no_change
     assert (
         "no better than no change: 1, such as C0 with 4 samples on diffusion 0.004" in comparison.verdicts[0].evidence
     )
-    assert answers.outcomes(Results(as_published))[2].row(4)[2:5] == ["0.29", "1.69 !", "-"]
+    assert tables.case_summaries(Results(as_published))[2].row(4)[2:5] == ["0.29", "1.69 !", "-"]
 
 
 @pytest.mark.parametrize(
@@ -193,7 +192,7 @@ def test_a_style_overrides_the_house_style_names_stay_text_and_no_torch_or_path_
 
 
 def test_paths_in_a_reason_are_cut_to_names_and_other_slashes_stay(tmp_path):
-    scrub = Scrubber(tiny(tmp_path / "my runs"))
+    scrub = PathScrubber(tiny(tmp_path / "my runs"))
     text = f'See {tmp_path}/my runs/tasks/a/log.txt. File "/home/a b/x.py", in /usr/lib/y.so; 1/2 / 3 https://a.org/b/c'
     assert scrub(text) == 'See tasks/a/log.txt. File "x.py", in y.so; 1/2 / 3 https://a.org/b/c'
 
@@ -220,7 +219,9 @@ def test_the_weights_figure_has_the_groups_that_the_records_hold():
         write_record(path, read_record(path) | {"weight_change": {"stem": 0.5, "last.ff": 0.25, "head": 1}})
     results = Results(workspace)
     (axes,) = (
-        next(one for one in figures.sketches(results, answers.outcomes(results)) if one.name == "weights").draw().axes
+        next(one for one in figures.plan_figures(results, tables.case_summaries(results)) if one.name == "weights")
+        .draw()
+        .axes
     )
     assert [label.get_text() for label in axes.get_xticklabels()] == ["stem", "last.ff", "head"]
     assert [text.get_text() for text in axes.texts] == ["50", "25", "100"] * 2
@@ -228,7 +229,7 @@ def test_the_weights_figure_has_the_groups_that_the_records_hold():
 
 def test_any_two_lines_differ_in_more_than_colour():
     first = [*(f"C{number}" for number in range(9)), "S0", "S1", "LS"]
-    looks = drawing.looks([*(f"mine{number}" for number in range(60)), *sorted(first)])
+    looks = drawing.line_styles([*(f"mine{number}" for number in range(60)), *sorted(first)])
     assert "".join(looks[name]["marker"] for name in first) == "os^vDPX<*>hp"
     for one, other in itertools.combinations(looks.values(), 2):
         assert (one["marker"], one["linestyle"]) != (other["marker"], other["linestyle"])

@@ -128,7 +128,7 @@ def test_each_configuration_is_compared_at_its_own_best_setting(monkeypatch):
     assert [float(row[name]) for name in columns] == [0.001, 6, -25, 20]
     assert "**" not in table.partition(": test set")[2]
 
-    monkeypatch.setattr(page, "sketches", lambda *_: ())
+    monkeypatch.setattr(page, "plan_figures", lambda *_: ())
     invoke("report", "out")
     text = Page("out").text
     assert text.index("each at its best setting") < text.index("samples for C0 to match C1")

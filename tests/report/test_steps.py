@@ -12,8 +12,8 @@ from made_up import TWO_FIELDS, entry, made_up, rows
 
 import prelowd_hpc as pl
 from prelowd_hpc.io.records import read_record
-from prelowd_hpc.report import answers, figures, styles
-from prelowd_hpc.report.frames import Results
+from prelowd_hpc.report import drawing, figures, tables
+from prelowd_hpc.report.results import Results
 
 FIELDS = ("h", "=$\\hu|")
 
@@ -105,8 +105,8 @@ def test_score_prints_each_field_and_writes_its_steps(trained):
 
 def test_the_figures_show_each_field_by_name_with_its_own_values(trained):
     workspace, results = trained[0], Results(trained[0])
-    with styles.house_style():
-        drawn = {one.name: one.draw() for one in figures.sketches(results, answers.outcomes(results))}
+    with drawing.figure_style():
+        drawn = {one.name: one.draw() for one in figures.plan_figures(results, tables.case_summaries(results))}
         drawn["spectra"].savefig("spectra.png")  # a name that is taken for a formula fails here
     truth, ours, still = rolled(workspace, workspace.runs[0], "validation")
 
@@ -140,7 +140,12 @@ def test_a_bad_field_shows_and_marks_the_whole():
     (row,) = rows("summary", rollout=2)
     assert (row["beats_no_change"], row["worst_channel"], float(row["worst_channel_percent"])) == ("False", "hu", 20)
     results = Results(made_up(errors, TWO_FIELDS % ""))
-    assert answers.headline(results, answers.outcomes(results)).rows[2][1:5] == ["hu", "2", "C0", "20.00 ± 5.66 !"]
+    assert tables.best_table(results, tables.case_summaries(results)).rows[2][1:5] == [
+        "hu",
+        "2",
+        "C0",
+        "20.00 ± 5.66 !",
+    ]
 
 
 @pytest.mark.parametrize(

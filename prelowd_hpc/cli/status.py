@@ -50,7 +50,7 @@ def logs(workspace: Workspace, task: str | None, failed: bool) -> None:
 
     TASK is a task's id, or any part of it that no other has.
     """
-    from prelowd_hpc.cli import logs_view, status_view
+    from prelowd_hpc.cli import status_view
     from prelowd_hpc.experiments.status import StudyStatus
     from prelowd_hpc.experiments.task_state import cached_states
 
@@ -60,10 +60,10 @@ def logs(workspace: Workspace, task: str | None, failed: bool) -> None:
     if not matches:
         raise InputError(f"No task's id contains {task!r}. `prelowd status --json` lists them.")
     if failed or not task:
-        logs_view.print_failures(survey, matches)
+        status_view.print_failures(survey, matches)
         status_view.print_stuck_jobs(survey)
     elif len(matches) > 1:
         listed = "\n  ".join(status.task.id for status in matches[:10])
         raise InputError(f"{len(matches)} tasks match {task!r}. Give more of the id:\n  {listed}")
     else:
-        logs_view.print_logs(survey, matches[0], size=2**24)
+        status_view.print_logs(survey, matches[0], size=2**24)

@@ -1,8 +1,11 @@
-"""Result files as tidy data frames."""
+"""A study's results as tidy data frames, and the warnings that go with them."""
 
-from collections.abc import Collection
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import PurePath
 from typing import Any
 
 import pandas as pd
@@ -11,28 +14,35 @@ from prelowd_hpc.errors import counted
 from prelowd_hpc.experiments.study.checks import limitations
 from prelowd_hpc.experiments.study.tasks import EvalSpec, Run
 from prelowd_hpc.experiments.workspace import Workspace
-from prelowd_hpc.plugins.method import Diagnosis
-from prelowd_hpc.report import cautions, means
-from prelowd_hpc.report.digests import OF_RECORD, Digest, Reader, split_of
-from prelowd_hpc.report.entries import WHOLE, Entry
-from prelowd_hpc.report.means import PLACE, TEST, WORST
-from prelowd_hpc.report.privacy import short_names
+from prelowd_hpc.plugins.method import Diagnosis, MethodConfig
+from prelowd_hpc.report import aggregation
+from prelowd_hpc.report.aggregation import CELL_KEYS, WORST_FIELD_COLUMNS
+from prelowd_hpc.report.reading import (
+    ALL_FIELDS,
+    RECORD_COLUMNS,
+    TEST,
+    VALIDATION,
+    ResultReader,
+    RunSummary,
+    StoredErrors,
+    split_of,
+)
 
 _OF_RECORD = [
     *["steps", "epochs", "stopped_when_stalled", "trainable_parameters", "train_seconds", "wall_seconds"],
     *["precision", "compile", "device", "code"],
 ]
-_VERDICT = ["beats_no_change", *WORST, "useful_steps"]
+_COMPARISON_COLUMNS = ["beats_no_change", *WORST_FIELD_COLUMNS, "useful_steps"]
 _RUN_COLUMNS = [
     *["pde", "coefficient", "config", "samples", "seed", "rollout", "error_percent", "diverged", "no_change_percent"],
-    *[*_OF_RECORD, "id", "fold", *_VERDICT, "exploded_at"],
+    *[*_OF_RECORD, "id", "fold", *_COMPARISON_COLUMNS, "exploded_at"],
 ]
 _SUMMARY_COLUMNS = [
-    *["pde", "coefficient", *PLACE, "error_percent", "std_percent", "seeds", "change_vs_c0_percent", "diverged"],
-    *["no_change_percent", "min_percent", "max_percent", "epochs", "planned_seeds", *_VERDICT],
+    *["pde", "coefficient", *CELL_KEYS, "error_percent", "std_percent", "seeds", "change_vs_c0_percent", "diverged"],
+    *["no_change_percent", "min_percent", "max_percent", "epochs", "planned_seeds", *_COMPARISON_COLUMNS],
 ]
-_RUN_TEST = ["error_percent", "no_change_percent", "diverged", *_VERDICT]
-_SUMMARY_TEST = [*_RUN_TEST, "std_percent", "seeds", "change_vs_c0_percent"]
+_RUN_TEST_COLUMNS = ["error_percent", "no_change_percent", "diverged", *_COMPARISON_COLUMNS]
+_SUMMARY_TEST_COLUMNS = [*_RUN_TEST_COLUMNS, "std_percent", "seeds", "change_vs_c0_percent"]
 _SCORE_TYPES: dict[str, Any] = (
     {"place": int, "rollout": int, "split": object, "channel": object}
     | dict.fromkeys(("error_percent", "no_change_percent", "ours", "still", "useful_steps"), float)
@@ -47,11 +57,11 @@ class Results:
     workspace: Workspace
 
     @cached_property
-    def reader(self) -> Reader:
-        return Reader(self.workspace)
+    def reader(self) -> ResultReader:
+        return ResultReader(self.workspace)
 
     @property
-    def digests(self) -> dict[str, Digest]:
+    def digests(self) -> dict[str, RunSummary]:
         return self.reader.digests
 
     def record(self, run: Run) -> dict[str, Any]:
@@ -78,7 +88,7 @@ class Results:
 
     def lines(self, dataset: str) -> tuple[str, ...]:
         """The channels that get a row or a panel: the whole, and its fields if there are several."""
-        return (WHOLE, *channels) if len(channels := self.channels[dataset]) > 1 else (WHOLE,)
+        return (ALL_FIELDS, *channels) if len(channels := self.channels[dataset]) > 1 else (ALL_FIELDS,)
 
     def splits(self, dataset: str) -> list[str]:
         return [split_of(exam) for exam in self._first_runs[dataset].exams]
@@ -87,7 +97,7 @@ class Results:
     def has_test(self) -> bool:
         return any(TEST in self.splits(dataset) for dataset in self.channels)
 
-    def entry(self, run: Run, length: int, exam: EvalSpec | None = None) -> Entry | None:
+    def entry(self, run: Run, length: int, exam: EvalSpec | None = None) -> StoredErrors | None:
         """On the validation set, unless another exam is given."""
         return self.record(run).get("errors", {}).get((exam or run.exams[0]).key(length))
 
@@ -96,7 +106,7 @@ class Results:
         """The coordinates of `workspace.runs`, in their order."""
         frame = pd.DataFrame([{"fold": None, "id": run.id} | run.coordinates for run in self.workspace.runs])
         for key, values in self.workspace.study.sweep.items():
-            if names := short_names(values):
+            if names := shorten_paths(values):
                 frame[key] = frame[key].replace(names)
         return frame.astype({"coefficient": float, "fold": "Int64"})
 
@@ -104,7 +114,7 @@ class Results:
     def scores(self) -> pd.DataFrame:
         """A long frame (see `means`) of the finished runs. `place` is a run's position in `workspace.runs`."""
         rows = [
-            (place, length, split, run.domain.predicted[field] if field != WHOLE else WHOLE, *rest)
+            (place, length, split, run.domain.predicted[field] if field != ALL_FIELDS else ALL_FIELDS, *rest)
             for place, run in enumerate(self.workspace.runs)
             for length, split, field, *rest in self.digests[run.id].scores
         ]
@@ -114,9 +124,11 @@ class Results:
     @cached_property
     def runs(self) -> pd.DataFrame:
         """One row per finished run and rollout length. A rollout that overflowed has no error, and `diverged`."""
-        keys, of_test = ["place", "rollout"], _RUN_TEST if self.has_test else []
-        runs = means.wide(means.judged(self.scores, keys), keys, self._only_channels, of_test)
-        runs = runs.join(pd.DataFrame([self.digests[name].values for name in runs["id"]], runs.index, OF_RECORD))
+        keys, of_test = ["place", "rollout"], _RUN_TEST_COLUMNS if self.has_test else []
+        runs = aggregation.to_wide(
+            aggregation.compare_with_persistence(self.scores, keys), keys, self._only_channels, of_test
+        )
+        runs = runs.join(pd.DataFrame([self.digests[name].values for name in runs["id"]], runs.index, RECORD_COLUMNS))
         counts = runs.columns.intersection(["useful_steps", "test_useful_steps", "exploded_at"])
         runs = runs.astype({"beats_no_change": bool} | dict.fromkeys(counts, "Int64"))
         return runs[[*_RUN_COLUMNS, *(f"test_{name}" for name in of_test), *self.case]]
@@ -134,17 +146,17 @@ class Results:
             for split in self.splits(dataset)
             for channel in self.lines(dataset)
         ]
-        frame = pd.DataFrame(lines, columns=["dataset", "rollout", *means.LINE])
-        return cells.reset_index().merge(frame.astype(dict.fromkeys(means.LINE, object)), on="dataset")
+        frame = pd.DataFrame(lines, columns=["dataset", "rollout", *aggregation.SERIES_KEYS])
+        return cells.reset_index().merge(frame.astype(dict.fromkeys(aggregation.SERIES_KEYS, object)), on="dataset")
 
     @cached_property
     def seeds(self) -> pd.DataFrame:
-        return means.over_folds(self.scores, self.places, self.case)
+        return aggregation.mean_over_folds(self.scores, self.places, self.case)
 
     @cached_property
     def cells(self) -> pd.DataFrame:
         """A long frame of the means over seeds, with `seeds` 0 where nothing has finished."""
-        return means.over_seeds(self.seeds, self.planned, self.case)
+        return aggregation.mean_over_seeds(self.seeds, self.planned, self.case)
 
     @cached_property
     def summary(self) -> pd.DataFrame:
@@ -152,8 +164,8 @@ class Results:
         return self.summarised(self.cells)
 
     def summarised(self, cells: pd.DataFrame) -> pd.DataFrame:
-        of_test = _SUMMARY_TEST if self.has_test else []
-        summary = means.wide(cells, [*self.case, *PLACE], self._only_channels, of_test)
+        of_test = _SUMMARY_TEST_COLUMNS if self.has_test else []
+        summary = aggregation.to_wide(cells, [*self.case, *CELL_KEYS], self._only_channels, of_test)
         summary = summary.astype({"test_seeds": "Int64"} if of_test else {})
         return summary[[*_SUMMARY_COLUMNS, *(f"test_{name}" for name in of_test), *self.case]]
 
@@ -168,7 +180,7 @@ class Results:
     @cached_property
     def _verdicts(self) -> list[Diagnosis]:
         configs = {run.config.name: run.config for run in self.workspace.runs}
-        return list(cautions.verdicts(self.scores, configs, self.case))
+        return list(_method_diagnoses(self.scores, configs, self.case))
 
     def notes(self) -> list[str]:
         """What the methods say of their results, where that is no warning."""
@@ -198,9 +210,77 @@ class Results:
         records = [one.record for one in self.digests.values() if one.values]
         return [
             *notes,
-            *cautions.exploded(self.scores, total),
+            *_explosion_warning(self.scores, total),
             *(words for words, is_warning in self._verdicts if is_warning),
-            *cautions.without_fields(self.scores, self.channels),
-            *cautions.mixed(records, self.case),
+            *_missing_fields_warning(self.scores, self.channels),
+            *_mixed_warnings(records, self.case),
             *limitations(self.workspace.study),
         ]
+
+
+def shorten_paths(values: Sequence[object]) -> dict[str, str]:
+    """For those of a sweep's values that are absolute paths: as few of their last parts as keep the values apart."""
+    paths = {value: PurePath(value).parts[1:] for value in values if isinstance(value, str) and value.startswith("/")}
+    for count in range(1, max(map(len, paths.values()), default=0) + 1):
+        names = {value: "/".join(parts[-count:]) for value, parts in paths.items()}
+        if len({names.get(str(value), value) for value in values}) == len(values):
+            return names
+    return {value: f".{value}" for value in paths}
+
+
+MIN_EPOCHS = 2
+
+
+def _explosion_warning(scores: pd.DataFrame, total: int) -> Iterator[str]:
+    if not (runs := scores[scores["diverged"]].sort_values("exploded_at", kind="stable").drop_duplicates("id")).empty:
+        first = runs.iloc[0]
+        step = "" if pd.isna(first["exploded_at"]) else f" at step {first['exploded_at']:.0f}"
+        yield (
+            f"The rollout exploded in {len(runs):,} of {counted(total, 'run')}, such as {first['id']}{step} on the "
+            f"{first['split']} set. The tables mark them with !!."
+            + " Training with training.unroll or training.noise may prevent it."
+            * bool(runs["epochs"].notna().any())
+        )
+
+
+def _method_diagnoses(
+    scores: pd.DataFrame, configs: Mapping[str, MethodConfig], case: list[str]
+) -> Iterator[Diagnosis]:
+    """On the share of a step's change that a model explains, at a dataset's best point of the sweep."""
+    own = [name for name, config in configs.items() if config.method.pretrains]
+    steps = scores[scores["config"].isin(own) & (scores["rollout"] == 1) & (scores["split"] == VALIDATION)]
+    for (dataset, name), rows in steps[steps["still"] > 0].groupby(["dataset", "config"], sort=False):
+        fields = rows[rows["channel"] != ALL_FIELDS] if (rows["channel"] != ALL_FIELDS).any() else rows
+        means = fields.fillna({"ours": math.inf}).groupby([*case, "channel"], dropna=False)[["ours", "still"]].mean()
+        shares = (1 - means["ours"] / means["still"]).rename("share").reset_index().sort_values("share")
+        best = shares.drop_duplicates(case).iloc[-1]
+        config, several = configs[str(name)], fields["channel"].nunique() > 1
+        if found := config.method.verdict(config, best["share"], best["channel"] if several else None):
+            yield found._replace(words=f"On {dataset}, {found.words}")
+
+
+def _missing_fields_warning(scores: pd.DataFrame, channels: Mapping[str, Sequence[str]]) -> Iterator[str]:
+    several = scores[scores["dataset"].isin([name for name, names in channels.items() if len(names) > 1])]
+    if lacking := set(several["id"]) - set(several.loc[several["channel"] != ALL_FIELDS, "id"]):
+        yield (
+            f"An earlier release scored {counted(len(lacking), 'run')} on all channels together, which can hide a "
+            "bad field. List evaluation.metrics, as in [nrmse, vrmse], and run the study again: that scores each "
+            "field without training."
+        )
+
+
+def _mixed_warnings(records: list[dict[str, Any]], case: list[str]) -> Iterator[str]:
+    trained = [] if "training.precision" in case else [record for record in records if record["steps"]]
+    for key, plural, among in (("precision", "precisions", trained), ("code", "versions of the code", records)):
+        counts = Counter(value for record in among for value in record[key].split("+"))
+        if len(counts) > 1:
+            listed = ", ".join(f"{value} ({count} runs)" for value, count in counts.most_common())
+            yield f"The tables mix {plural}: {listed}. See the `{key}` column of results.csv."
+
+
+def undertrained_warning(runs: pd.DataFrame) -> Iterator[str]:
+    if not (short := runs[(runs["epochs"] < MIN_EPOCHS) & (runs["rollout"] == 1)]).empty:
+        yield (
+            f"{len(short):,} runs with {short['samples'].min():,} or more samples saw their data less than twice. "
+            "Their errors show the limit on steps, and not what more samples are worth."
+        )

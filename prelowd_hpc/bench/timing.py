@@ -41,7 +41,7 @@ def warm_up(workload: Workload) -> float:
     return first
 
 
-def turn(workload: Workload, seconds: float) -> float:
+def mean_seconds(workload: Workload, seconds: float) -> float:
     """The mean seconds per unit over at least one call, and more until `seconds` are spent."""
     repeats = 10 if torch.cuda.is_available() else 1  # on a GPU the host runs ahead, as it does in training
     times = [_timed(workload, repeats)]
@@ -50,19 +50,19 @@ def turn(workload: Workload, seconds: float) -> float:
     return statistics.mean(times) / workload.units
 
 
-_held: list[Workload] = []  # in a side's own process
+_workloads: list[Workload] = []  # in a side's own process
 
 
 def _load(build: Callable[[], Workload]) -> float:
-    _held.append(build())
-    return warm_up(_held[0])
+    _workloads.append(build())
+    return warm_up(_workloads[0])
 
 
-def _take_turn(seconds: float) -> tuple[float, str]:
-    return turn(_held[0], seconds), _held[0].mode()
+def _time_round(seconds: float) -> tuple[float, str]:
+    return mean_seconds(_workloads[0], seconds), _workloads[0].mode()
 
 
-def race(sides: Sequence[Callable[[], Workload]], threads: int, seconds: float) -> list[Timing]:
+def time_interleaved(sides: Sequence[Callable[[], Workload]], threads: int, seconds: float) -> list[Timing]:
     """Each side has its own process, so that none inherits another's memory or allocator settings."""
     context = multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as stack:
@@ -71,7 +71,7 @@ def race(sides: Sequence[Callable[[], Workload]], threads: int, seconds: float) 
         ]
         firsts = [process.submit(_load, build).result() for process, build in zip(processes, sides, strict=True)]
         rounds = [
-            [process.submit(_take_turn, seconds / _ROUNDS).result() for process in processes] for _ in range(_ROUNDS)
+            [process.submit(_time_round, seconds / _ROUNDS).result() for process in processes] for _ in range(_ROUNDS)
         ]
     return [
         Timing(statistics.median(taken for taken, _ in turns), first, turns[-1][1])
@@ -79,7 +79,7 @@ def race(sides: Sequence[Callable[[], Workload]], threads: int, seconds: float) 
     ]
 
 
-def alone(timing: Callable[[], float], threads: int) -> float:
+def in_own_process(timing: Callable[[], float], threads: int) -> float:
     """For what times itself, in a process of its own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), torch.set_num_threads, (threads,)) as process:
         return process.submit(timing).result()

@@ -11,30 +11,29 @@ import numpy as np
 import pandas as pd
 
 from prelowd_hpc.plugins.method import baseline
-from prelowd_hpc.report.entries import WHOLE
+from prelowd_hpc.report.reading import ALL_FIELDS, TEST, VALIDATION
 
-VALIDATION, TEST = "validation", "test"
-PLACE = ["config", "samples", "rollout"]
-LINE = ["split", "channel"]
-WORST = ["worst_channel", "worst_channel_percent", "worst_channel_no_change_percent"]
+CELL_KEYS = ["config", "samples", "rollout"]
+SERIES_KEYS = ["split", "channel"]
+WORST_FIELD_COLUMNS = ["worst_channel", "worst_channel_percent", "worst_channel_no_change_percent"]
 
 _EXACT = 1e-6  # what rounding to float32 leaves of a relative error of zero
 _ERRORS = ["error_percent", "std_percent", "min_percent", "max_percent"]
 _MEANS = {name: (name, "mean") for name in ("error_percent", "no_change_percent", "ours", "still", "useful_steps")}
-_OF_GROUP = _MEANS | {"diverged": ("diverged", "any"), "epochs": ("epochs", "min")}
+_AGGREGATES = _MEANS | {"diverged": ("diverged", "any"), "epochs": ("epochs", "min")}
 
 
-def over_folds(scores: pd.DataFrame, places: pd.DataFrame, case: list[str]) -> pd.DataFrame:
+def mean_over_folds(scores: pd.DataFrame, places: pd.DataFrame, case: list[str]) -> pd.DataFrame:
     """Means over the folds of leave-one-out, for the seeds that have them all."""
     run = [*case, "config", "samples", "seed"]
-    seeds = scores.groupby([*run, "rollout", *LINE], sort=False).agg(**_OF_GROUP, folds=("diverged", "size"))
+    seeds = scores.groupby([*run, "rollout", *SERIES_KEYS], sort=False).agg(**_AGGREGATES, folds=("diverged", "size"))
     return seeds.reset_index().merge(places.groupby(run).size().rename("folds").reset_index(), on=[*run, "folds"])
 
 
-def over_seeds(seeds: pd.DataFrame, planned: pd.DataFrame, case: list[str]) -> pd.DataFrame:
+def mean_over_seeds(seeds: pd.DataFrame, planned: pd.DataFrame, case: list[str]) -> pd.DataFrame:
     """The rows of `planned` with their means. The change against C0 compares the same seeds only."""
-    keys, is_baseline = [*case, *PLACE, *LINE], seeds["config"] == baseline().name
-    pairing = [*case, "samples", "rollout", *LINE]
+    keys, is_baseline = [*case, *CELL_KEYS, *SERIES_KEYS], seeds["config"] == baseline().name
+    pairing = [*case, "samples", "rollout", *SERIES_KEYS]
     scratch = seeds.loc[is_baseline, [*pairing, "seed", "error_percent"]].rename(
         columns={"error_percent": "of_baseline"}
     )
@@ -42,11 +41,11 @@ def over_seeds(seeds: pd.DataFrame, planned: pd.DataFrame, case: list[str]) -> p
     seeds["paired"] = seeds["error_percent"].where(seeds["of_baseline"].notna())
     spread = {f"{name}_percent": ("error_percent", name) for name in ("std", "min", "max")}
     sums = {"seeds": ("seed", "size"), "paired": ("paired", "sum"), "of_baseline": ("of_baseline", "sum")}
-    means = seeds.groupby(keys, sort=False).agg(**_OF_GROUP, **spread, **sums).reset_index()
+    means = seeds.groupby(keys, sort=False).agg(**_AGGREGATES, **spread, **sums).reset_index()
     cells = planned.merge(means, on=keys, how="left")
     cells["seeds"] = cells["seeds"].fillna(0).astype(int)
     cells["diverged"] = cells["diverged"].eq(True)
-    cells = judged(cells, [*case, *PLACE])
+    cells = compare_with_persistence(cells, [*case, *CELL_KEYS])
 
     is_baseline = cells["config"] == baseline().name
     comparable = ~is_baseline & np.isfinite(cells["paired"] + cells["of_baseline"]) & (cells["of_baseline"] > 0)
@@ -58,28 +57,28 @@ def over_seeds(seeds: pd.DataFrame, planned: pd.DataFrame, case: list[str]) -> p
     return cells
 
 
-def judged(long: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
+def compare_with_persistence(long: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
     """With `beats_no_change`, which the whole has only if every field has it too."""
-    is_field = long["channel"] != WHOLE
+    is_field = long["channel"] != ALL_FIELDS
     stays_exact = (long["still"] <= _EXACT) & (long["ours"] <= _EXACT)
     own = (long["ours"] < long["still"]) | (is_field & (stays_exact | long["still"].isna()))
     every = own.groupby([long[key] for key in (*keys, "split")], sort=False).transform("all")
     return long.assign(beats_no_change=own.where(is_field, every).astype(bool))
 
 
-def wide(long: pd.DataFrame, keys: list[str], only_channel: Mapping[str, str], of_test: list[str]) -> pd.DataFrame:
+def to_wide(long: pd.DataFrame, keys: list[str], only_channel: Mapping[str, str], of_test: list[str]) -> pd.DataFrame:
     """The rows of the whole on the validation set, with the worst field and the test set's columns `of_test`.
 
     `only_channel` names that of each dataset which has just one. An overflow leaves its errors empty.
     """
-    is_field, own = long["channel"] != WHOLE, ["channel", "error_percent", "no_change_percent"]
+    is_field, own = long["channel"] != ALL_FIELDS, ["channel", "error_percent", "no_change_percent"]
     fields = long[is_field].dropna(subset="error_percent").sort_values("error_percent", ascending=False, kind="stable")
     worst = fields.drop_duplicates([*keys, "split"])[[*keys, "split", *own]]
-    whole = long[~is_field].merge(worst.rename(columns=dict(zip(own, WORST, strict=True))), how="left")
+    whole = long[~is_field].merge(worst.rename(columns=dict(zip(own, WORST_FIELD_COLUMNS, strict=True))), how="left")
     whole["channel"] = whole["dataset"].map(only_channel).astype(object)
     is_single = whole["channel"].notna() & whole["error_percent"].notna()
     whole["worst_channel"] = whole["worst_channel"].astype(object)
-    for name, source in zip(WORST, own, strict=True):
+    for name, source in zip(WORST_FIELD_COLUMNS, own, strict=True):
         whole[name] = whole[name].mask(is_single, whole[source])
     whole["beats_no_change"] = whole["beats_no_change"].astype("boolean").where(whole["error_percent"].notna())
     whole.loc[np.isinf(whole["error_percent"]), whole.columns.intersection(_ERRORS)] = np.nan
@@ -90,16 +89,16 @@ def wide(long: pd.DataFrame, keys: list[str], only_channel: Mapping[str, str], o
     return whole[whole["split"] == VALIDATION].merge(test, on=keys, how="left")
 
 
-def by_merit(cells: pd.DataFrame, case: list[str]) -> pd.DataFrame:
+def rank_cells(cells: pd.DataFrame, case: list[str]) -> pd.DataFrame:
     """The finished cells of the whole on the validation set, best first, with the `worst` of their fields' errors.
 
     Those with all their seeds lead, then those that exploded at no rollout length, then the lowest `worst`.
     """
-    keys = [*case, *PLACE]
+    keys = [*case, *CELL_KEYS]
     cells = cells[(cells["split"] == VALIDATION) & (cells["seeds"] > 0)]
     cells = cells.assign(
         short=cells["seeds"] < cells["planned_seeds"],
         exploded=cells.groupby([*case, "config", "samples"])["diverged"].transform("any"),
         worst=cells.groupby(keys)["error_percent"].transform("max"),
     )
-    return cells[cells["channel"] == WHOLE].sort_values(["short", "exploded", "worst"], kind="stable")
+    return cells[cells["channel"] == ALL_FIELDS].sort_values(["short", "exploded", "worst"], kind="stable")

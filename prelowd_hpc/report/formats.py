@@ -1,9 +1,23 @@
-"""Tables as Markdown, LaTeX and plain text."""
+"""Tables as Markdown, LaTeX and CSV. A user's text stays text in each."""
 
+import functools
 import re
 import textwrap
+from collections.abc import Iterable
+from dataclasses import dataclass
 
-from prelowd_hpc.report.texts import Table, legend
+import pandas as pd
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    best: list[int | None]  # the column of each row that is emphasised
+    keys: int  # how many columns, from the left, say which row it is
+    note: str = ""  # what the legend does not say of it
+
 
 # What would be markup, unless it is a cell's own notation or an underscore inside a word.
 _MARKDOWN = re.compile(r"(^>100\b|(?<= )>100\b|\[\d+/\d+\]$|(?<=[^\W_])_(?=[^\W_]))|[\\`*_<>&|\[\]~$]")
@@ -24,8 +38,8 @@ def _markdown_text(text: str) -> str:
     return _MARKDOWN.sub(lambda found: found[1] or "\\" + found[0], _one_line(text))
 
 
-def markdown(name: str, parts: list[Table]) -> str:
-    return f"# {_markdown_text(name)}\n\n{_markdown_text(legend())}\n" + "".join(map(markdown_table, parts))
+def to_markdown(name: str, legend: str, parts: list[Table]) -> str:
+    return f"# {_markdown_text(name)}\n\n{_markdown_text(legend)}\n" + "".join(map(markdown_table, parts))
 
 
 def markdown_table(table: Table) -> str:
@@ -57,13 +71,13 @@ def _latex_row(row: list[str]) -> str:
     return "{}" * row[0].startswith(("[", "*")) + " & ".join(row) + r" \\"
 
 
-def latex(name: str, parts: list[Table]) -> str:
+def to_latex(name: str, legend: str, parts: list[Table]) -> str:
     lines = [r"% Needs \usepackage{booktabs,graphicx}."]
     for table in parts:
         header, *rows = [[_latex_text(text) for text in row] for row in (table.header, *table.rows)]
         lines += [
             r"\begin{table}",
-            rf"\caption{{{_latex_text(f'{name}: {table.title}. {table.note} {legend()}')}}}",
+            rf"\caption{{{_latex_text(f'{name}: {table.title}. {table.note} {legend}')}}}",
             r"\resizebox{\linewidth}{!}{%",
             rf"\begin{{tabular}}{{{'r' * len(header)}}}",
             r"\toprule",
@@ -110,3 +124,25 @@ def _aligned(rows: list[list[str]]) -> str:
     return "\n".join(
         "".join(f"  {text:<{size}}" for text, size in zip(row, widths, strict=True)).rstrip() for row in rows
     )
+
+
+def _without_formula(value: object) -> object:
+    return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]", value) else value
+
+
+def to_csv(frame: pd.DataFrame) -> str:
+    texts = [name for name in frame.columns if not pd.api.types.is_numeric_dtype(frame[name])]
+    risky = {name: {value: _without_formula(value) for value in frame[name].unique()} for name in texts}
+    changes = {name: {a: b for a, b in values.items() if a is not b} for name, values in risky.items()}
+    return frame.assign(**{name: frame[name].replace(one) for name, one in changes.items() if one}).to_csv(index=False)
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def csv_cell(value: object) -> str:
+    """For files of millions of rows, which are written faster line by line than through a data frame."""
+    text = "" if value is None or value is pd.NA else str(_without_formula(value))
+    return '"' + text.replace('"', '""') + '"' if re.search(r'[",\r\n]', text) else text
+
+
+def csv_cells(values: Iterable[object]) -> str:
+    return ",".join(map(csv_cell, values))
