@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from prelowd_hpc.numerics.domain import Domain
-from prelowd_hpc.plugins.architecture import Architecture, Cost, ReleasedInFormat1
+from prelowd_hpc.plugins.architecture import Architecture, Cost
 
 
-class FFNOSpec(ReleasedInFormat1):
+class FFNOSpec(Architecture):
     def cost(self, options: Mapping[str, Any], domain: Domain) -> Cost:
         """The matrix products of the folded pass. In a step one with weights is done three times, a transform twice."""
         width, modes, layers = options["width"], options["modes"], options["layers"]
@@ -33,7 +33,7 @@ def _forward(width: int, rows: int, layers: int, grid: Sequence[int]) -> float:
     return 2.0 * points * (rows * 2 * width + (layers - 1) * (spectral + 4 * width**2))
 
 
-class FNOSpec(ReleasedInFormat1):
+class FNOSpec(Architecture):
     def cost(self, options: Mapping[str, Any], domain: Domain) -> Cost:
         width, modes, layers = options["width"], options["modes"], options["layers"]
         points = math.prod(domain.padded_shape(domain.grid))

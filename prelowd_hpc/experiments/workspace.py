@@ -1,6 +1,5 @@
 """The folder of a study: where everything lies, what it remembers, and which changes of the study it accepts."""
 
-import contextlib
 import logging
 import re
 import unicodedata
@@ -14,10 +13,11 @@ from prelowd_hpc.experiments.site import Site, dump_site, load_site
 from prelowd_hpc.experiments.study.documents import ORIGIN, dump, read_study, relative_to
 from prelowd_hpc.experiments.study.expansion import grid_runs, tasks_for, with_inputs
 from prelowd_hpc.experiments.study.files import Supplied
-from prelowd_hpc.experiments.study.schema import Study
+from prelowd_hpc.experiments.study.schema import Study, with_value
 from prelowd_hpc.experiments.study.tasks import Run, Task, short_hash
 from prelowd_hpc.io.files import write_text
 from prelowd_hpc.io.records import read_record, write_record
+from prelowd_hpc.migrations.studies import former_defaults
 from prelowd_hpc.plugins.code import Code, trust_code
 
 log = logging.getLogger(__name__)
@@ -68,6 +68,19 @@ def continued(old: Study, new: Study) -> Study:
     return new.model_copy(update={"datasets": tuple(families)})
 
 
+def _with_former_defaults(study: Study, stored: Study, root: Path) -> Study:
+    """Keep the workspace's value of each setting that the study leaves to a default that has changed since."""
+    kept = []
+    for name, key, former in former_defaults(root):
+        section, value = getattr(study, name), getattr(getattr(stored, name), key)
+        if key not in section.model_fields_set and getattr(section, key) not in (former, value):
+            study = with_value(study, f"{name}.{key}", value)
+            kept.append(f"{name}.{key}: {value}")
+    if kept:
+        log.info("%s keeps the settings that it began with, whose defaults have changed: %s.", root, ", ".join(kept))
+    return study
+
+
 RESULT = "result.json"
 MODEL = "model.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
@@ -101,12 +114,13 @@ class Workspace:
 
     @classmethod
     def of(cls, study: Study, root: str | Path | None = None) -> "Workspace":
-        """For a study that was just loaded, and may have been run here before."""
+        """The workspace of a study that was just loaded, and that an earlier release may have begun in `root`."""
         new = cls(study, root)
-        if any(family.files for family in study.datasets):
-            with contextlib.suppress(InputError):
-                return cls(continued(cls.open(new.root).study, study), new.root)
-        return new
+        try:
+            stored = cls.open(new.root).study
+        except InputError:
+            return new
+        return cls(_with_former_defaults(continued(stored, study), stored, new.root), new.root)
 
     @cached_property
     def runs(self) -> list[Run]:

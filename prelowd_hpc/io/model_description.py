@@ -9,16 +9,17 @@ from pydantic import TypeAdapter
 
 from prelowd_hpc.errors import DamagedError, InputError
 from prelowd_hpc.io.records import unseal
+from prelowd_hpc.migrations.models import upgrade_model_header
 from prelowd_hpc.numerics.domain import Domain
 
-FORMAT_VERSION = 2  # of files of tensors
+FORMAT_VERSION = 3  # of files of tensors
 
 
 def read_description(metadata: dict[str, str] | None, path: Path) -> dict[str, Any]:
     """From a safetensors file's metadata."""
     if "prelowd" not in (metadata := metadata or {}):
         raise DamagedError(f"{path} is damaged, or was not saved by prelowd: it has no description.")
-    return unseal(metadata["prelowd"], path, FORMAT_VERSION)
+    return upgrade_model_header(*unseal(metadata["prelowd"], path, FORMAT_VERSION))
 
 
 @dataclass(frozen=True)
@@ -36,15 +37,7 @@ class ModelDescription:
 
     @classmethod
     def of(cls, about: dict[str, Any], path: Path) -> "ModelDescription":
-        if "model" in about:
-            return TypeAdapter(cls).validate_python(about["model"])
-        if "arguments" not in about:
+        """The description in the header of the file `path`."""
+        if "model" not in about:
             raise InputError(f"{path} is not a model that this release knows. Give the path of a model.safetensors.")
-        return cls._of_format_1(about["kind"], about["arguments"])
-
-    @classmethod
-    def _of_format_1(cls, kind: str, arguments: dict[str, Any]) -> "ModelDescription":
-        options = dict(arguments)
-        domain = Domain.plain(options.pop("dims"), options.pop("channels"), options.pop("grid", ()))
-        source = cls._of_format_1("ffno", options.pop("line")) if "line" in options else None
-        return cls(kind, domain, options, options.pop("scale", "none"), source=source)
+        return TypeAdapter(cls).validate_python(about["model"])

@@ -20,7 +20,20 @@ def seal(values: dict[str, Any], version: int = FORMAT_VERSION) -> str:
     return json.dumps(values | {"checksum": _checksum(values)}, indent=1, allow_nan=False) + "\n"
 
 
-def unseal(text: str | bytes, source: Path, supported: int = FORMAT_VERSION) -> dict[str, Any]:
+def unseal(text: str | bytes, source: Path, supported: int = FORMAT_VERSION) -> tuple[dict[str, Any], int]:
+    """Undo `seal`.
+
+    Args:
+        text: The JSON.
+        source: Its file, for messages.
+        supported: The newest format version that the caller can read.
+
+    Returns:
+        The values, and their format version.
+
+    Raises:
+        DamagedError: If the text is cut short or does not match its checksum.
+    """
     try:
         values = from_json(text)
         stated = values.pop("checksum", None)
@@ -29,8 +42,7 @@ def unseal(text: str | bytes, source: Path, supported: int = FORMAT_VERSION) -> 
     check_format(values.get("format_version"), supported, source)
     if stated != _checksum(values):
         raise DamagedError(f"{source} is damaged: its content does not match its checksum.")
-    del values["format_version"]
-    return values
+    return values, values.pop("format_version")
 
 
 def write_record(path: Path, values: dict[str, Any], *, exclusive: bool = False) -> None:
@@ -38,7 +50,7 @@ def write_record(path: Path, values: dict[str, Any], *, exclusive: bool = False)
 
 
 def read_record(path: Path) -> dict[str, Any]:
-    return unseal(path.read_bytes(), path)
+    return unseal(path.read_bytes(), path)[0]
 
 
 def _checksum(values: dict[str, Any]) -> str:

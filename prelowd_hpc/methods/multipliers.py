@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -40,10 +39,6 @@ class Multipliers(Operator):
 
     def footprint(self, grid: Sequence[int], on_kernels: bool) -> int:
         return len(self.domain.channels) * math.prod(self._period)
-
-    @property
-    def arguments(self) -> dict[str, Any]:
-        return {"dims": self.domain.dims, "channels": len(self.domain.channels), "grid": list(self.domain.grid)}
 
 
 def _spectrum(u: Tensor) -> Tensor:

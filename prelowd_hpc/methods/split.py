@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -123,11 +122,6 @@ class Split(Operator):
     def source(self) -> Operator:
         return self.line
 
-    @property
-    def arguments(self) -> dict[str, Any]:
-        sizes = {"dims": self.domain.dims, "channels": len(self.domain.channels)}
-        return sizes | {"line": self.line.arguments} | self.options
-
 
 def _picked(u: Tensor, places: list[int]) -> Tensor:
     return u if places == list(range(u.shape[1])) else torch.stack([u[:, place] for place in places], 1)
@@ -140,6 +134,4 @@ def build(domain: Domain, source: Operator, *, average_orders: bool, correction_
 def prepare(start: MethodContext, *, average_orders: bool, correction_width: int, tune_source: bool) -> Operator:
     assert start.source
     start.source.requires_grad_(tune_source)
-    # The correction is drawn after a model of the source's size, as in format 1, so that stored runs repeat.
-    start.unfitted(start.source.domain)
     return start.own(average_orders=average_orders, correction_width=correction_width)

@@ -102,7 +102,7 @@ def set_training_data(model: Operator, record: TrainingData) -> None:
 
 
 def save_with_history(model: Operator, path: Path, training: dict[str, Any] | None) -> None:
-    about = {"kind": model.kind, "arguments": model.arguments, **model.description.stored(), "training": training}
+    about = {"kind": model.kind, **model.description.stored(), "training": training}
     about |= {"data_info": dataclasses.asdict(model.data_info)} if model.data_info else {}
     save_tensors(path, weights_of(model), about | {"trained_on": training_data(model).to_json()})
 

@@ -66,10 +66,6 @@ class Architecture(Plugin):
                 "model.file",
             )
 
-    def identity(self, options: Mapping[str, Any], shared: Mapping[str, Any]) -> dict[str, Any]:
-        """Its share of a task's id."""
-        return {"kind": self.name, "options": dict(options)} | ({"code": self.digest} if self.digest else {})
-
     def cost(self, options: Mapping[str, Any], domain: Domain) -> Cost:
         """A rough estimate from the width and the layers, good for comparing sizes of one architecture."""
         width, layers = size_of(options)
@@ -80,13 +76,6 @@ class Architecture(Plugin):
     def kept(self, options: Mapping[str, Any], domain: Domain) -> float:
         """The memory that a layer keeps for the backward pass, in multiples of its output."""
         return self.traits.kept
-
-
-class ReleasedInFormat1(Architecture):
-    """The ids of that release hold every shared setting, whether the architecture uses it or not."""
-
-    def identity(self, options: Mapping[str, Any], shared: Mapping[str, Any]) -> dict[str, Any]:
-        return {"kind": self.name, **shared}
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,9 +90,10 @@ class ModelSpec:
 
     @cached_property
     def identity(self) -> dict[str, Any]:
-        units = {"scale": (self.scale, SCALES[0]), "predicts": (self.predicts, PREDICTIONS[0])}
-        departures = {key: value for key, (value, default) in units.items() if value != default}
-        return self.architecture.identity(self.options, self.shared) | departures
+        """All that tells this model from another. A user's architecture is known by the digest of its text."""
+        code = {"code": self.architecture.digest} if self.architecture.digest else {}
+        scaling = {"scale": self.scale, "predicts": self.predicts}
+        return {"kind": self.architecture.name, "options": dict(self.options), **code, **scaling}
 
     def cost(self, domain: Domain) -> Cost:
         return self.architecture.cost(self.options, domain)

@@ -20,6 +20,7 @@ class DocumentType(NamedTuple):
     shipped_as: tuple[str, ...]  # patterns of paths in the package's folder `shipped`, whose * is the name
     format_version: int
     anchor: Callable[[dict[str, Any], Path], None] = lambda values, file: None  # makes its paths absolute
+    upgrade: Callable[[dict[str, Any], int], None] = lambda values, version: None  # to the current format, in place
 
     def shipped(self) -> dict[str, Path]:
         """The files of this kind that come with the package, by name."""
@@ -43,12 +44,13 @@ class DocumentType(NamedTuple):
     def read(self, path: Path, chain: tuple[Path, ...] = ()) -> Document:
         """The file merged with all that it extends."""
         document = yaml_file.read_file(path)
-        self.anchor(document.values, path)
         place = document.place(("extends",))
-        version = document.values.pop("format_version", "1")
+        version = document.values.pop("format_version", self.format_version)
         if not str(version).isdecimal() or int(version) < 1:
             raise InputError(f"{document.place(('format_version',))}: format_version is {version!r}. Remove the line.")
         check_format(int(version), self.format_version, path)
+        self.upgrade(document.values, int(version))
+        self.anchor(document.values, path)
         base = document.values.pop("extends", None)
         if base is None:
             return document

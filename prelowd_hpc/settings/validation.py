@@ -42,10 +42,9 @@ def did_you_mean(word: str, valid: Iterable[str]) -> str:
 
 
 class Hashed(enum.Enum):
-    """In a setting's `Annotated`, how it enters a task's id. Without either it always does."""
+    """Marks, in a setting's `Annotated`, that it cannot change a number and so stays out of task ids."""
 
-    NEVER = enum.auto()  # it cannot change a number
-    UNLESS_DEFAULT = enum.auto()  # it came after a release, and its default does what that release did
+    NEVER = enum.auto()
 
 
 class Settings(BaseModel):
@@ -64,13 +63,9 @@ class Settings(BaseModel):
         return {key: value for key, value in values.items() if value is not None}
 
     def identity(self) -> dict[str, Any]:
-        """The section's share of a task's id."""
-        return {
-            name: getattr(self, name)
-            for name, field in type(self).model_fields.items()
-            if Hashed.NEVER not in field.metadata
-            and not (Hashed.UNLESS_DEFAULT in field.metadata and getattr(self, name) == field.default)
-        }
+        """The settings of this section that can change a number, by name."""
+        fields = type(self).model_fields
+        return {name: getattr(self, name) for name, field in fields.items() if Hashed.NEVER not in field.metadata}
 
 
 class AtPath(Settings):

@@ -69,10 +69,10 @@ class Training(Settings):
     stop_when_stalled: bool = True
     precision: Annotated[str, one_of("auto", "fp32", "bf16", "fp16")] = "auto"
     compile: Annotated[Literal["auto"] | bool, BeforeValidator(_auto_or_switch), Hashed.NEVER] = "auto"
-    loss: Annotated[str, one_of(*LOSSES), Hashed.UNLESS_DEFAULT] = "relative"
-    unroll: Annotated[Count, Hashed.UNLESS_DEFAULT] = 1
-    noise: Annotated[NotNegative, Hashed.UNLESS_DEFAULT] = 0.0
-    clip: Annotated[NotNegative, Hashed.UNLESS_DEFAULT] = 0.0
+    loss: Annotated[str, one_of(*LOSSES)] = "relative"
+    unroll: Count = 1
+    noise: NotNegative = 0.0
+    clip: NotNegative = 0.0
 
 
 class Splitting(Settings):

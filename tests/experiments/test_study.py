@@ -185,8 +185,8 @@ def test_a_mistake_in_set_is_blamed_on_set():
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path):
-    with pytest.raises(InputError, match="format version 3"):
-        load(tmp_path, "format_version: 3\n" + CLEAN)
+    with pytest.raises(InputError, match="format version 4"):
+        load(tmp_path, "format_version: 4\n" + CLEAN)
 
 
 @pytest.mark.parametrize("name", STUDY.shipped())

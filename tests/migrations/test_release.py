@@ -92,7 +92,7 @@ def test_a_workspace_of_format_1_opens_and_continues_from_its_checkpoint(stored)
     invoke("report", stored)
     for path in stored.glob("tasks/*/model.safetensors"):
         model = pl.load_model(path)
-        assert model(torch.ones(1, 1, *[12] * model.arguments["dims"])).isfinite().all()
+        assert model(torch.ones(1, 1, *[12] * model.domain.dims)).isfinite().all()
     prelowd("resume", stored, "--local")
     assert "from step 7" in log_of(stored, "C1-n2")
     assert before.items() < numbers(stored).items()

@@ -45,7 +45,6 @@ from prelowd_hpc.training.checkpoints import CheckpointPolicy
 from prelowd_hpc.training.execution import Execution, choose_execution
 from prelowd_hpc.training.fit import STEPS_PER_SYNC, Fit, FitHooks, FitSpec, FitState, isolated_randomness
 from prelowd_hpc.training.monitoring import TensorBoardLog, ValidationCurve
-from prelowd_hpc.training.settings import Training
 from prelowd_hpc.training.trainer import Trainer
 from prelowd_hpc.version import numerical_code
 
@@ -244,9 +243,8 @@ def _was_measured_in_half(run: Run) -> bool:
     if not isinstance(run.data, Generation) or run.domain.identity() or run.model.predicts != "state":
         return False
     plugins = (run.data.equation, run.model.architecture, run.config.method)
-    papers_recipe = (
-        run.training.schedule == "plateau" and run.training.identity().keys() == Training().identity().keys()
-    )
+    recipe = run.training.model_dump(include={"schedule", "loss", "unroll", "noise", "clip"})
+    papers_recipe = recipe == {"schedule": "plateau", "loss": "relative", "unroll": 1, "noise": 0, "clip": 0}
     return papers_recipe and all(plugin.traits.half_precision for plugin in plugins)
 
 

@@ -11,6 +11,7 @@ from prelowd_hpc.experiments.study.checks import check
 from prelowd_hpc.experiments.study.datasets import ROLES, is_count_or_rule
 from prelowd_hpc.experiments.study.schema import FORMAT_VERSION, Study
 from prelowd_hpc.io.records import read_record
+from prelowd_hpc.migrations.studies import upgrade_study
 from prelowd_hpc.settings.documents import DocumentType, merge, override
 from prelowd_hpc.settings.validation import SettingsConflict, as_list, validate
 from prelowd_hpc.settings.yaml_file import Document
@@ -79,7 +80,7 @@ def _anchor(values: dict[str, Any], file: Path) -> None:
     anchor(values, file.parent, earlier)
 
 
-STUDY = DocumentType("study", ("jobs/*.yaml", "results/*/job.yaml"), FORMAT_VERSION, _anchor)
+STUDY = DocumentType("study", ("jobs/*.yaml", "results/*/job.yaml"), FORMAT_VERSION, _anchor, upgrade_study)
 
 
 def read_document(study: str | Path, overrides: Iterable[str] = ()) -> Document:

@@ -164,7 +164,7 @@ def _value(key: str, value: Any) -> Any:
     return as_typed(value)
 
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _Groups = Annotated[
     tuple[Annotated[str, one_of(*GROUPS)], ...],

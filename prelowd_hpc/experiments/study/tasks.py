@@ -1,7 +1,7 @@
 """The tasks of a study, and their identity.
 
-A task's id ends in a hash of `settings`: all that can change its numbers, and its inputs' ids. Stored work is found by
-that id, so `settings` is a format. What was added later may enter it only where it departs from the earlier behaviour.
+A task's id ends in a hash of its `settings`: all that can change its numbers, and its inputs' ids. Stored work is found
+by that id, so the settings pass through `migrations.task_ids`, which keeps the ids the same from release to release.
 """
 
 import functools
@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any
 
 from prelowd_hpc.experiments.study.files import Files, SavedModel
+from prelowd_hpc.migrations import task_ids
 from prelowd_hpc.numerics.domain import Domain
 from prelowd_hpc.plugins.architecture import ModelSpec
 from prelowd_hpc.plugins.equation import Equation, Range
@@ -29,12 +30,13 @@ def short_hash(values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def _departures(**settings: Any) -> dict[str, Any]:
-    return {key: value for key, value in settings.items() if value}
+_training_settings = functools.lru_cache(maxsize=256)(Training.identity)
+_domain_settings = functools.lru_cache(maxsize=256)(Domain.identity)
 
 
-_recipe = functools.lru_cache(maxsize=256)(Training.identity)
-_facts = functools.lru_cache(maxsize=256)(Domain.identity)
+@functools.lru_cache(maxsize=256)
+def _model_settings(model: ModelSpec) -> dict[str, Any]:
+    return task_ids.hashed_model(model.identity, model.shared)
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,19 +61,26 @@ class Generation:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        sizes = {"dims": self.dims, "resolution": self.grid[0], "samples": self.samples, "snapshots": self.snapshots}
-        times = {"dt": self.dt, "solver_dt": self.solver_dt}
-        later = _departures(
-            refinement=self.refinement,
-            lines_of=self.lines_of,
-            solver=self.equation.digest and self.equation.code.code,
-            channels=self.channels if self.channels > 1 else None,
-            domain=self.domain.identity(),
-            parameters=self.parameters,
-            drawn=list(self.domain.parameters),
-            for_test=self.for_test,
-        )
-        return {"pde": self.pde, "coefficient": self.coefficient, **sizes, **times, "seed": self.seed, **later}
+        settings = {
+            "pde": self.pde,
+            "coefficient": self.coefficient,
+            "dims": self.dims,
+            "resolution": self.grid[0],
+            "samples": self.samples,
+            "snapshots": self.snapshots,
+            "dt": self.dt,
+            "solver_dt": self.solver_dt,
+            "seed": self.seed,
+            "refinement": self.refinement,
+            "lines_of": self.lines_of,
+            "solver": self.equation.digest and self.equation.code.code,
+            "channels": self.channels,
+            "domain": self.domain.identity(),
+            "parameters": self.parameters,
+            "drawn": list(self.domain.parameters),
+            "for_test": self.for_test,
+        }
+        return task_ids.hashed_generation(settings)
 
     @property
     def pde(self) -> str:
@@ -137,7 +146,7 @@ class ModelImport:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {"adopted": self.file.sha256, "model": self.model.identity}
+        return {"adopted": self.file.sha256, "model": _model_settings(self.model)}
 
     @cached_property
     def id(self) -> str:
@@ -212,29 +221,27 @@ class Run:
         settings = {
             "data": self.data.id,
             "validation": len(self.held_out),
-            "model": self.model.identity if config.method.traits.architecture else config.name,
-            "training": _recipe(self.training) if config.variant.steps else None,
+            "model": _model_settings(self.model) if config.method.traits.architecture else config.name,
+            "training": _training_settings(self.training) if config.variant.steps else None,
             "samples": self.samples,
             "seed": self.seed,
             "parent": parent.id if parent else None,
+            **config.identity,
+            "domain": _domain_settings(self.domain),
+            "source_channels": None if order == list(range(self.data.channels)) else order,
+            "reserved": self.reserved,
+            "others": [[other.id, self.domain.indices(other.domain.channels)] for other in self.others],
+            "fits": self.fits,
+            "fold": self.fold,
         }
-        later = _departures(
-            domain=self._domain_that_matters(),
-            source_channels=None if order == list(range(self.data.channels)) else order,
-            reserved=self.reserved,
-            others=[[other.id, self.domain.indices(other.domain.channels)] for other in self.others],
-            fits=self.fits,
-        )
-        return settings | config.identity | later | ({} if self.fold is None else {"fold": self.fold})
+        return task_ids.hashed_run(settings, uses_vectors=self._uses_vectors)
 
-    def _domain_that_matters(self) -> dict[str, Any]:
-        """Files of The Well have come to supply vectors, which must leave the ids of runs that they do not affect."""
-        facts, model, method = _facts(self.domain), self.model, self.config.method
-        if facts.keys() != {"vectors"} or method.traits.vectors or method.digest or model.architecture.digest:
-            return facts
-        return (
-            facts if model.scale == "channels" or model.predicts == "change" or self.training.loss == "channels" else {}
-        )
+    @property
+    def _uses_vectors(self) -> bool:
+        """Whether the run treats a vector's components unlike scalars. A user's plugin is taken to do so."""
+        model, method = self.model, self.config.method
+        scales_fields = model.scale == "channels" or model.predicts == "change" or self.training.loss == "channels"
+        return bool(scales_fields or method.traits.vectors or method.digest or model.architecture.digest)
 
     @cached_property
     def id(self) -> str:
