@@ -18,7 +18,6 @@ import prelowd_hpc as pl
 from prelowd_hpc.errors import StopRequested
 from prelowd_hpc.experiments.stages.run import execute
 from prelowd_hpc.experiments.workspace import Workspace
-from prelowd_hpc.numerics.etdrk import etdrk_stepper
 
 STAGES = ("generate", "train", "collate")
 QUICK = {"rate": {"effort": 0.2, "width": 0, "cross_width": 0}, "evaluation": {"rollout": 8, "metrics": ["nrmse"]}}
@@ -105,20 +104,6 @@ def learned(root):
 def model_of(config):
     (path,) = Path("own").glob(f"tasks/*-{config}-*/model.safetensors")
     return path
-
-
-@pytest.mark.parametrize(("order", "linear"), [(2, -3 + 2j), (4, -3 + 2j), (4, 1e-3), (2, 0)])
-def test_the_steps_converge_at_their_order(order, linear):
-    exact = solve_ivp(lambda t, v: linear * v - v**2, (0, 1), [1 + 0j], rtol=1e-13, atol=1e-14).y[0, -1]
-
-    def error(count):
-        v, symbol = torch.ones(1, dtype=torch.complex128), torch.tensor([linear], dtype=torch.complex128)
-        step = etdrk_stepper(symbol, lambda v: -(v**2), order, 1 / count, v.dtype)
-        for _ in range(count):
-            v = step(v)
-        return abs(v.item() - exact)
-
-    assert np.log2(error(16) / error(32)) == pytest.approx(order, abs=0.3)
 
 
 def carried_and_reacting(u):

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 import torch
-from helpers import REPOSITORY, cannot_run, gradients_of
+from helpers import cannot_run, gradients_of
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -165,7 +165,7 @@ def test_products_in_bf16_are_as_near_as_its_eight_bits_allow(grid, width, calls
 def test_the_builds_for_lesser_processors_pass_these_tests(build):
     environment = os.environ | {"ATEN_CPU_CAPABILITY": build}
     check = f"from prelowd_hpc import kernels; assert kernels.library().name == {build!r}; import pytest, sys"
-    chosen = [str(REPOSITORY / "tests" / "test_kernels.py"), "-m", "not slow", "-p", "no:cacheprovider"]
+    chosen = [__file__, "-m", "not slow", "-p", "no:cacheprovider"]
     done = subprocess.run(
         [sys.executable, "-c", f"{check}; sys.exit(pytest.main({chosen}))"], env=environment, capture_output=True
     )
