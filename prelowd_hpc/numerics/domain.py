@@ -78,6 +78,8 @@ class Domain:
         odd = {"wall": normal, "fixed": normal | set(self.predicted)}.get(self.boundaries[axis], set())
         return tuple(-1 if name in odd else 1 for name in self.channels)
 
+    signs = reflection_signs  # the name by which the manual offers it to solvers
+
     def padded_shape(self, grid: Sequence[int]) -> tuple[int, ...]:
         """The size of `grid` after `BoundaryPadding`: doubled along wall and Dirichlet axes, 5/4 along open ones."""
         pairs = zip(self.boundaries, grid, strict=True)

@@ -22,7 +22,9 @@ from pydantic import Field
 from prelowd_hpc.errors import DamagedError, InputError
 from prelowd_hpc.io.files import cache_folder
 from prelowd_hpc.io.records import read_record, write_record
+from prelowd_hpc.migrations.plugins import provide_former_modules
 from prelowd_hpc.settings.validation import AtPath
+from prelowd_hpc.version import PACKAGE
 
 TRAITS = "PRELOWD"  # the name of the literal in which a file states traits about itself
 
@@ -61,10 +63,17 @@ class Code(AtPath):
             linecache.cache[label] = (len(self.code), None, self.code.splitlines(keepends=True), label)  # tracebacks
             module = sys.modules[name] = types.ModuleType(name)
             module.__package__ = self.package or ""
+            provide_former_modules()
             try:
                 exec(compile(self.code, label, "exec"), vars(module))
-            except BaseException:
+            except BaseException as error:
                 del sys.modules[name]
+                if isinstance(error, ImportError) and (error.name or "").startswith(f"{PACKAGE.name}."):
+                    raise InputError(
+                        f"{self.path} imports something that this release does not have: {error.msg}.\n"
+                        "Copy that code into the file, or take the import from the built-in plugin that the file began "
+                        "as. An edited plugin makes new tasks."
+                    ) from error
                 raise
         return sys.modules[name]
 
