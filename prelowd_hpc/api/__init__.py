@@ -1,1 +1,1 @@
-"""`pl.train` and `pl.discover`: fitting a model to data in memory, with no study and no workspace."""
+"""The functions for a notebook: `train`, `discover`, `rollout` and `evaluate`. None needs a study or a file."""

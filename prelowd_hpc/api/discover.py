@@ -3,7 +3,8 @@
 import dataclasses
 from typing import Any
 
-from prelowd_hpc.api.fitting import Options, fit_and_score, source_copy, split_data
+from prelowd_hpc.api.fitting import fit_and_score, source_copy, split_data
+from prelowd_hpc.api.inputs import Options
 from prelowd_hpc.errors import InputError
 from prelowd_hpc.operators.method_context import SourceModel
 from prelowd_hpc.operators.operator import Operator

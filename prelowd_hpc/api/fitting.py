@@ -1,71 +1,38 @@
-"""What `train` and `discover` share: their options, the data that is held out, and the call of the training loop."""
+"""What `train` and `discover` share: the data that is held out, the call of the training loop, and the score."""
 
 import copy
-import dataclasses
-import inspect
+import itertools
 import logging
 import math
-from collections.abc import Callable, Mapping
+import tempfile
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from prelowd_hpc.api.inputs import Options, as_operator
 from prelowd_hpc.errors import InputError
 from prelowd_hpc.evaluation.rollouts import RolloutScores, predictor
 from prelowd_hpc.hardware.devices import default_device, exact_float32
-from prelowd_hpc.io.axes import Expected
-from prelowd_hpc.io.digests import Digests
-from prelowd_hpc.io.read import read
+from prelowd_hpc.hardware.host import available_memory
+from prelowd_hpc.io.digests import Digests, TrainingData
+from prelowd_hpc.io.files import cache_folder, check_room
 from prelowd_hpc.io.trajectories import Trajectories
-from prelowd_hpc.operators.model_files import training_data
+from prelowd_hpc.operators.model_files import set_training_data, training_data
 from prelowd_hpc.operators.operator import Operator
 from prelowd_hpc.progress import progress_bar
-from prelowd_hpc.settings.validation import S, did_you_mean, validate
-from prelowd_hpc.settings.yaml_file import Document
 from prelowd_hpc.training.execution import choose_execution
 from prelowd_hpc.training.fit import Fit, FitHooks, FitSpec, FitState, isolated_randomness
 
 log = logging.getLogger(__name__)
 
-READ_OPTIONS = tuple(name for name in inspect.signature(read).parameters if name not in ("source", "expected"))
 _HELD_OUT_ONE_IN = 5  # trajectories, or snapshots where there are fewer trajectories than this
 _MOST_HELD_OUT = 64  # trajectories, by default
-
-
-class Options:
-    """The keyword arguments of a call, sorted into those of `read` and those of some classes of settings.
-
-    Args:
-        function: The name of the function that was called, for messages.
-        given: Its keyword arguments.
-        *schemas: The classes whose fields it takes.
-    """
-
-    def __init__(self, function: str, given: Mapping[str, Any], *schemas: type[Any]) -> None:
-        self.function, self._given = function, given
-        valid = [*(name for schema in schemas for name in schema.model_fields), *READ_OPTIONS]
-        for name in given:
-            if name not in valid:
-                raise InputError(f"{function} has no option {name!r}. {did_you_mean(name, valid)}")
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._given
-
-    def settings(self, schema: type[S], **defaults: Any) -> S:
-        """Validate the options that belong to this class. `defaults` stand in for those that were not given."""
-        own = {name: value for name, value in self._given.items() if name in schema.model_fields}
-        return validate(schema, Document(defaults | own, {(): self.function}))
-
-    def trajectories(self, data: Any, like: Operator | Trajectories | None = None) -> Trajectories:
-        """Read data with these options, in the field names, units and offsets of `like`."""
-        options = {name: value for name, value in self._given.items() if name in READ_OPTIONS}
-        expected = dataclasses.replace(Expected.of(like.domain), dims=None) if like else None
-        found = Trajectories.of(read(data, expected=expected, **options), like=like)
-        for decision in found.decisions:
-            log.info("%s", decision)
-        return found
+_SHARE_IN_MEMORY = 0.25  # of the memory: larger data is mapped from a temporary file
+_SHARE_OF_ONE = 0.02  # of the memory: a longer trajectory is cut up, since fits make copies of one in float64
+_BLOCK_VALUES = 2**21
 
 
 class DataSplit(NamedTuple):
@@ -85,11 +52,15 @@ def split_data(data: Trajectories, validation: Any, options: Options) -> DataSpl
             trajectories, or of the time if there are fewer than five.
         options: How to read other data.
     """
-    values, (count, snapshots) = torch.from_numpy(data.read()), data.shape[:2]
+    count, snapshots = data.shape[:2]
+    rows, times = range(count), range(snapshots)
     if validation is None and count < _HELD_OUT_ONE_IN and snapshots > 2:
         steps = math.ceil((snapshots - 1) / _HELD_OUT_ONE_IN)
         # The held-out rollout starts from the last snapshot of the training data, which it is not scored on.
-        return DataSplit(values[:, :-steps], values[:, -steps - 1 :], f"the last {steps} of {snapshots} snapshots")
+        held_out = _load(data, rows, times[-steps - 1 :])
+        return DataSplit(
+            _load(data, rows, times[:-steps], cut=True), held_out, f"the last {steps} of {snapshots} snapshots"
+        )
     if validation is None:
         validation = min(max(count // _HELD_OUT_ONE_IN, 1), _MOST_HELD_OUT, count - 1)
     if not np.isscalar(validation) or isinstance(validation, str):
@@ -100,25 +71,54 @@ def split_data(data: Trajectories, validation: Any, options: Options) -> DataSpl
                 f"{options.function}: the validation data has another grid, time step or boundary than the data. "
                 "Leave it out, and score the model on it with pl.evaluate."
             )
-        return DataSplit(values, torch.from_numpy(other.read()), "the validation data")
+        held_out = _load(other, range(other.shape[0]), range(other.shape[1]))
+        return DataSplit(_load(data, rows, times, cut=True), held_out, "the validation data")
     if not isinstance(validation, int | np.integer) or not 0 <= validation < count:
         raise InputError(
             f"{options.function}: validation is {validation!r}. Give a number of trajectories from 0 to {count - 1}, "
             "or other data."
         )
     kept = count - int(validation)
-    return DataSplit(values[:kept], values[kept:], f"the last {validation} of {count} trajectories")
+    training, held_out = _load(data, rows[:kept], times, cut=True), _load(data, rows[kept:], times)
+    return DataSplit(training, held_out, f"the last {validation} of {count} trajectories")
+
+
+def _load(data: Trajectories, rows: range, times: range, *, cut: bool = False) -> Tensor:
+    """Read these trajectories and snapshots block by block: (samples, snapshots, channels, *grid).
+
+    Data that is large for this machine goes into a nameless temporary file, which the operating system pages in and
+    out. With `cut`, a very long trajectory becomes several, each of which starts within the one before.
+    """
+    snapshot, memory = math.prod(data.shape[2:]), available_memory()
+    most = max(3, int(_SHARE_OF_ONE * memory / (4 * snapshot))) if cut else len(times)
+    pieces = math.ceil((len(times) - 1) / (most - 1))
+    length = math.ceil((len(times) - 1) / pieces) + 1
+    starts = [min(piece * (length - 1), len(times) - length) for piece in range(pieces)]
+    shape = (len(rows), pieces, length, *data.shape[2:])
+    if (size := 4 * math.prod(shape)) <= _SHARE_IN_MEMORY * memory:
+        values = np.empty(shape, np.float32)
+    else:
+        (folder := cache_folder()).mkdir(parents=True, exist_ok=True)  # /tmp is often held in memory
+        check_room(
+            folder, size, "Thin it with `time_stride` or `space_stride`, or set XDG_CACHE_HOME to a larger disk."
+        )
+        with tempfile.TemporaryFile(dir=folder) as file:
+            values = np.memmap(file, np.float32, "w+", shape=shape)
+    steps = max(1, _BLOCK_VALUES // snapshot)
+    together = max(1, steps // length)
+    blocks = list(itertools.product(range(0, len(rows), together), range(pieces), range(0, length, steps)))
+    with progress_bar("Reading", len(blocks)) as update:
+        for done, (row, piece, step) in enumerate(blocks):
+            window = times[starts[piece] :][:length][step : step + steps]
+            values[row : row + together, piece, step : step + steps] = data.read(rows[row : row + together], window)
+            update(done)
+    return torch.from_numpy(values).flatten(0, 1)
 
 
 def source_copy(model: Any, function: str) -> Operator:
     """A copy of the user's `model=` to go on from, so that theirs stays as it is."""
-    if not isinstance(model, Operator):
-        raise InputError(
-            f"{function}: model is a {type(model).__name__}. Give one that pl.train, pl.discover or pl.load_model "
-            "returned, or a pl.FFNO."
-        )
-    source = copy.deepcopy(model).cpu().float()
-    source.adds_offsets = False
+    source = copy.deepcopy(as_operator(model, function)).cpu().float()
+    source.adds_offsets, source.held_out = False, None
     return source
 
 
@@ -146,9 +146,25 @@ def fit_and_score(spec: FitSpec, data: Trajectories, split: DataSplit, title: st
             fit = Fit(spec, execution, _ProgressBar(update))
             fit.run()
         fit.summary()  # raises if the weights have diverged
-        model = fit.model
-        model.data_info = data.info.with_range_of(split.training)
-        model.held_out = _held_out_errors(model.to(device), split)
+    return _scored(fit.model, data, split)
+
+
+def finish(model: Operator, data: Trajectories, split: DataSplit, source: Operator | None = None) -> Operator:
+    """Make ready a model that was fitted to `split.training` outside the training loop, perhaps from a `source`.
+
+    Returns:
+        As `fit_and_score`.
+    """
+    own = TrainingData((Digests.of(one.numpy() for one in split.training),))
+    is_inherited = source is not None and source.domain.dims == model.domain.dims
+    set_training_data(model, own + training_data(source) if source and is_inherited else own)
+    return _scored(model, data, split)
+
+
+def _scored(model: Operator, data: Trajectories, split: DataSplit) -> Operator:
+    model.data_info, model.adds_offsets = data.info.with_range_of(split.training), False
+    with exact_float32():
+        model.held_out = _held_out_errors(model.to(default_device()), split)
     model.adds_offsets = True
     return model.cpu().eval().requires_grad_(True)
 
@@ -157,7 +173,7 @@ def _held_out_errors(model: Operator, split: DataSplit) -> dict[str, Any] | None
     """The mean relative L2 error of a rollout over each held-out trajectory that the model has not trained on."""
     if not len(split.held_out):
         return None
-    repeats = training_data(model).rows_in(Digests.of(split.held_out.numpy()))
+    repeats = training_data(model).rows_in(Digests.of(one.numpy() for one in split.held_out))
     if repeats:
         log.warning(
             "%d of the %d held-out trajectories repeat data that the model has trained on, and are not scored.",
@@ -167,9 +183,13 @@ def _held_out_errors(model: Operator, split: DataSplit) -> dict[str, Any] | None
         return None
     device, steps = default_device(), split.held_out.shape[1] - 1
     scores, predict = RolloutScores(model.domain, steps, (), from_first=True), predictor(model, model.domain.grid)
-    for row in rows:
-        trajectory = split.held_out[row : row + 1].to(device)
-        scores.add(predict, lambda times, u=trajectory: u[:, times], range(steps), steps)  # type: ignore[misc]
+    together = max(1, _BLOCK_VALUES // 8 // split.held_out[0, 0].numel())
+    with progress_bar("Scoring", len(rows)) as update:
+        for first in range(0, len(rows), together):
+            these = rows[first : first + together]
+            # `add` also takes a single step from each of its starts, so it is given just the first.
+            scores.add(predict, lambda at, these=these: split.held_out[these, at].to(device), range(1), 1)  # type: ignore[misc]
+            update(first + together)
     errors = scores.errors()[steps]
     error, persistence = (errors[key] for key in ("error_percent", "no_change_percent"))
     return {

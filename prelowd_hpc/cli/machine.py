@@ -71,8 +71,8 @@ def bench(
     `all` takes an hour on two cores.
     """
     from prelowd_hpc.bench.suite import Suite
-    from prelowd_hpc.experiments.local.resources import available_cores
     from prelowd_hpc.experiments.study.loading import load_study
+    from prelowd_hpc.hardware.host import available_cores
 
     suite = Suite(
         load_study(study, overrides), threads or available_cores(), seconds, steps_to_stall, overrides, against
@@ -119,11 +119,12 @@ def _check_machine() -> Iterator[Finding]:
     from prelowd_hpc.bench import readiness
     from prelowd_hpc.experiments.local import resources
     from prelowd_hpc.experiments.slurm.doctor import Finding
+    from prelowd_hpc.hardware import host
 
     gpus, free = len(resources.visible_gpus()), text.size(shutil.disk_usage(".").free / 1e9)
     yield Finding(
         "ok",
-        f"{resources.available_cores()} cores, {resources.available_memory() / 2**30:.0f} GB, "
+        f"{host.available_cores()} cores, {host.available_memory() / 2**30:.0f} GB, "
         f"{gpus} GPUs, {free} of free disk here",
     )
     yield readiness.check_torch(wants_gpu=gpus > 0)

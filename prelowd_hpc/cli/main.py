@@ -26,6 +26,7 @@ _COMMANDS = [
     results.collate,
     results.report,
     results.best,
+    models.fit,
     models.predict,
     models.score,
     models.export,

@@ -1,42 +1,127 @@
-"""`predict`, `score` and `export`: what is done with a saved model."""
+"""`fit`, `predict`, `score` and `export`: the commands on one model, which need no study."""
 
 from __future__ import annotations
 
+import dataclasses
+import logging
 import math
 import re
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from prelowd_hpc.cli import options, text
-from prelowd_hpc.errors import DivergedError, InputError, counted
+from prelowd_hpc.errors import DivergedError, InputError
 from prelowd_hpc.experiments.local.signals import exiting_on_signals
-from prelowd_hpc.io.files import check_room_for_file
 from prelowd_hpc.io.outputs import OutputFile
 
 if TYPE_CHECKING:
-    from prelowd_hpc.experiments.forecast import Forecast
-    from prelowd_hpc.experiments.outside.reader import Reader
+    from prelowd_hpc.api.forecast import Forecast, Outcome, Values
+    from prelowd_hpc.evaluation.errors import ErrorAccumulator
     from prelowd_hpc.experiments.study.files import Files
     from prelowd_hpc.operators.operator import Operator
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
+_DISCOVER = "discover"
+
+_code = click.option("--code", multiple=True, type=_FILE, help="The Python file of a model that is not built in.")
+
+
+def _data(command: options.Command) -> options.Command:
+    """The options that say how to read the data, all of which `_data_options` takes."""
+    for decorate in (
+        exiting_on_signals(),
+        options.grid,
+        options.files,
+        options.overwrite,
+        _code,
+        click.option("--parameter", "parameters", multiple=True, metavar="NAME=VALUE", help="If the data lacks it."),
+        click.option("--map", "mapping", metavar="PAIRS", help="The model's fields in the data: p=pressure, or order."),
+    ):
+        command = decorate(command)
+    return command
 
 
 def _model_and_input(command: options.Command) -> options.Command:
     for decorate in (
-        exiting_on_signals(),
-        options.files,
-        options.overwrite,
-        click.option("--code", multiple=True, type=_FILE, help="The Python file of a model that is not built in."),
-        click.option("--parameter", "parameters", multiple=True, metavar="NAME=VALUE", help="If INPUT lacks it."),
+        _data,
         click.option("--start", default=0, show_default=True, help="The snapshot to start from; -1 is the last."),
         click.argument("paths", metavar="INPUT...", nargs=-1, required=True),
         click.argument("model", type=click.Path(path_type=Path)),
     ):
         command = decorate(command)
     return command
+
+
+@click.command()
+@click.argument("paths", metavar="FILE...", nargs=-1, required=True)
+@click.option("--out", "-o", type=_FILE, required=True, help="The model, a .safetensors file.")
+@click.option(
+    "--method",
+    metavar="NAME",
+    help="discover for an equation; ffno, fno, attention, resnet or a .py file for a network. [default: discover]",
+)
+@click.option("--from", "source", type=_FILE, metavar="MODEL", help="A model to fine-tune or refine on this data.")
+@click.option("--validation", metavar="N|FILE", help="Trajectories to hold out, or a file of them. [default: a fifth]")
+@click.option("--inputs", default="", metavar="NAMES", help="Parameters or static fields to read too.")
+@click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True)
+@click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="An option of pl.discover or pl.train: iterations=200.",
+)
+@_data
+def fit(
+    files: Files,
+    out: Path,
+    method: str | None,
+    source: Path | None,
+    validation: str | None,
+    inputs: str,
+    seed: int,
+    settings: tuple[str, ...],
+    code: tuple[Path, ...],
+    overwrite: bool,
+    **given: Any,
+) -> None:
+    """Discover an equation from FILE, or train a neural operator on it. Print its error on held-out data.
+
+    A fifth of the trajectories is held out, or the last fifth of the time if there are fewer than five.
+    """
+    held_out = int(validation) if validation and validation.isdecimal() else validation
+    sources = [*files.path, *filter(None, [source]), *[held_out] * isinstance(held_out, str)]
+    output = _output(out, "-o", (".safetensors",), overwrite, sources)
+    from prelowd_hpc.api.discover import discover
+    from prelowd_hpc.api.inputs import Options
+    from prelowd_hpc.api.train import train
+    from prelowd_hpc.operators.building import spec_of
+    from prelowd_hpc.operators.model_files import check_storable, load_model, save_with_history
+
+    start = load_model(source, code) if source else None
+    reading, chosen = _data_options(files, start, **given) | {"inputs": inputs}, _settings(settings)
+    data = Options("prelowd fit", reading).trajectories(files.path, start, quiet=True)
+    click.echo("\n  ".join([f"Read {data.name}{' and others' * (len(files.path) > 1)}:", *data.summary()]))
+    if sys.stderr.isatty():  # the bar says as much as these lines
+        logging.getLogger("prelowd_hpc.training").setLevel(logging.WARNING)
+    arguments: dict[str, Any] = {"model": start, "validation": held_out, "seed": seed} | reading | chosen
+    if (method or (_DISCOVER if start is None or spec_of(start) is None else "")).lower() == _DISCOVER:
+        model = discover(data, **arguments)
+    else:
+        model = train(data, **arguments | ({"method": method} if method else {}))
+    with output.writing() as temporary:
+        save_with_history(check_storable(model), temporary, None)
+    click.echo(f"Wrote {text.argument(out)}: {model!r}")
+    if not model.held_out:
+        text.log.warning("No data was held out, so the model's error is not known. Try it with `prelowd score`.")
+    elif not model.held_out["error"] < model.held_out["persistence"]:
+        text.log.warning(
+            "On the held-out data the model is no better than persistence, so do not trust its forecasts. Check what "
+            "was read above, or try another --method or more data."
+        )
 
 
 @click.command()
@@ -55,46 +140,45 @@ def predict(
     model: Path,
     steps: int,
     out: Path,
+    start: int,
     trajectory: int | None,
     picture: Path | None,
     channel: str | None,
+    code: tuple[Path, ...],
     overwrite: bool,
     **given: Any,
 ) -> None:
-    """Roll a saved model forward from each trajectory of INPUT. Where INPUT has later snapshots, print the errors."""
-    inputs = [model, *map(Path, files.path)]
+    """Roll a saved model forward from each trajectory of INPUT, which may be a single snapshot.
+
+    A 1D model is lifted to INPUT in 2D or 3D. A step is --dt, or else INPUT's time step, or else the model's. Where
+    INPUT has later snapshots, the errors are printed.
+    """
+    inputs = [model, *files.path]
     output = _output(out, "-o", (".nc", ".npy", ".h5", ".hdf5"), overwrite, inputs)
     drawing = _output(picture, "--picture", (".png", ".pdf", ".gif"), overwrite, inputs) if picture else None
-    from prelowd_hpc.experiments.forecast import forecast
-    from prelowd_hpc.experiments.trained import trained_rows
+    from prelowd_hpc.api.forecast import Forecast
+    from prelowd_hpc.operators.model_files import load_model
     from prelowd_hpc.plugins.metric import Metric
-    from prelowd_hpc.settings.validation import did_you_mean
 
-    operator, training, reader, start = _open(model, files, **given)
-    names = operator.domain.channels
-    if (channel := channel or operator.domain.predicted[0]) not in names:
-        raise InputError(f"--channel is {channel!r}. {did_you_mean(channel, names)}")
-    if (trajectory or 0) >= reader.shape[0]:
-        raise InputError(f"--trajectory is {trajectory}, but the input has trajectories 0 to {reader.shape[0] - 1}.")
-    count = reader.shape[0] if trajectory is None else 1
-    size = (8 if files.offset else 4) * count * (steps + 1) * math.prod(reader.shape[2:])
-    check_room_for_file(out, size, "Take fewer --steps or one --trajectory, or write to a larger disk.")
-    if picture:  # one channel of the predictions and the truths, as lists and again as arrays
-        _check_memory(16 * (steps + 1) * math.prod(reader.shape[3:]), "The picture", "Take fewer --steps.")
-    times, drawn = range(start, start + steps + 1), names.index(channel) if picture else None
-    if trained := [row for row in trained_rows(operator, reader, times) if trajectory in (None, row)]:
-        text.log.warning("%s Errors on training data are too low; `score` leaves it out.", _trained_on(trained, count))
-    found = forecast(operator, training, reader, times, [Metric.find("nrmse")], output, drawn, trajectory)
-    if found.tally.steps:
-        _print_by_step(found)
-    text.log.info("Wrote %s, of shape %s.", text.argument(out), (count, steps + 1, *reader.shape[2:]))
+    operator = load_model(model, code)
+    reading = _data_options(files, operator, **given)
+    forecast = Forecast(operator, files.path, steps, from_snapshot=start, trajectory=trajectory, **reading)
+    forecast.check_room(out)
+    frames = _Frames(forecast, channel, is_wanted=bool(drawing))
+    with output.writing() as temporary, forecast.writer(temporary, output.suffix) as write:
+
+        def on_block(rows: range, numbers: range, values: Values) -> None:
+            write(rows, numbers, values)
+            frames.add(rows, values)
+
+        outcome = forecast.run(on_block, [Metric.find("nrmse")])
+    if outcome.errors:
+        _print_by_step(outcome.errors, forecast.fields)
+    names = ", ".join(forecast.array_channels)
+    text.log.info("Wrote %s: the start and %s steps of %s.", text.argument(out), f"{steps:,}", names)
     if drawing:
-        import numpy as np
-
-        from prelowd_hpc.report.drawing import save_rollout
-
-        save_rollout(drawing, np.stack(found.predictions), np.stack(found.truths) if found.tally.steps else None)
-    _check_held(found, count)
+        frames.draw(drawing)
+    _check_held(outcome)
 
 
 @click.command()
@@ -103,139 +187,209 @@ def predict(
 @click.option("--out", "-o", type=_FILE, help="A .csv file with every channel, step and metric.")
 @_model_and_input
 def score(
-    files: Files, model: Path, steps: int | None, metrics: str | None, out: Path | None, overwrite: bool, **given: Any
+    files: Files,
+    model: Path,
+    steps: int | None,
+    metrics: str | None,
+    out: Path | None,
+    start: int,
+    code: tuple[Path, ...],
+    overwrite: bool,
+    **given: Any,
 ) -> None:
     """Score a saved model channel by channel, on each trajectory of INPUT that it has not trained on."""
-    output = _output(out, "-o", (".csv",), overwrite, [model, *map(Path, files.path)]) if out else None
-    from prelowd_hpc.experiments.forecast import forecast
+    output = _output(out, "-o", (".csv",), overwrite, [model, *files.path]) if out else None
+    from prelowd_hpc.api.forecast import Forecast
     from prelowd_hpc.experiments.study.loading import load_metrics
-    from prelowd_hpc.experiments.trained import trained_rows
+    from prelowd_hpc.operators.model_files import load_model
     from prelowd_hpc.report.collate import score_table
 
-    chosen = load_metrics(metrics.split(",") if metrics else [])
-    operator, training, reader, start = _open(model, files, **given)
-    most = reader.shape[1] - 1 - start
-    if not 1 <= (steps := steps or most) <= most:
-        raise InputError(f"{files.path[0]} has {counted(most, 'snapshot')} after the start. Lower --steps or --start.")
-    times, count = range(start, start + steps + 1), reader.shape[0]
-    if len(trained := trained_rows(operator, reader, times)) == count:
-        raise InputError(
-            f"{_trained_on(trained, count)} None is left to score. Give held-out data, or see the errors on training "
-            "data with `prelowd predict`."
-        )
-    if trained:
-        text.log.warning("%s The errors are those of the other %d.", _trained_on(trained, count), count - len(trained))
-    found = forecast(operator, training, reader, times, chosen, skipped=set(trained))
-    text.print_rows(*score_table(found.tally.entry(), operator.domain.predicted, output))
-    _check_held(found, count - len(trained))
+    chosen, operator = load_metrics(metrics.split(",") if metrics else []), load_model(model, code)
+    reading = _data_options(files, operator, **given)
+    forecast = Forecast.of_truth(operator, files.path, steps, from_snapshot=start, **reading)
+    outcome = forecast.run(metrics=chosen)
+    assert outcome.errors
+    text.print_rows(*score_table(outcome.errors.entry(), forecast.data.domain.predicted, output))
+    _check_held(outcome)
 
 
 @click.command()
 @click.argument("model", type=click.Path(path_type=Path))
 @click.option("--out", "-o", type=_FILE, required=True, help="A .pt2 file, for torch.export.load.")
-@click.option("--grid", metavar="SIZES", help="The points of each axis, as in 64,64. [default: those it trained on]")
-@click.option("--code", multiple=True, type=_FILE, help="The Python file of a model that is not built in.")
+@click.option("--grid", metavar="SIZES", help="The cells of each axis, as in 64,64. [default: those it trained on]")
+@click.option("--spacing", metavar="DX", help="The width of a cell: one, or one per axis. [default: the model's]")
+@click.option("--dt", metavar="DT", help="The time of one step. [default: the model's]")
+@_code
 @options.overwrite
 @exiting_on_signals()
-def export(model: Path, out: Path, grid: str | None, code: tuple[Path, ...], overwrite: bool) -> None:
-    """Write a saved model as a program that needs torch alone, for one grid, any batch and any device."""
-    output = _output(out, "-o", (".pt2",), overwrite, [model])
-    from prelowd_hpc.operators.export import export
-    from prelowd_hpc.operators.model_files import open_model
+def export(
+    model: Path,
+    out: Path,
+    grid: str | None,
+    spacing: str | None,
+    dt: str | None,
+    code: tuple[Path, ...],
+    overwrite: bool,
+) -> None:
+    """Write a saved model as a program that needs torch alone, for one grid, any batch and any device.
 
-    operator = open_model(model, code)[0]
-    dims, words = operator.domain.dims, re.split(r"[,x\s]+", grid.strip()) if grid else operator.domain.grid
-    if len(words) not in (1, dims) or not all(str(word).isdecimal() and int(word) > 1 for word in words):
-        raise InputError(f"The model is {dims}D. Give the points of each axis, as in --grid {','.join(['64'] * dims)}.")
-    sizes = [int(word) for word in words] * (dims // len(words))
+    A 1D model is lifted to a --grid of more axes. --spacing and --dt are in the model's units.
+    """
+    output = _output(out, "-o", (".pt2",), overwrite, [model])
+    from prelowd_hpc.hardware.host import check_memory
+    from prelowd_hpc.operators.export import export
+    from prelowd_hpc.operators.model_files import load_model
+
+    operator = load_model(model, code)
+    sizes = _grid(grid, operator)
+    step = _stepping(operator, sizes, spacing, dt)
     # The trial holds a layer's input and output for three samples, in float32.
-    _check_memory(24 * operator.footprint(sizes, False), "Trying the program on this grid", "Give a smaller --grid.")
-    difference = export(operator, sizes, output)
-    shape = ", ".join(map(str, ("batch", len(operator.domain.channels), *sizes)))
+    check_memory(24 * step.footprint(sizes, False), "Trying the program on this grid", "Give a smaller --grid.")
+    difference = export(step, sizes, output)
+    shape = ", ".join(map(str, ("batch", len(step.domain.channels), *sizes)))
     click.echo(
         f"Wrote {text.argument(out)}. It maps ({shape}) to the next snapshot, with the channels "
-        f"{', '.join(operator.domain.channels)}. Without this package it differs from the model by {difference:.1g}."
+        f"{', '.join(step.domain.channels)}. Without this package it differs from the model by {difference:.1g}."
     )
+    if step.data_info:
+        click.echo(f"It holds only for {_steps_in_words(step, len(sizes))}, with values at the centres of the cells.")
 
 
-def _open(
-    path: Path, files: Files, code: tuple[Path, ...], parameters: tuple[str, ...], start: int
-) -> tuple[Operator, dict[str, Any], Reader, int]:
-    from prelowd_hpc.experiments.outside.reader import Reader
-    from prelowd_hpc.operators.model_files import open_model
+def _grid(given: str | None, model: Operator) -> list[int]:
+    dims, words = model.domain.dims, re.split(r"[,x\s]+", given.strip()) if given else model.domain.grid
+    words = [*words] * (dims if len(words) == 1 else 1)
+    is_lifted = dims == 1 and len(words) in (2, 3)
+    if not (len(words) == dims or is_lifted) or not all(str(word).isdecimal() and int(word) > 1 for word in words):
+        raise InputError(f"The model is {dims}D. Give the points of each axis, as in --grid {','.join(['64'] * dims)}.")
+    return [int(word) for word in words]
 
-    operator, training = open_model(path, code)
-    domain = operator.domain
-    values = dict(_parameter(one, domain.parameters) for one in parameters)
-    try:
-        reader = Reader(files, domain, values)
-    except InputError as error:
-        if not operator.has_inputs:
-            raise
+
+def _stepping(model: Operator, sizes: list[int], spacing: str | None, dt: str | None) -> Operator:
+    """The model for this grid, and for the spacing and the time step that were typed."""
+    from prelowd_hpc.numerics.data_info import DataInfo
+
+    own, domain = model.data_info or DataInfo(), model.domain.extended(sizes)
+    widths = [options.number(word, "--spacing") for word in (spacing or "").replace(",", " ").split()]
+    step = options.number(dt, "--dt") if dt else None
+    if len(widths) not in (0, 1, len(sizes)) or min(*widths, 1.0, 1.0 if step is None else step) <= 0:
+        raise InputError(f"Give --dt a number above 0, and --spacing one, or one for each of the {len(sizes)} axes.")
+    if (widths and not all(own.spacing or [None])) or (step and not own.dt):
         raise InputError(
-            f"{error}\nThe model's channels are {', '.join(domain.channels)}. Those that it does not predict may also "
-            "be arrays of their own, and --parameter gives a parameter that INPUT lacks."
-        ) from error
-    for name, value in values.items():
-        if training.get("largest") and abs(value) > (largest := training["largest"][domain.channels.index(name)]):
-            text.log.warning("%s is %g, and the model was trained on values up to %g in size.", name, value, largest)
-    for warning in reader.warnings():
-        text.log.warning("%s", warning)
-    if not -(snapshots := reader.shape[1]) <= start < snapshots:
-        raise InputError(f"--start is {start}, but the input has snapshots 0 to {snapshots - 1}.")
-    return operator, training, reader, start % snapshots
+            "The model does not know the spacing or the time step that it was fitted to, so it can take no other. "
+            "Leave out --spacing and --dt, or fit it to data that states them."
+        )
+    info = dataclasses.replace(
+        own,
+        spacing=tuple(widths * (len(sizes) if len(widths) == 1 else 1)),
+        length_units=tuple(own.spacing_of(axis)[1] for axis in range(len(sizes))),
+        dt=step,
+    )
+    return model.adapted_to(domain, info)
 
 
-def _parameter(given: str, names: tuple[str, ...]) -> tuple[str, float]:
+def _steps_in_words(model: Operator, dims: int) -> str:
+    from prelowd_hpc.numerics.data_info import quantity
+
+    info = model.data_info
+    assert info
+    widths = [quantity(width, units) for width, units in map(info.spacing_of, range(dims)) if width]
+    cells = f"cells of {' x '.join(widths)}" if widths else "the cells of its training data"
+    return f"{cells} and {f'a step of {quantity(info.dt, info.time_units)}' if info.dt else 'its own time step'}"
+
+
+def _data_options(
+    files: Files, model: Operator | None, grid: dict[str, Any], parameters: tuple[str, ...], mapping: str | None
+) -> dict[str, Any]:
+    """The flags on the data as keywords of the Python interface."""
+    from prelowd_hpc.experiments.study.files import READING
+
+    given = {key: getattr(files, key) for key in READING} | grid | {"offset": files.offset or None}
+    given["parameters"] = dict(_parameter(one, model) for one in parameters)
+    if mapping and mapping.strip() != "order":
+        pairs = [[name.strip() for name in pair.split("=")] for pair in mapping.split(",")]
+        if any(len(pair) != 2 for pair in pairs):
+            raise InputError(f"--map is {mapping!r}. Give the model's name first, as in p=pressure,u=Vx, or `order`.")
+        return given | {"mapping": dict(pairs)}
+    return given | {"mapping": mapping and "order"}
+
+
+def _parameter(given: str, model: Operator | None) -> tuple[str, float]:
     name, _, value = (part.strip() for part in given.partition("="))
-    if name not in names:
+    if model and name not in (names := model.domain.parameters):
         raise InputError(f"--parameter {given}: the model's parameters are: {', '.join(names) or 'none'}.")
-    try:
-        return name, float(value)
-    except ValueError:
-        raise InputError(f"--parameter {given}: expected a number with a point, as in {name}=0.01.") from None
+    return name, options.number(value, f"--parameter {given}")
 
 
-def _trained_on(rows: list[int], count: int) -> str:
-    listed = ", ".join(map(str, rows[:10])) + ", ..." * (len(rows) > 10)
-    return f"The model or its source has trained on {len(rows)} of the {count} trajectories: number {listed}."
+def _settings(given: tuple[str, ...]) -> dict[str, Any]:
+    """Each `--set` as a keyword. A value is read as YAML, as in a study."""
+    import yaml
+
+    found = {}
+    for one in given:
+        key, equals, value = (part.strip() for part in one.partition("="))
+        try:
+            found[key.replace("-", "_")] = yaml.safe_load(value)
+        except yaml.YAMLError:
+            equals = ""
+        if not equals or key == "data":
+            raise InputError(f"--set is {one!r}. Give KEY=VALUE, as in iterations=200.")
+    return found
 
 
-def _print_by_step(found: Forecast) -> None:
-    names, columns = found.tally.domain.predicted, [*100 * found.tally.means("/whole")]
-    header = ["step", "error (%)", "no change (%)"]
-    for name, pair in zip(names, 100 * found.tally.means("nrmse").permute(2, 0, 1), strict=True):
-        header += [f"{name} (%)", "no change (%)"] if len(names) > 1 else []
-        columns += [*pair] if len(names) > 1 else []
+class _Frames:
+    """One channel of the first trajectory, kept for a picture if one `is_wanted`."""
+
+    def __init__(self, forecast: Forecast, channel: str | None, is_wanted: bool) -> None:
+        from prelowd_hpc.hardware.host import check_memory
+        from prelowd_hpc.settings.validation import did_you_mean
+
+        variables = forecast.data.variables
+        places = {name: place for names in (variables, variables.values()) for place, name in enumerate(names)}
+        if (channel := channel or forecast.fields[0]) not in places:
+            raise InputError(f"--channel is {channel!r}. {did_you_mean(channel, places)}")
+        if is_wanted:  # the predictions and the truths, as lists and again as arrays
+            size = 16 * (forecast.steps + 1) * math.prod(forecast.shape[3:])
+            check_memory(size, "The picture", "Take fewer --steps.")
+        self._forecast, self._place, self._is_wanted = forecast, places[channel], is_wanted
+        self._blocks: list[Values] = []
+
+    def add(self, rows: range, values: Values) -> None:
+        if self._is_wanted and rows.start == self._forecast.rows.start:
+            self._blocks.append(values[0, :, self._place].copy())
+
+    def draw(self, out: OutputFile) -> None:
+        import numpy as np
+
+        from prelowd_hpc.report.drawing import save_rollout
+
+        forecast, offset = self._forecast, np.float64(self._forecast.data.info.offset_of(self._place))
+        times = range(forecast.first, forecast.first + forecast.compared + 1)
+        truths = [forecast.data.read(forecast.rows[:1], range(t, t + 1))[0, :, self._place].copy() for t in times]
+        save_rollout(out, np.concatenate(self._blocks) + offset, np.concatenate(truths) + offset if times[1:] else None)
+
+
+def _print_by_step(errors: ErrorAccumulator, fields: list[str]) -> None:
+    header, columns = ["step", "error (%)", "persistence (%)"], [*100 * errors.means("/whole")]
+    for name, pair in zip(fields, 100 * errors.means("nrmse").permute(2, 0, 1), strict=True):
+        header += [f"{name} (%)", "persistence (%)"] if len(fields) > 1 else []
+        columns += [*pair] if len(fields) > 1 else []
     lines = [[*column.tolist(), column.nanmean().item()] for column in columns]
-    labels = [*range(1, found.tally.steps + 1), "mean"]
+    labels = [*range(1, errors.steps + 1), "mean"]
     text.print_rows(header, [[label, *map(_shown, row)] for label, *row in zip(labels, *lines, strict=True)])
 
 
 def _shown(percent: float) -> str:
-    return "undefined" if math.isnan(percent) else f"{percent:.3f}" if percent < 1e6 else f"{percent:.2g}"
+    if math.isnan(percent):
+        return "undefined"
+    return f"{percent:.3f}" if 0.01 <= percent < 1e6 or percent == 0 else f"{percent:.2g}"
 
 
-def _check_held(found: Forecast, count: int) -> None:
-    if found.exploded:
-        row = min(found.exploded, key=found.exploded.__getitem__)
-        raise DivergedError(
-            f"The rollout exploded in {len(found.exploded)} of {count} trajectories, first at step "
-            f"{found.exploded[row]} of trajectory {row}: values left all bounds of the data. Take fewer steps, or "
-            "train a network with training.unroll or training.noise."
-        )
+def _check_held(outcome: Outcome) -> None:
+    if outcome.exploded:
+        raise DivergedError(outcome.explosion())
 
 
-def _check_memory(size: int, what: str, way_out: str) -> None:
-    from prelowd_hpc.experiments.local.resources import available_memory
-
-    if size > (there := available_memory()):
-        raise InputError(
-            f"{what} needs at least {size // 10**9:,} GB of memory, and there are {there / 1e9:,.1f} GB. {way_out}"
-        )
-
-
-def _output(path: Path, option: str, suffixes: tuple[str, ...], overwrite: bool, inputs: list[Path]) -> OutputFile:
+def _output(path: Path, option: str, suffixes: tuple[str, ...], overwrite: bool, inputs: list[Any]) -> OutputFile:
     if path.suffix.lower() not in suffixes:
         raise InputError(f"{option} is {path}. End its name in one of {', '.join(suffixes)}.")
     return OutputFile(path, overwrite, inputs)

@@ -2,10 +2,13 @@
 
 import functools
 from collections.abc import Callable
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 import click
+
+from prelowd_hpc.errors import InputError
 
 Command = Callable[..., None]
 
@@ -80,6 +83,45 @@ def files(command: Command) -> Command:
         command(files=validate(Files, Document({"path": found, **given}, places)), **options)
 
     return with_files
+
+
+def grid(command: Command) -> Command:
+    """What files may leave unsaid of their grid, passed on as `grid`: those keywords of `read` that were given."""
+
+    @click.option("--spacing", metavar="DX", help="Between grid points: one, or one per axis as in 0.1,0.2.")
+    @click.option("--dt", metavar="DT", help="The time between snapshots.")
+    @click.option(
+        "--boundaries",
+        metavar="KINDS",
+        help="periodic, wall, open, fixed or fixed=LOW:HIGH: one, or one per axis. [default: decided from the data]",
+    )
+    @click.option("--vectors", multiple=True, metavar="NAMES", help="A vector's components by axis, as in hu,hv.")
+    @functools.wraps(command)
+    def with_grid(
+        spacing: str | None, dt: str | None, boundaries: str | None, vectors: tuple[str, ...], **options: Any
+    ) -> None:
+        given = {
+            "spacing": spacing and [number(word, "--spacing") for word in spacing.replace(",", " ").split()],
+            "dt": dt and number(dt, "--dt"),
+            "boundaries": boundaries and [_boundary(word) for word in boundaries.replace(",", " ").split()],
+            "vectors": ";".join(vectors) or None,
+        }
+        command(grid={key: value for key, value in given.items() if value is not None}, **options)
+
+    return with_grid
+
+
+def number(word: str, option: str) -> float:
+    """A number as it was typed for this option: 0.25, 1e-3 or 1/64."""
+    try:
+        return float(Fraction(word.strip()))
+    except (ValueError, ArithmeticError):
+        raise InputError(f"{option}: expected a number with a point, as in 0.01 or 1/64, not {word!r}.") from None
+
+
+def _boundary(word: str) -> str | dict[str, list[float]]:
+    kind, _, values = word.partition("=")
+    return {kind.lower(): [number(end, "--boundaries") for end in values.split(":")]} if values else word
 
 
 def folder(command: Command) -> Command:

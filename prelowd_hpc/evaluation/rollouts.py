@@ -1,8 +1,9 @@
-"""Next-step and rollout errors on trajectories, always in float32."""
+"""The rollout loop, and next-step and rollout errors on trajectories. All of it is in float32."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,16 +44,59 @@ def predictor(model: Operator, grid: Sequence[int]) -> Predictor:
     return predict
 
 
+class Step(NamedTuple):
+    """One step of a batch of rollouts."""
+
+    state: Tensor  # (batch, channels, *grid)
+    truth: Tensor | None  # likewise
+    largest: Tensor  # the magnitude of each channel that the data has reached so far, (batch, channels)
+    exploded: Tensor  # whether each state has left all bounds of the data, (batch,)
+
+
+def roll(
+    predict: Predictor, state: Tensor, truths: Iterable[Tensor | None], largest: Tensor, domain: Domain, room: float = 1
+) -> Iterator[Step]:
+    """Feed a model its own output. Every forecast and every score of a rollout comes from this loop.
+
+    Args:
+        predict: From a batch of snapshots to the next.
+        state: The start, (batch, channels, *grid).
+        truths: One entry for each step to take: the true state after it, or None where that is not known.
+        largest: The magnitudes that are known to be sane, (batch, channels). Those of the truths add to them.
+        domain: Of the states.
+        room: The factor by which a state without a truth may outgrow the usual bound before it counts as exploded.
+    """
+    for truth in truths:
+        state = predict(state)
+        if truth is not None:
+            largest = torch.maximum(largest, max_magnitudes(truth, domain))
+        yield Step(state, truth, largest, has_exploded(state, largest * room if truth is None else largest, domain))
+
+
 class RolloutScores:
-    """Of the trajectories so far: over pairs of snapshots, and over rollouts from every start or from the first."""
+    """The errors of the trajectories added so far: of single steps, and of rollouts.
+
+    Args:
+        domain: Of the trajectories.
+        rollout: The length of the rollouts, in steps.
+        metrics: What to measure beside the relative L2 error.
+        from_first: Whether rollouts start only from the first snapshot, and not from every one.
+    """
 
     def __init__(self, domain: Domain, rollout: int, metrics: Sequence[Metric], from_first: bool = False) -> None:
         self.domain, self.rollout, self.from_first, self.count = domain, rollout, from_first and rollout > 1, 0
         self.tallies = {length: ErrorAccumulator(length, domain, metrics) for length in sorted({1, rollout})}
-        self.points: list[list[float | None]] = []  # a trajectory's parameters, its rollouts' error, and no change's
+        self.points: list[list[float | None]] = []  # a trajectory's parameters, its rollouts' error, and persistence's
 
     def add(self, predict: Predictor, read: Snapshots, starts: range, at_once: int) -> None:
-        """`starts` ends at the last snapshot. Holds `at_once` of each trajectory a few times over, however long."""
+        """Score some trajectories.
+
+        Args:
+            predict: From a batch of snapshots to the next.
+            read: Gives their snapshots at a slice of times.
+            starts: The snapshots to predict from. Its stop is the index of the last snapshot.
+            at_once: How many starts of each trajectory are predicted together, which bounds the memory.
+        """
         windows = range(1) if self.from_first else range(starts.start, starts.stop + 1 - self.rollout, starts.step)
         total: Any = 0
         if windows[0] not in starts:
@@ -79,22 +123,20 @@ class RolloutScores:
             return u.unflatten(0, (-1, len(starts)))[:, :rolled].flatten(0, 1)
 
         start, truth = at(0, len(starts)), at(1, len(starts))
-        state, largest = (
-            predict(start),
-            torch.maximum(max_magnitudes(start, self.domain), max_magnitudes(truth, self.domain)),
-        )
+        (one,) = roll(predict, start, [truth], max_magnitudes(start, self.domain), self.domain)
         if self.rollout > 1 and counts_alone:
-            self.tallies[1].add(1, state, truth, start, has_exploded(state, largest, self.domain))
+            self.tallies[1].add(1, one.state, truth, start, one.exploded)
         if not rolled:
             return 0
-        start, state, truth, largest = map(first, (start, state, truth, largest))
+        start, one = first(start), Step(*map(first, (one.state, truth, one.largest, one.exploded)))
+        truths = (at(number, rolled) for number in range(2, self.rollout + 1))
+        later = roll(predict, one.state, truths, one.largest, self.domain)
         total: Any = 0
-        for step in range(1, self.rollout + 1):
-            if step > 1:
-                state, truth = predict(state), at(step, rolled)
-                largest = torch.maximum(largest, max_magnitudes(truth, self.domain))
-            exploded = has_exploded(state, largest, self.domain)
-            total = total + self.tallies[self.rollout].add(step, state, truth, start, exploded).double()
+        for number, step in enumerate(itertools.chain([one], later), start=1):
+            assert step.truth is not None
+            total = (
+                total + self.tallies[self.rollout].add(number, step.state, step.truth, start, step.exploded).double()
+            )
         return total.unflatten(1, (-1, rolled)).sum(2)
 
     def errors(self) -> dict[int, dict[str, Any]]:

@@ -22,6 +22,7 @@ from prelowd_hpc.experiments.study.checks import limitations
 from prelowd_hpc.experiments.study.tasks import Task
 from prelowd_hpc.experiments.task_state import forget_finished
 from prelowd_hpc.experiments.workspace import Workspace
+from prelowd_hpc.hardware import host
 from prelowd_hpc.io.records import read_record, write_record
 
 if TYPE_CHECKING:
@@ -37,9 +38,7 @@ def remembered_resources(workspace: Workspace) -> Resources | None:
     """The last local run's, if it fits this machine: equal numbers need equal threads."""
     with contextlib.suppress(FileNotFoundError, DamagedError):
         share = Resources(**read_record(workspace.root / "local.json"))
-        if share.threads <= min(
-            resources.available_cores() // share.workers, resources.most_threads() or share.threads
-        ):
+        if share.threads <= min(host.available_cores() // share.workers, host.most_threads() or share.threads):
             return replace(share, needs_gpu=resources.job_has_gpus())
     return None
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from prelowd_hpc.errors import DamagedError, InputError, SchedulerError
-from prelowd_hpc.experiments.local import resources
 from prelowd_hpc.experiments.policy import Retries, check_disk, choose
 from prelowd_hpc.experiments.site import Site, Train, parse_minutes
 from prelowd_hpc.experiments.slurm import queries
@@ -18,6 +17,7 @@ from prelowd_hpc.experiments.study.cost import disk_bytes, memory_bytes, work
 from prelowd_hpc.experiments.study.schema import Study
 from prelowd_hpc.experiments.study.tasks import STAGES, ModelImport, Run, Task, short_hash
 from prelowd_hpc.experiments.workspace import Workspace
+from prelowd_hpc.hardware import host
 from prelowd_hpc.io.files import cache_folder
 from prelowd_hpc.io.records import read_record
 
@@ -116,7 +116,7 @@ def _short_of_memory(needs: dict[str, float | None], site: Site | None) -> Itera
         stage = site.stage(name) if site else None
         if isinstance(stage, Train) and (stage.wants_gpus or not stage.gigabytes):
             continue
-        has = stage.gigabytes * 2**30 / stage.runs_at_once if isinstance(stage, Train) else resources.available_memory()
+        has = stage.gigabytes * 2**30 / stage.runs_at_once if isinstance(stage, Train) else host.available_memory()
         if need and need * 1e9 > has:
             yield (
                 f"The largest {name} run takes about {need:,.1f} GB of memory on a CPU, and "

@@ -89,7 +89,7 @@ def read(
     expected = dataclasses.replace(expected, inputs=tuple(dict.fromkeys([*expected.inputs, *_names(inputs)])))
     letters = checked_letters(axes) if axes else None
     request = Request(_names(fields), letters, expected, parameters or {}, uneven_times)
-    if paths := _paths_in(source):
+    if paths := paths_in(source):
         parts = _read_files(paths, request, file_per_snapshot)
     else:
         parts = [("The data", named("The data", _as_dataset(source), dataclasses.replace(request, keeps_inputs=True)))]
@@ -124,7 +124,8 @@ def _names(given: Names) -> tuple[str, ...]:
 # Sources
 
 
-def _paths_in(source: Any) -> list[Path]:
+def paths_in(source: Any) -> list[Path]:
+    """The files that `source` names, or none if it is data in memory."""
     listed = source if isinstance(source, list | tuple) else [source]
     if not all(isinstance(one, str | os.PathLike) for one in listed):
         return []

@@ -105,8 +105,8 @@ def _write_netcdf(file: Any, block: xr.Dataset, places: dict[str, tuple[int, int
     if for_paraview:
         block = block.isel(sample=0, drop=True, missing_dims="ignore")
         block = block.transpose("time", "z", "y", "x", missing_dims="ignore").copy()
-        for variable in block.data_vars.values():
-            variable.attrs.pop("component_of", None)
+        for field in block.data_vars.values():
+            field.attrs.pop("component_of", None)
     block = with_source_names(block)
     places = {names[dim] if names.get(dim) in block.dims else dim: place for dim, place in places.items()}
     if not file.dimensions:

@@ -116,6 +116,26 @@ class Domain:
             tuple(entry for entry in self.fixed_values if entry[0] < dims and entry[1] in channels),
         )
 
+    def extended(self, grid: Sequence[int]) -> "Domain":
+        """The domain on this grid, of as many axes or more.
+
+        A new axis has the boundaries of the first. A vector gains a component for it, such as u_y, as a last channel.
+        """
+        new = range(self.dims, len(grid))
+        vectors = tuple((*one, *(f"{one[0]}_{axis}" for axis in "xyz"[len(one) : len(grid)])) for one in self.vectors)
+        gained = {name: vector[0] for vector in vectors for name in vector if name not in self.channels}
+        domain = dataclasses.replace(
+            self,
+            boundaries=self.boundaries + self.boundaries[:1] * len(new),
+            channels=(*self.channels, *gained),
+            grid=tuple(grid),
+            vectors=vectors,
+            static=(*self.static, *(name for name, first in gained.items() if first in self.static)),
+        )
+        first_axis = [entry[1:] for entry in self.fixed_values if entry[0] == 0]
+        values = [(a, domain.components_along(a)[name], low, high) for a in new for name, low, high in first_axis]
+        return dataclasses.replace(domain, fixed_values=(*self.fixed_values, *values))
+
     def turned(self, axis: int) -> "Domain":
         """The domain with `axis` and the first axis exchanged, and the vectors' components likewise."""
         order, seen = list(range(self.dims)), self.components_along(axis)

@@ -37,12 +37,22 @@ torch.save([step(u).detach() for u in torch.load(sys.argv[2])], sys.argv[2])
 
 
 def export(model: Operator, grid: Sequence[int], out: OutputFile) -> float:
-    """Returns how far the program's output lies from the model's, as a share of the largest value."""
+    """Write the model as a program for this grid. It takes float32, or float64 if the model adds offsets.
+
+    Returns:
+        How far the program's output lies from the model's, as a share of the largest value less the offsets.
+    """
     model = model.float().eval().requires_grad_(False)
     example, *trials = (_field(model, grid, batch) for batch in (2, 1, 3))
-    expected = [model(u) for u in trials]
+    module, shift = model.without_offsets(), per_channel(torch.tensor(model.offsets, dtype=torch.float64), example)
+    expected = [module(u) for u in trials]
+    step: torch.nn.Module = module
+    if model.adds_offsets and any(model.offsets):
+        step, example, trials = _WithOffsets(module, shift), example + shift, [u + shift for u in trials]
+    else:
+        shift = torch.zeros(())
     try:
-        program = _for_any_device(_traced(model, example), example)
+        program = _for_any_device(_traced(step, example), example)
     except Exception as error:
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise InputError(f"torch.export cannot follow this model's code, so nothing was written: {reason}") from error
@@ -58,12 +68,26 @@ def export(model: Operator, grid: Sequence[int], out: OutputFile) -> float:
                 f"The exported program fails, so it was not kept: {done.stderr.strip().splitlines()[-1]}"
             )
         pairs = zip(torch.load(fields), expected, strict=True)
-        difference = max(((ours - theirs).abs().max() / theirs.abs().max()).item() for ours, theirs in pairs)
+        difference = max(((ours - shift - theirs).abs().max() / theirs.abs().max()).item() for ours, theirs in pairs)
         if not difference <= _TOLERANCE:
             raise PrelowdError(f"The exported program differs from the model by {difference:.2g}, so it was not kept.")
         with out.writing() as temporary:
             temporary.write_bytes(draft.read_bytes())
     return difference
+
+
+class _WithOffsets(torch.nn.Module):
+    """Subtracts the offsets in double precision, in which a small variation about a large mean survives."""
+
+    shift: torch.Tensor
+
+    def __init__(self, step: Operator, shift: torch.Tensor) -> None:
+        super().__init__()
+        self.step = step
+        self.register_buffer("shift", shift)
+
+    def forward(self, u: torch.Tensor) -> torch.Tensor:
+        return self.step((u.double() - self.shift).float()).double() + self.shift
 
 
 def _traced(module: torch.nn.Module, example: torch.Tensor) -> ExportedProgram:

@@ -88,7 +88,7 @@ def open_model(path: str | Path, code: str | Path | Iterable[str | Path]) -> tup
         raise InputError(f"{path} is not a file. Give the path of a model.safetensors.")
     named = [Code.read(one) for one in ([code] if isinstance(code, str | Path) else code)]
     model, history = load_with_history(Path(path), named)
-    model.adds_offsets = True
+    model.adds_offsets, model.largest = True, history.get("largest") or ()
     return model, history
 
 

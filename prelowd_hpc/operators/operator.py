@@ -36,6 +36,7 @@ class Operator(nn.Module):
         data_info: The spacing, time step, units, offsets and range of the data that it was fitted to, if known.
         adds_offsets: Whether a call takes and returns physical values, as for every model that a user is given.
             Otherwise they are less `data_info.offsets`, as in training.
+        largest: The greatest magnitude of each channel in a study's training data, less the offsets, if it is known.
         held_out: From `train` or `discover`: the mean relative L2 `error` of a rollout over the data that was held out,
             that of `persistence`, and a `description` of that data. None if nothing was held out.
     """
@@ -43,6 +44,7 @@ class Operator(nn.Module):
     kind: str
     data_info: DataInfo | None = None
     adds_offsets: bool = False
+    largest: Sequence[float] = ()
     held_out: dict[str, Any] | None = None
     channel_mean: Tensor
     channel_std: Tensor
@@ -89,6 +91,13 @@ class Operator(nn.Module):
     def offsets(self) -> tuple[float, ...]:
         """The constant that is subtracted from each channel before the model sees it."""
         return tuple(map((self.data_info or DataInfo()).offset_of, range(len(self.domain.channels))))
+
+    def trained_range(self) -> dict[str, tuple[float, float]]:
+        """The lowest and highest value of each channel in the training data, less the offsets. Empty if not known."""
+        ranges = [(-size, size) for size in self.largest]
+        if self.data_info and self.data_info.value_range:
+            ranges = [(a - by, b - by) for (a, b), by in zip(self.data_info.value_range, self.offsets, strict=True)]
+        return dict(zip(self.domain.channels, ranges, strict=False))
 
     def without_offsets(self) -> "Operator":
         """The same model, sharing its weights, for values from which the offsets have been subtracted."""

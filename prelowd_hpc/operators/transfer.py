@@ -92,13 +92,8 @@ def transfer(model: Operator, dims: int) -> Operator:
             f"The vector [{', '.join(vector)}] lacks components for {dims} axes. Name this model as `pretrained` in a "
             "study, whose target gives them."
         )
-    new = range(given.dims, dims)
-    domain = dataclasses.replace(
-        given,
-        boundaries=given.boundaries + given.boundaries[:1] * len(new),
-        grid=given.grid + given.grid[:1] * len(new),
-        fixed_values=given.fixed_values + tuple((a, *v[1:]) for a in new for v in given.fixed_values if v[0] == 0),
-    )
+    domain = given.extended([*given.grid, *given.grid[:1] * (dims - given.dims)] or [0] * dims)
+    domain = domain if given.grid else dataclasses.replace(domain, grid=())
     lifted = transfer_weights(model, spec, domain)
     lifted.data_info, lifted.adds_offsets = model.data_info, model.adds_offsets
     set_training_data(lifted, training_data(model))

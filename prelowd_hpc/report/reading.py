@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from prelowd_hpc.errors import DamagedError
 from prelowd_hpc.experiments.claims import Cause
-from prelowd_hpc.experiments.local import resources
 from prelowd_hpc.experiments.study.cost import epochs
 from prelowd_hpc.experiments.study.leaks import Leaks
 from prelowd_hpc.experiments.study.tasks import EvalSpec, Run
@@ -26,6 +25,7 @@ from prelowd_hpc.experiments.task_state import (
     stamp,
 )
 from prelowd_hpc.experiments.workspace import RESULT, Workspace
+from prelowd_hpc.hardware import host
 from prelowd_hpc.io.files import names_in
 from prelowd_hpc.plugins.metric import ALWAYS_SCORED, has_diverged
 from prelowd_hpc.version import PACKAGE, digest_of
@@ -126,8 +126,8 @@ def _apply(number: int) -> Any:
 def parallel_map(function: Callable[[T], R], items: Sequence[T], at_once: int = 1) -> Iterator[R]:
     """Like `map`. Only the answers are pickled, and what else the function changes may be lost."""
     count = min(
-        resources.available_cores(),
-        resources.most_threads() or _MAX_PROCESSES,
+        host.available_cores(),
+        host.most_threads() or _MAX_PROCESSES,
         _MAX_PROCESSES,
         len(items) // at_once // 2,
     )

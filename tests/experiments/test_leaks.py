@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from helpers import folder_of, invoke, results, run_in_process, tiny, waves
@@ -175,8 +176,8 @@ def test_score_leaves_out_what_the_source_trained_on_and_predict_names_it(files)
     np.save("mixed", files[[0, 1, 5, 6], 2:].astype(float))
     np.save("honest", files[[0, 6], 2:])
     np.save("trained", files[1:3])
-    mixed, honest = (invoke("score", model, name) for name in ("mixed.npy", "honest.npy"))
-    assert mixed.stdout == honest.stdout
+    mixed, honest = (invoke("score", model, f"{name}.npy", "-o", f"{name}.csv") for name in ("mixed", "honest"))
+    pd.testing.assert_frame_equal(pd.read_csv("mixed.csv"), pd.read_csv("honest.csv"), rtol=1e-4, atol=1e-6)
     assert "trained on 2 of the 4 trajectories: number 1, 2." in mixed.stderr
     assert "trained on" not in honest.stderr
     assert "None is left to score" in invoke("score", model, "trained.npy", expect=2).stderr

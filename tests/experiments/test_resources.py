@@ -37,7 +37,7 @@ from prelowd_hpc.experiments.local.resources import Resources, divide_resources
 from prelowd_hpc.experiments.slurm.cluster import STARTED, Cluster
 from prelowd_hpc.experiments.slurm.jobs import Batch, Frozen, Job
 from prelowd_hpc.experiments.stages import compile_cache
-from prelowd_hpc.hardware import devices
+from prelowd_hpc.hardware import devices, host
 from prelowd_hpc.operators.building import build_operator
 
 
@@ -148,10 +148,10 @@ def test_the_pool_fits_its_control_group(line, files, tmp_path, monkeypatch):
     for name, value in (files | {"groups": line}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{value}\n")
-    monkeypatch.setattr(resources, "_GROUPS", tmp_path / "groups")
-    monkeypatch.setattr(resources, "_MOUNT", tmp_path)
+    monkeypatch.setattr(host, "_GROUPS", tmp_path / "groups")
+    monkeypatch.setattr(host, "_MOUNT", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
-    assert (resources.available_cores(), resources.available_memory()) == (3, 2**30)
+    assert (host.available_cores(), host.available_memory()) == (3, 2**30)
     assert divide_resources(tiny("w").tasks) == Resources(2, 1)  # a process with torch takes 0.4 GB
 
 

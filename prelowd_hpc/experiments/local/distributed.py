@@ -17,6 +17,7 @@ from prelowd_hpc.experiments.local.worker import open_log, prepare_to_train, run
 from prelowd_hpc.experiments.study.tasks import Run, Task
 from prelowd_hpc.experiments.task_state import read_state
 from prelowd_hpc.experiments.workspace import Workspace
+from prelowd_hpc.hardware import host
 
 if TYPE_CHECKING:
     from prelowd_hpc.hardware.process_group import ProcessGroup
@@ -30,8 +31,8 @@ def is_launched() -> bool:
 
 
 def threads_of_each() -> int:
-    cores = max(1, resources.available_cores() // int(os.environ["LOCAL_WORLD_SIZE"]))
-    return min(cores, resources.most_threads() or cores)
+    cores = max(1, host.available_cores() // int(os.environ["LOCAL_WORLD_SIZE"]))
+    return min(cores, host.most_threads() or cores)
 
 
 @contextlib.contextmanager

@@ -1,65 +1,24 @@
 """The cores, memory and GPUs that this process was given, and how runs divide them. Found without torch."""
 
-import contextlib
 import functools
 import importlib.util
 import logging
 import math
 import os
 import runpy
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-
-import psutil
 
 from prelowd_hpc.experiments.study.cost import memory_bytes
 from prelowd_hpc.experiments.study.tasks import Run, Task
 from prelowd_hpc.hardware import gpu_info
+from prelowd_hpc.hardware.host import available_cores, available_memory, most_threads, number_in
 
 log = logging.getLogger(__name__)
 
 
-_GROUPS, _MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _CUDA, _ROCR, _HIP = "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
-
-
-def _limits(*files: str) -> Iterator[list[int]]:
-    """The numbers in these files, for each control group around this process that has them."""
-    with contextlib.suppress(OSError):
-        for line in _GROUPS.read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            for level in (Path(path), *Path(path).parents):
-                with contextlib.suppress(OSError, ValueError):
-                    folder = _MOUNT / controllers / level.relative_to("/")
-                    yield [int(word) for name in files for word in (folder / name).read_text().split()]
-
-
-def _number_in(variable: str) -> int | None:
-    first = os.environ.get(variable, "").partition(",")[0].strip()
-    return int(first) or None if first.isdecimal() else None
-
-
-def _cores_of_job() -> int | None:
-    return _number_in("SLURM_CPUS_ON_NODE")
-
-
-def available_cores() -> int:
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quotas = [*_limits("cpu.max"), *_limits("cpu.cfs_quota_us", "cpu.cfs_period_us")]
-    return min([count, _cores_of_job() or count, *(math.ceil(quota / period) for quota, period in quotas if quota > 0)])
-
-
-def most_threads() -> int | None:
-    """The user's limit for each process."""
-    return _number_in("OMP_NUM_THREADS")
-
-
-def available_memory() -> int:
-    """In bytes."""
-    of_job = _number_in("SLURM_MEM_PER_NODE") or (_number_in("SLURM_MEM_PER_CPU") or 0) * (_cores_of_job() or 0)
-    limits = [limit for name in ("memory.max", "memory.limit_in_bytes") for (limit,) in _limits(name)]
-    return min([psutil.virtual_memory().total, *limits, *([of_job * 2**20] if of_job else [])])
 
 
 def _listed(variable: str) -> list[str] | None:
@@ -94,9 +53,9 @@ def visible_gpus() -> list[str]:
         return names
     if in_job and (names := _listed(_ROCR)):  # given, though this torch cannot use them, which the run will report
         return names
-    if in_job and not _number_in("SLURM_GPUS_ON_NODE"):
+    if in_job and not number_in("SLURM_GPUS_ON_NODE"):
         return []
-    return gpu_info.ask("uuid")[: _number_in("SLURM_GPUS_ON_NODE")]
+    return gpu_info.ask("uuid")[: number_in("SLURM_GPUS_ON_NODE")]
 
 
 def job_has_gpus() -> bool:
