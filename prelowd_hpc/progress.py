@@ -18,7 +18,7 @@ def progress_bar(description: str, total: float) -> Iterator[Callable[[float], N
     Yields:
         A function that takes the amount done so far.
     """
-    from tqdm import tqdm  # type: ignore[import-untyped]
+    from tqdm import tqdm
 
     # The text bar redraws in Jupyter too, where widgets would need an extension.
     is_notebook = type(sys.stderr).__module__.startswith("ipykernel")
