@@ -1,6 +1,7 @@
 """Workspaces whose results are written by the test, so that it knows what the tables must say."""
 
 import csv
+import re
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -49,6 +50,11 @@ def made_up(errors, *overrides):
             write_record(workspace.folder(run) / "result.json", _RECORD | {"id": run.id, "errors": found})
             (workspace.folder(run) / "model.safetensors").touch()
     return workspace
+
+
+def unpadded(markdown):
+    """Without the spaces that align the columns."""
+    return re.sub(" +", " ", markdown)
 
 
 def rows(name, root="out", **where):

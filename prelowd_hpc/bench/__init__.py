@@ -1,1 +1,4 @@
-"""Measuring a machine: speed beside the baseline, and whether it is ready to train."""
+"""Measuring a machine: its speed against a baseline, and whether it is ready to train.
+
+The baseline is the textbook implementation of the same model: eager PyTorch in fp32, with FFTs and a plain loop.
+"""

@@ -1,4 +1,4 @@
-"""The FNO of `neuraloperator`, as an architecture of one's own."""
+"""The Fourier neural operator (Li et al., 2021) of the package `neuraloperator`, as an architecture plugin."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ PRELOWD = {"settings": ["width", "modes", "layers"], "continued": True}
 
 
 def build(domain: Any, *, width: int, modes: int, layers: int) -> Any:
+    """Build an FNO for `domain` with `layers` layers of `width` channels, which keep `modes` modes on each axis."""
     from neuralop.models import FNO
 
     # Its n_modes counts positive and negative wavenumbers together.

@@ -1,4 +1,7 @@
-"""Checks of the machine that they run on. As a module, this is the job that `doctor --probe` submits."""
+"""The checks of `prelowd doctor`, on the machine that calls them.
+
+Run as a script, this module is the job that `doctor --probe` submits to a compute node.
+"""
 
 import dataclasses
 import os
@@ -20,6 +23,7 @@ _BEFORE_TURING = ("5.0", "5.2", "6.0", "6.1", "7.0")
 
 
 def check_torch(wants_gpu: bool = False) -> Finding:
+    """Report torch's version and device. With `wants_gpu`, a GPU that torch cannot use is an error."""
     import torch
 
     from prelowd_hpc.hardware.devices import default_device, device_name, why_gpu_is_unusable
@@ -30,6 +34,7 @@ def check_torch(wants_gpu: bool = False) -> Finding:
 
 
 def check_gpus(runs_at_once: int = 1) -> Iterator[Finding]:
+    """Warn of GPUs too old for torch's default build, or in exclusive-process mode if runs must share them."""
     if old := [capability for capability in gpu_info.ask("compute_cap") if capability in _BEFORE_TURING]:
         yield Finding(
             "warning",
@@ -41,6 +46,7 @@ def check_gpus(runs_at_once: int = 1) -> Iterator[Finding]:
 
 
 def check_kernels() -> Finding:
+    """Check that the C kernels for the CPU are built."""
     from prelowd_hpc.kernels import library
 
     if built := library():
@@ -49,6 +55,7 @@ def check_kernels() -> Finding:
 
 
 def check_compiler() -> Finding:
+    """Check that `torch.compile` gives the right result for a small function."""
     import torch
 
     from prelowd_hpc.hardware.devices import default_device
@@ -65,6 +72,7 @@ def check_compiler() -> Finding:
 
 
 def check_mpi_library() -> Finding:
+    """Check that mpi4py finds an MPI library, without initialising MPI."""
     from prelowd_hpc.experiments.stages.mpi import NO_MPI
 
     os.environ["MPI4PY_RC_INITIALIZE"] = "false"
@@ -76,6 +84,7 @@ def check_mpi_library() -> Finding:
 
 
 def _probe_ranks() -> dict[str, Any] | None:
+    """Check that the job's MPI ranks connect. Rank 0 returns the findings, and the others None."""
     from prelowd_hpc.experiments.stages.mpi import join_mpi_world
 
     try:
@@ -87,6 +96,11 @@ def _probe_ranks() -> dict[str, Any] | None:
 
 
 def _probe_training(folder: Path, wants_gpu: bool, threads: int, runs_at_once: int) -> dict[str, Any]:
+    """Check this node, and time a training step of each stage of the study in `folder`.
+
+    Returns:
+        The `findings`, and by stage the `seconds_per_work` from which `prelowd plan` estimates run times.
+    """
     import torch
 
     from prelowd_hpc.bench.timing import mean_seconds, warm_up

@@ -1,4 +1,7 @@
-"""What the benchmark times: steps, evaluations and matrix products. Each is meant for a process of its own."""
+"""What the benchmark times: training steps, evaluations, rollouts and matrix products, on random data.
+
+Building a workload may change settings of the whole process, so each is meant for a process of its own.
+"""
 
 import os
 from collections.abc import Callable
@@ -31,7 +34,7 @@ _ROLLOUT = 100
 
 
 def runs_to_time(study: Study) -> dict[str, Run]:
-    """By stage, the last that trains the study's architecture."""
+    """Choose for each stage of a study the last run that trains its neural operator."""
     runs = (task for task in expand(study) if isinstance(task, Run) and task.config.method.traits.architecture)
     return {run.stage: run for run in runs}
 
@@ -46,14 +49,14 @@ def _trajectories(run: Run, samples: int, snapshots: int) -> Tensor:
 
 
 def _reference_forward(run: Run, model: Operator) -> Callable[[Tensor], Tensor]:
-    """An architecture with fast paths has a `reference` without them. Any other is its own."""
+    """Switch the model to its architecture's `reference` implementation, without fast paths, if it has one."""
     if run.model.architecture.defines("reference"):
         model.advance = partial(run.model.architecture.load().reference, model)  # type: ignore[method-assign]
     return model
 
 
 def fast_step(run: Run) -> Workload:
-    """A step of the real trainer on full batches, with the run's precision, compile setting and frozen weights."""
+    """Build a training step of the real trainer, with the run's precision, compile setting and frozen weights."""
     prepare_process(torch.get_num_threads())
     model, execution = _model(run), execution_for(run, default_device())
     freeze(model, run.config.variant.trains)
@@ -65,17 +68,19 @@ def fast_step(run: Run) -> Workload:
 
 
 def baseline_step(run: Run, compiled: bool = False) -> Workload:
+    """Build the baseline's training step: the reference forward pass in a plain AdamW loop."""
     model = _model(run)
     forward = _reference_forward(run, model)
     return _plain_training_step(run, model, torch.compile(forward) if compiled else forward)
 
 
-def own_loop(run: Run) -> Workload:
-    """The baseline's loop around `model(u)`, in a process that nothing has prepared."""
+def user_loop_step(run: Run) -> Workload:
+    """Build a plain AdamW step around `model(u)`, as a user would write it, with default process settings."""
     return _plain_training_step(run, model := _model(run), model)
 
 
 def neuraloperator_step(run: Run) -> Workload:
+    """Build a plain AdamW step of the FNO of `neuraloperator`, with the run's width, modes and layers."""
     model = neuraloperator_fno.build(run.domain, **{key: run.model.shared[key] for key in ("width", "modes", "layers")})
     return _plain_training_step(run, model.to(default_device()), model)
 
@@ -96,12 +101,16 @@ def _plain_training_step(run: Run, model: torch.nn.Module, forward: Callable[[Te
 
 
 def evaluation(run: Run, baseline: bool, stride: int = 1) -> Workload:
-    """Both errors, on as many trajectories as fill a batch. Its unit is a trajectory."""
+    """Build the scoring of next-step and rollout errors, on enough trajectories to fill a batch.
+
+    Its unit is a trajectory. The `baseline` rolls the reference model out separately for each error. Otherwise the
+    product's scoring runs, with rollouts from every `stride`-th snapshot.
+    """
     count = max(1, run.training.batch_size // (run.data.snapshots - 1))
     model, trajectories = _model(run), _trajectories(run, count, run.data.snapshots)
 
     @torch.no_grad()
-    def usual() -> None:
+    def plain_evaluation() -> None:
         for rollout in (1, run.rollout):
             windows = run.data.snapshots - rollout
             state = trajectories[:, :windows].flatten(0, 1)
@@ -111,7 +120,7 @@ def evaluation(run: Run, baseline: bool, stride: int = 1) -> Workload:
 
     if baseline:
         _reference_forward(run, model)
-        return Workload(usual, count)
+        return Workload(plain_evaluation, count)
     prepare_process(torch.get_num_threads())
     predict = predictor(model, run.data.grid)
     scores, snapshots = RolloutScores(run.domain, run.rollout, run.exams[0].metrics), run.data.snapshots
@@ -122,7 +131,7 @@ def evaluation(run: Run, baseline: bool, stride: int = 1) -> Workload:
 
 
 def rollout(run: Run, baseline: bool) -> Workload:
-    """One field, each step from the last. Its unit is a step."""
+    """Build a rollout of 100 steps from one initial condition. Its unit is a step."""
     model, start = _model(run), _trajectories(run, 1, 1)[0]
     if not baseline:
         prepare_process(torch.get_num_threads())
@@ -131,7 +140,7 @@ def rollout(run: Run, baseline: bool) -> Workload:
 
 
 def saved_model_step(path: Path, start: Tensor, baseline: bool) -> Workload:
-    """Its baseline is the model called plainly, in torch's own operations."""
+    """Build one step of a saved model from `start`, (batch, fields, *grid). The `baseline` has no C kernels."""
     if baseline:
         os.environ["PRELOWD_KERNELS"] = "off"
     else:
@@ -141,7 +150,10 @@ def saved_model_step(path: Path, start: Tensor, baseline: bool) -> Workload:
 
 
 def matrix_product(precision: str, library: str = "torch") -> Workload:
-    """A 128-to-256 linear layer, the product that dominates the model, on rows that suit the cache. Per GFLOP."""
+    """Build the product that dominates the FFNO, a 128-to-256 linear layer, on as many rows as suit the cache.
+
+    Its unit is a GFLOP. `library` is "torch", "NumPy" or "oneDNN".
+    """
     prepare_process(threads := torch.get_num_threads())
     device = default_device()
     rows = 2**18 if device.type == "cuda" else 1024 * threads

@@ -41,9 +41,9 @@ _study = click.option("--study", default="paper", show_default=True, help="The s
 @click.argument("sections", nargs=-1, type=click.Choice([*_SECTIONS, "all"]))
 @_study
 @options.overrides
-@click.option("--threads", type=click.IntRange(min=1), help="Threads of both sides. [default: all cores]")
+@click.option("--threads", type=click.IntRange(min=1), help="Threads, also of the baseline. [default: all cores]")
 @click.option(
-    "--seconds", default=10.0, show_default=True, help="Time spent on a figure, beyond its least three calls."
+    "--seconds", default=10.0, show_default=True, help="Seconds spent on each timing, which makes at least three calls."
 )
 @click.option("--steps-to-stall", default=1400, show_default=True, help="Assumed length of a run that stops early.")
 @click.option(
@@ -64,7 +64,7 @@ def bench(
     against: Path | None,
     as_json: bool,
 ) -> None:
-    """Measure speed beside the usual FFNO: eager, fp32, with FFTs.
+    """Measure speed against a baseline: the textbook FFNO, eager, in fp32 and with FFTs.
 
     Without a section it times training steps. `generation` writes the study's data under the current folder for a
     while: 26 GB for the paper's. `accuracy` keeps its untimed runs in runs/bench-accuracy. At the paper's size

@@ -37,7 +37,7 @@ _COMMANDS = [
 
 
 class _MessageHandler(logging.Handler):
-    """A command gives each warning once."""
+    """Prints log messages to stderr, and each distinct warning only once."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -52,6 +52,8 @@ class _MessageHandler(logging.Handler):
 
 
 class _Group(click.Group):
+    """Lists the commands in the order of use, and turns exceptions into a message and an exit status."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 
@@ -71,6 +73,7 @@ class _Group(click.Group):
 
 
 def _explain(error: Exception) -> str:
+    """Describe an exception for the user, with the way out where one is known."""
     if isinstance(error, PrelowdError):
         return str(error)
     if isinstance(error, MemoryError) or re.search("can't allocate memory|out of memory", str(error)):

@@ -27,16 +27,17 @@ stack = click.option(
     "--stack", type=click.IntRange(min=1), help="Runs that a worker trains together. [default: 1, or on a GPU up to 16]"
 )
 interval = click.option(
-    "--interval", type=click.FloatRange(min=1), default=60, show_default=True, help="Seconds between looks of --watch."
+    "--interval", type=click.FloatRange(min=1), default=60, show_default=True, help="Seconds between polls of --watch."
 )
 
 
 def site(*, required: bool = False) -> Callable[[Command], Command]:
+    """Make the option --site."""
     return click.option("--site", metavar="SITE", required=required, help="A site profile: a file or a shipped name.")
 
 
 def study(command: Command) -> Command:
-    """STUDY with --out and --set, passed on as `workspace`."""
+    """Add the argument STUDY with --out and --set to a command, which receives them as one `workspace`."""
 
     @click.argument("study")
     @click.option("--out", type=click.Path(path_type=Path), metavar="DIR", help="The workspace. [default: runs/<name>]")
@@ -125,7 +126,7 @@ def _boundary(word: str) -> str | dict[str, list[float]]:
 
 
 def folder(command: Command) -> Command:
-    """DIR, passed on as `workspace`."""
+    """Add the argument DIR to a command, which receives it as the opened `workspace`."""
 
     @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
     @functools.wraps(command)

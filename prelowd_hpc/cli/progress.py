@@ -18,35 +18,37 @@ from prelowd_hpc.experiments.study.tasks import Task
 
 
 class _ProgressListener(Listener):
-    def __init__(self, survey: StudyStatus, choice: Choice, workers: int, bar: Progress) -> None:
+    """Updates the bar and the estimate of the time left as the local pool's tasks advance and end."""
+
+    def __init__(self, study_status: StudyStatus, choice: Choice, workers: int, bar: Progress) -> None:
         self.bar, self.workers, self.total = bar, workers, len(choice.chosen)
         self.row = bar.add_task("", total=self.total)
-        self.estimator = Estimator(survey)
+        self.estimator = Estimator(study_status)
         self.left = {status.task.id: status.task for status in choice.chosen}
         self.started: dict[str, float] = {}
-        self.heard: dict[str, tuple[float, float]] = {}  # when each running task last reported, and its share then
-        self.outlook, self.estimated = "", 0.0
+        self.last_report: dict[str, tuple[float, float]] = {}  # by running task: the time, and the fraction done
+        self.eta_text, self.estimated = "", 0.0
 
-    def advanced(self, task: Task, share: float) -> None:
+    def advanced(self, task: Task, fraction: float) -> None:
         now = time.monotonic()
         self.started.setdefault(task.id, now)
-        then, before = self.heard.get(task.id, (now, 0))
+        then, before = self.last_report.get(task.id, (now, 0))
         if before:  # the first report includes start-up, or a checkpoint's head start
-            self.estimator.add(task, now - then, share - before)
-        self.heard[task.id] = now, share
+            self.estimator.add(task, now - then, fraction - before)
+        self.last_report[task.id] = now, fraction
         self._refresh()
 
-    def ended(self, task: Task, ending: Outcome) -> None:
+    def ended(self, task: Task, outcome: Outcome) -> None:
         del self.left[task.id]
         now = time.monotonic()
-        then, before = self.heard.pop(task.id, (now, 0))
-        if ending.cause is Cause.DONE and task.id in self.started:
+        then, before = self.last_report.pop(task.id, (now, 0))
+        if outcome.cause is Cause.DONE and task.id in self.started:
             self.estimator.add(task, now - then, 1 - before)
         self._refresh()
         self.bar.advance(self.row)
         took = f" in {text.duration(now - self.started[task.id])}" if task.id in self.started else ""
-        outcome = f"done{took}{self.outlook if self.left else ''}" if ending.cause is Cause.DONE else str(ending)
-        text.log.info("[%d/%d] %s: %s", self.total - len(self.left), self.total, task.id, outcome)
+        message = f"done{took}{self.eta_text if self.left else ''}" if outcome.cause is Cause.DONE else str(outcome)
+        text.log.info("[%d/%d] %s: %s", self.total - len(self.left), self.total, task.id, message)
 
     def stopping(self, seconds: float) -> None:
         text.log.info("Stopping: the runs have %s to save. Press Ctrl-C again not to wait.", text.duration(seconds))
@@ -57,20 +59,25 @@ class _ProgressListener(Listener):
         self.estimated = time.monotonic()
         if seconds := self.estimator.total(self.left.values()):
             seconds -= sum(
-                share * (self.estimator.seconds(self.left[name]) or 0) for name, (_, share) in self.heard.items()
+                fraction * (self.estimator.seconds(self.left[name]) or 0)
+                for name, (_, fraction) in self.last_report.items()
             )
-            self.outlook = f"; about {text.duration(seconds / min(self.workers, len(self.left)))} left"
-        self.bar.update(self.row, description=f"{len(self.heard)} running{self.outlook}")
+            self.eta_text = f"; about {text.duration(seconds / min(self.workers, len(self.left)))} left"
+        self.bar.update(self.row, description=f"{len(self.last_report)} running{self.eta_text}")
 
 
 @contextlib.contextmanager
-def show_progress(share: Resources, survey: StudyStatus, choice: Choice) -> Iterator[Listener]:
+def show_progress(allocation: Resources, study_status: StudyStatus, choice: Choice) -> Iterator[Listener]:
+    """Show the progress of the tasks in `choice`. The context's value is the listener to give to the pool."""
     text.log.info(
-        "Tasks to run: %d. At once: %d. Threads of each: %d.", len(choice.chosen), share.workers, share.threads
+        "Tasks to run: %d. At once: %d. Threads of each: %d.",
+        len(choice.chosen),
+        allocation.workers,
+        allocation.threads,
     )
     console = Console(stderr=True)
     columns = [BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")]
     with Progress(
         *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
     ) as bar:
-        yield _ProgressListener(survey, choice, share.workers, bar)
+        yield _ProgressListener(study_status, choice, allocation.workers, bar)

@@ -43,7 +43,16 @@ def collate(workspace: Workspace, style: str, out: Path | None, overwrite: bool)
 def print_tables(
     workspace: Workspace, style: str = "text", out: Path | None = None, overwrite: bool = False, *, asked: bool = True
 ) -> None:
-    """Unless they were `asked` for, a file that is in their way only keeps them from being written."""
+    """Print a workspace's tables and warnings, and write the table files.
+
+    Args:
+        workspace: The study's workspace.
+        style: What to print: "text", "markdown" or "latex".
+        out: The folder for the files. By default tables/ in the workspace.
+        overwrite: Also replace files that prelowd did not write.
+        asked: Whether the user asked for the files. If not, as after `run`, a file in their way gives a warning instead
+            of an error.
+    """
     from prelowd_hpc.report import formats, tables
     from prelowd_hpc.report.collate import tables_folder, write_tables
     from prelowd_hpc.report.results import Results
@@ -62,16 +71,12 @@ def print_tables(
     except OSError as error:  # on a full disk they are still printed
         failure = error
     if style == "text":
-        narrow = formats.plain(list(tables.all_tables(results, spread=False)), width)
-        click.echo(f"{narrow}\n\n{textwrap.fill(tables.legend(spread=False), width)}")
+        for table in tables.all_tables(results, spread=False):
+            text.print_table(table, width)
+        click.echo(textwrap.fill(tables.legend(spread=False), width))
     else:
-        parts = list(tables.all_tables(results))
-        click.echo(
-            {"markdown": formats.to_markdown, "latex": formats.to_latex}[style](
-                workspace.study.name, tables.legend(), parts
-            ),
-            nl=False,
-        )
+        convert = formats.to_markdown if style == "markdown" else formats.to_latex
+        click.echo(convert(workspace.study.name, tables.legend(), list(tables.all_tables(results))), nl=False)
     for note in results.notes():
         text.log.info("%s", note)
     for warning in results.warnings():
@@ -125,14 +130,14 @@ def report(
 @click.command()
 @options.folder
 @options.only
-@click.option("--metric", metavar="NAME", help="Any that is stored, as in vrmse. [default: the relative error]")
+@click.option("--metric", metavar="NAME", help="A stored metric, as in vrmse. [default: the relative L2 error]")
 @click.option(
     "--horizon",
     type=click.IntRange(min=1),
     metavar="N",
     help="Take the mean over steps 1 to N of the rollout. [default: the next step]",
 )
-@click.option("--channel", metavar="NAME", help="The field to go by. [default: each run's worst]")
+@click.option("--channel", metavar="NAME", help="Rank by this field's error. [default: each run's worst field]")
 def best(workspace: Workspace, only: tuple[str, ...], **criterion: Any) -> None:
     """Print the path of the model with the lowest validation error.
 
@@ -150,14 +155,14 @@ def best(workspace: Workspace, only: tuple[str, ...], **criterion: Any) -> None:
         raise InputError(leak or f"No such run has finished. See `prelowd status {text.argument(workspace.root)}`.")
     ranking = Ranking(results, ids, Criterion(**criterion))
     run = ranking.winner
-    path = results.reader.look(run["id"]).folder / MODEL
+    path = results.reader.state(run["id"]).folder / MODEL
     if not path.exists():
         raise InputError(
             f"The best run is {run['id']}, but its weights were not kept. To train it again, delete {path.parent} "
             "and run the study with keep_weights: true."
         )
     click.echo(path)
-    for line in ranking.account():
+    for line in ranking.explain():
         text.log.info("%s", line)
     for warning in filter(None, [leak, *ranking.warnings()]):
         text.log.warning("%s", warning)
@@ -179,13 +184,13 @@ def clean(workspace: Workspace, yes: bool, overwrite: bool, **kinds: bool) -> No
 
     shown = [kind for kind in KINDS if kinds[kind]] or list(KINDS)
 
-    def look() -> tuple[dict[str, list[Path]], set[Path]]:
-        """What would go, by kind, and the folders of what stays because it cannot be made again."""
+    def find_removable() -> tuple[dict[str, list[Path]], set[Path]]:
+        """Return the files to delete by kind, and the folders of those that cannot be made again."""
         files = removable(StudyStatus(workspace), shown)
         going = {kind: [one.path for one in files[kind] if overwrite or one.can_be_made_again] for kind in shown}
         return going, {one.path.parent for kind in shown for one in files[kind] if not one.can_be_made_again}
 
-    found, last_copies = look()
+    found, last_copies = find_removable()
     for kind in shown:
         size = text.size(sum(path.stat().st_size for path in found[kind]) / 1e9)
         click.echo(f"--{kind:<8}{size:>11} in {counted(len(found[kind]), 'file')}: {KINDS[kind]}")
@@ -206,7 +211,7 @@ def clean(workspace: Workspace, yes: bool, overwrite: bool, **kinds: bool) -> No
         if not sys.stdin.isatty():
             raise InputError("Nothing was deleted, because there is no terminal to ask on. Add --yes.")
         click.confirm("Delete these?", abort=True, err=True)
-        again = look()[0]  # work may have started while the question stood
+        again = find_removable()[0]  # work may have started while the question stood
         paths &= {path for kind in shown for path in again[kind]}
     for path in sorted(paths):
         path.unlink(missing_ok=True)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 @click.command()
 @options.folder
 @options.as_json
-@click.option("--watch", is_flag=True, help="Show it again and again, until nothing is queued or running.")
+@click.option("--watch", is_flag=True, help="Refresh until nothing is queued or running.")
 @options.interval
 def status(workspace: Workspace, as_json: bool, watch: bool, interval: float) -> None:
     """Show what is done, running, waiting, stuck and failed, and why."""
@@ -26,18 +26,20 @@ def status(workspace: Workspace, as_json: bool, watch: bool, interval: float) ->
     from prelowd_hpc.experiments.task_state import cached_states
 
     while True:
-        survey = StudyStatus(workspace, cached_states(workspace))
+        study_status = StudyStatus(workspace, cached_states(workspace))
         if watch and not as_json:
             click.clear()
-        (status_view.print_json if as_json else status_view.print_overview)(survey)
-        for words in survey.cluster.whereabouts():
-            text.log.warning("%s", words)
-        if survey.cluster.problem:
-            text.log.warning("Slurm cannot be asked, so submitted tasks show as queued. %s", survey.cluster.problem)
-        if not (watch and any(status.alive and not status.stuck for status in survey.statuses.values())):
+        (status_view.print_json if as_json else status_view.print_overview)(study_status)
+        for message in study_status.cluster.whereabouts():
+            text.log.warning("%s", message)
+        if study_status.cluster.problem:
+            text.log.warning(
+                "Slurm cannot be asked, so submitted tasks show as queued. %s", study_status.cluster.problem
+            )
+        if not (watch and any(status.alive and not status.stuck for status in study_status.statuses.values())):
             break
         time.sleep(interval)
-    if survey.stuck_jobs() or any(status.state == "failed" for status in survey.statuses.values()):
+    if study_status.stuck_jobs() or any(status.state == "failed" for status in study_status.statuses.values()):
         raise click.exceptions.Exit(1)
 
 
@@ -54,16 +56,16 @@ def logs(workspace: Workspace, task: str | None, failed: bool) -> None:
     from prelowd_hpc.experiments.status import StudyStatus
     from prelowd_hpc.experiments.task_state import cached_states
 
-    survey = StudyStatus(workspace, cached_states(workspace))
+    study_status = StudyStatus(workspace, cached_states(workspace))
     wanted = (task or "").rstrip("/").rpartition("/")[2].lower()
-    matches = [status for name, status in survey.statuses.items() if wanted in name.lower()]
+    matches = [status for name, status in study_status.statuses.items() if wanted in name.lower()]
     if not matches:
         raise InputError(f"No task's id contains {task!r}. `prelowd status --json` lists them.")
     if failed or not task:
-        status_view.print_failures(survey, matches)
-        status_view.print_stuck_jobs(survey)
+        status_view.print_failures(study_status, matches)
+        status_view.print_stuck_jobs(study_status)
     elif len(matches) > 1:
         listed = "\n  ".join(status.task.id for status in matches[:10])
         raise InputError(f"{len(matches)} tasks match {task!r}. Give more of the id:\n  {listed}")
     else:
-        status_view.print_logs(survey, matches[0], size=2**24)
+        status_view.print_logs(study_status, matches[0], size=2**24)

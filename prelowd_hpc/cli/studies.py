@@ -120,13 +120,13 @@ def run(
         return
     if workers or stack:
         raise InputError("Under torchrun all processes train one run at a time. Drop --workers and --stack.")
-    share = Resources(1, threads or distributed.threads_of_each())
-    with distributed.joined(share.threads, resources.job_has_gpus()) as team:
-        if not team.is_root:
+    allocation = Resources(1, threads or distributed.threads_of_each())
+    with distributed.joined(allocation.threads, resources.job_has_gpus()) as group:
+        if not group.is_root:
             with noting_signals() as stops:
-                distributed.follow(team, stops)
+                distributed.follow(group, stops)
             return
-        failed = _run_here(request, share, team)[1]
+        failed = _run_here(request, allocation, group)[1]
     _finish(workspace, failed)
 
 
@@ -155,7 +155,7 @@ def submit(workspace: Workspace, site: str, only: tuple[str, ...], replace: bool
 @options.workers
 @options.threads
 @options.stack
-@click.option("--watch", is_flag=True, help="Stay, and retry failures that may pass, until nothing is left.")
+@click.option("--watch", is_flag=True, help="Keep running, and retry transient failures, until nothing is left.")
 @options.interval
 def resume(
     workspace: Workspace,
@@ -199,11 +199,11 @@ def resume(
         _finish(workspace, _watch_slurm(request, profile, interval))
         return
     remembered = None if workers or threads or stack else remembered_resources(workspace)
-    share = remembered or divide_resources(tasks, workers, threads, stack)
-    choice, failed = _run_here(request, share)
+    allocation = remembered or divide_resources(tasks, workers, threads, stack)
+    choice, failed = _run_here(request, allocation)
     while watch and (choice.alive or (choice.chosen and failed)):
         time.sleep(0 if choice.chosen else interval)
-        choice, failed = _run_here(request, share)
+        choice, failed = _run_here(request, allocation)
     _finish(workspace, failed)
 
 
@@ -217,19 +217,20 @@ def cancel(workspace: Workspace) -> None:
     click.echo(f"Cancelled {counted(count, 'job')}. `prelowd resume` continues." if count else "No job to cancel.")
 
 
-def _run_here(request: Request, share: Resources, team: ProcessGroup | None = None) -> tuple[Choice, int]:
-    """Returns what was chosen, and how many tasks are failed or blocked now."""
+def _run_here(request: Request, allocation: Resources, group: ProcessGroup | None = None) -> tuple[Choice, int]:
+    """Run the requested tasks on this machine. Returns which were started, and how many are failed or blocked."""
     from prelowd_hpc.cli.progress import show_progress
     from prelowd_hpc.experiments.claims import Cause
     from prelowd_hpc.experiments.launch import start_here
 
-    choice, endings = start_here(request, share, functools.partial(show_progress, share), team)
+    choice, endings = start_here(request, allocation, functools.partial(show_progress, allocation), group)
     if not (choice.chosen or choice.alive or choice.held_back):
         text.log.info("Everything that was asked for is done.")
     return choice, choice.held_back.total() + sum(ending.cause is not Cause.DONE for ending in endings.values())
 
 
 def _finish(workspace: Workspace, failed: int) -> None:
+    """Print the tables, and exit with status 1 if any task failed."""
     print_tables(workspace, asked=False)
     if failed:
         where = text.argument(workspace.root)
@@ -252,7 +253,7 @@ def _submit(request: Request, site: Site) -> Choice:
 
 
 def _watch_slurm(request: Request, site: Site, interval: float) -> int:
-    """Resubmit until nothing is alive. Returns how many tasks were given up."""
+    """Resubmit failed tasks until none is queued or running. Returns how many tasks were given up."""
     from prelowd_hpc.experiments.launch import start_on_slurm
     from prelowd_hpc.experiments.workspace import Workspace
 
@@ -260,10 +261,10 @@ def _watch_slurm(request: Request, site: Site, interval: float) -> int:
     while choice.chosen or choice.alive:
         time.sleep(interval)
         try:
-            survey, choice = request.consider()
+            study_status, choice = request.consider()
             if Workspace.open(request.workspace.root).study != request.workspace.study:
                 raise InputError("The workspace's study has changed, so this watch ends. Start it again.")
-            if not survey.cluster.problem and (choice.chosen or not choice.alive):
+            if not study_status.cluster.problem and (choice.chosen or not choice.alive):
                 choice = start_on_slurm(request, site)
         except SchedulerError as error:
             text.log.warning("%s", error)
@@ -271,17 +272,18 @@ def _watch_slurm(request: Request, site: Site, interval: float) -> int:
 
 
 def _print_scripts(request: Request, site: Site) -> None:
+    """Print the batch scripts that `submit` would send."""
     from prelowd_hpc.experiments.plan import max_array_size
     from prelowd_hpc.experiments.slurm.sbatch import check_path
     from prelowd_hpc.experiments.slurm.submit import scripts
 
     check_path(request.workspace.root)
-    survey, choice = request.consider()
+    study_status, choice = request.consider()
     if not choice.chosen:
         text.log.info("Nothing to submit.")
         return
     warnings: list[str] = []
-    for script in scripts(survey, choice.chosen, site, max_array_size(warnings)):
+    for script in scripts(study_status, choice.chosen, site, max_array_size(warnings)):
         click.echo(script)
     for warning in warnings:
         text.log.warning("%s", warning)

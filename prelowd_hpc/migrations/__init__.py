@@ -10,6 +10,7 @@ Files on disk are not rewritten.
 | `task_ids` | the settings that a task's id hashes, so that finished work is found again |
 | `models` | the header of a model file |
 | `records` | a run's result, and a Slurm job's record |
+| `outputs` | a workspace's tables and report, which had no record of their files |
 | `plugins` | the imports of a user's plugin, whose text a study stores |
 
 `tests/data/format-*.tar.xz` hold workspaces that those releases wrote.

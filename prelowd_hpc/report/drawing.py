@@ -14,7 +14,7 @@ import matplotlib
 import matplotlib.rcsetup
 import matplotlib.style
 import numpy as np
-from matplotlib import font_manager, ticker
+from matplotlib import ticker
 from matplotlib.animation import PillowWriter
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -58,29 +58,21 @@ _FORCED_STYLE: dict[Any, Any] = {
 
 
 @contextlib.contextmanager
-def figure_style(styles: Iterable[Style] = (), names: str = "") -> Iterator[None]:
-    """Fonts are added for those letters of `names` that the style's own lacks."""
+def figure_style(styles: Iterable[Style] = ()) -> Iterator[None]:
+    """Draw inside this context with the report's Matplotlib settings, overridden by `styles` in turn.
+
+    No style can turn on TeX or mathtext, because a user's names must stay text.
+    """
     with matplotlib.style.context([_DEFAULT_STYLE, *styles, _FORCED_STYLE]):
-        matplotlib.rcParams["font.family"] = [*matplotlib.rcParams["font.family"], *_fonts_for(names)]
         yield
 
 
-def _fonts_for(text: str) -> Iterator[str]:
-    def missing_in(path: str, letters: set[str]) -> set[str]:
-        return {letter for letter in letters if not font_manager.get_font(path).get_char_index(ord(letter))}
-
-    letters = missing_in(font_manager.findfont(font_manager.FontProperties()), set(filter(str.isprintable, text)))
-    upright = (
-        font for font in font_manager.fontManager.ttflist if font.style == "normal" and "Last Resort" not in font.name
-    )
-    for font in sorted(upright, key=lambda font: (font.weight not in (400, "normal"), font.name)) if letters else ():
-        with contextlib.suppress(OSError, RuntimeError):  # one that has gone, or cannot be scaled
-            if (left := missing_in(font.fname, letters)) != letters:
-                letters = left
-                yield font.name
-
-
 def read_style(given: str) -> Style:
+    """Resolve a value of --style: the name of a Matplotlib style, or the path of a .mplstyle file.
+
+    Raises:
+        InputError: There is no such style, or the file has a line that Matplotlib does not understand.
+    """
     names, path = ["default", *matplotlib.style.available], Path(given).expanduser()
     if given in names:
         return given
@@ -106,21 +98,21 @@ PERSISTENCE_STYLE: dict[str, Any] = {
     "color": "#888888",
     "linestyle": (0, (1, 1.5)),
     "linewidth": 1.8,
-    "label": "no change",
+    "label": "persistence",
 }
 ERROR_LABEL = "relative L2 error (%)"
 
 LineStyles = dict[str, dict[str, Any]]
-_LineStyle = tuple[int, str, Any]  # a place in the palette, a marker, and dashes
+_LineStyle = tuple[int, str, Any]  # an index into the palette, a marker, and a dash pattern
 
-# Figures that are published show these with the first looks, so the order stays whatever else is built in.
+# Figures that are published show these in the first line styles, so the order stays whatever else is built in.
 _FIRST = ("C0", "C1", "C2", "C3", "C4", "C5", "C6", "C7", "C8", "S0", "S1", "LS")
 _MARKERS = "os^vDPX<*>hp"
 _DASHES = ("-", "-", "-", "--", ":", "-.", "--", "-.", "--", "-", "-", "-.")
 
 
 def _distinct_styles() -> Iterator[_LineStyle]:
-    """Without end, and no two with the same marker and dashes."""
+    """Yield line styles without end. No two have the same marker and dashes, so they differ in greyscale too."""
     yield from zip(itertools.count(), _MARKERS, _DASHES)
     for number in itertools.count():
         lap, place = divmod(number, len(_MARKERS))
@@ -133,10 +125,10 @@ def _built_in() -> list[str]:
 
 
 def line_styles(configs: Iterable[str]) -> dict[str, dict[str, Any]]:
-    """Arguments of `plot`. A built-in configuration looks the same in every study."""
+    """Give each configuration its keyword arguments for `Axes.plot`. A built-in one looks alike in every study."""
     present, fixed = list(dict.fromkeys(configs)), dict(zip(_built_in(), _distinct_styles(), strict=False))
     chosen = {name: fixed[name] for name in present if name in fixed}
-    spare = (look for look in itertools.islice(_distinct_styles(), 1, None) if look not in chosen.values())
+    spare = (style for style in itertools.islice(_distinct_styles(), 1, None) if style not in chosen.values())
     chosen |= dict(zip([name for name in present if name not in chosen], spare, strict=False))
     return {
         name: {"color": PALETTE[colour], "marker": marker, "linestyle": dashes, "label": name}
@@ -145,19 +137,23 @@ def line_styles(configs: Iterable[str]) -> dict[str, dict[str, Any]]:
     }
 
 
-def in_current_style(look: dict[str, Any]) -> dict[str, Any]:
-    """With the colours and the size of markers of the style that is in force."""
+def in_current_style(style: dict[str, Any]) -> dict[str, Any]:
+    """Adapt one of `line_styles` to the colour cycle and marker size of the active Matplotlib style."""
     colours = matplotlib.rcParams["axes.prop_cycle"].by_key().get("color", PALETTE)
-    size = look["markersize"] * matplotlib.rcParams["lines.markersize"] / 5
-    return look | {"color": colours[PALETTE.index(look["color"]) % len(colours)], "markersize": size}
+    size = style["markersize"] * matplotlib.rcParams["lines.markersize"] / 5
+    return style | {"color": colours[PALETTE.index(style["color"]) % len(colours)], "markersize": size}
 
 
 def sparse_markers(number: int, points: int) -> dict[str, Any]:
-    """For the line of this number among those of one panel, where a marker on every point would hide them."""
+    """Return the `Axes.plot` arguments that thin out the markers on a line of many `points`.
+
+    They are staggered by the line's `number` in its panel, so that coinciding lines stay visible.
+    """
     return {"markevery": (0.03 * (number % 10), 0.3)} if points > 12 else {}
 
 
-def panels(titles: Sequence[str], columns: int = 3, height: float = 2.9) -> tuple[Figure, list[Axes]]:
+def subplots(titles: Sequence[str], columns: int = 3, height: float = 2.9) -> tuple[Figure, list[Axes]]:
+    """Make a figure with a panel for each title, in at most `columns` columns of rows `height` inches high."""
     columns = 2 if (columns, len(titles)) == (3, 4) else min(columns, len(titles))
     rows = math.ceil(len(titles) / columns)
     figure = Figure(figsize=(max(3.3 * columns, 6.0 if columns == 1 else 8.4), rows * height + 0.6))
@@ -168,7 +164,10 @@ def panels(titles: Sequence[str], columns: int = 3, height: float = 2.9) -> tupl
 
 
 def log_axis(axes: Axes, which: str = "y") -> None:
-    """With plain numbers, also between the powers of ten where there are few of those. Call it after plotting."""
+    """Make the axis "x" or "y" logarithmic, with plain numbers as tick labels. Call it after plotting.
+
+    A short range also gets ticks between the powers of ten.
+    """
     getattr(axes, f"set_{which}scale")("log")
     axis = getattr(axes, f"{which}axis")
     low, high = axis.get_view_interval()
@@ -178,14 +177,17 @@ def log_axis(axes: Axes, which: str = "y") -> None:
     axis.set_minor_locator(ticker.NullLocator())
 
 
-def error_ceiling(no_change: ArrayLike) -> float:
-    """In percent. Errors above it would squeeze all the others into a line."""
-    values = np.asarray(no_change, dtype=float)
+def error_ceiling(persistence: ArrayLike) -> float:
+    """Return the upper limit of an error axis in percent: twice the largest `persistence` error, and at least 100.
+
+    Showing larger errors would squeeze all the others into a line.
+    """
+    values = np.asarray(persistence, dtype=float)
     return 2 * float(values[np.isfinite(values)].max(initial=50))
 
 
 def error_axis(axes: Axes, top: float, label: str = ERROR_LABEL) -> None:
-    """Call it after plotting. Lines that exceed `top` leave the panel there."""
+    """Label the y axis, make it logarithmic, and cut it off at `top`. Call it after plotting."""
     axes.set_ylabel(label)
     if (low := axes.dataLim.minposy) == math.inf:
         if axes.dataLim.y1 < 0:
@@ -198,6 +200,7 @@ def error_axis(axes: Axes, top: float, label: str = ERROR_LABEL) -> None:
 
 
 def add_legend(figure: Figure) -> None:
+    """Put one legend for all panels above the figure, with the built-in configurations first."""
     entries: dict[str, Any] = {}
     for axes in figure.axes:
         handles, labels = axes.get_legend_handles_labels()
@@ -222,13 +225,14 @@ Values = NDArray[Any]
 
 
 def _limits(values: Values) -> tuple[float, float]:
+    """Return the range of the finite values, widened if they are all equal."""
     finite = values[np.isfinite(values)]
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
     return (low, high) if high > low else (low - 1, high + 1)
 
 
 def _draw_field(axes: Axes, title: str, field: Values, limits: tuple[float, float], colours: str = "viridis") -> None:
-    """A line, an image, or the middle plane of a volume."""
+    """Draw a 1D field as a line, a 2D field as an image, and a 3D field as its middle plane in x."""
     axes.set_title(title)
     if field.ndim == 1:
         axes.plot((np.arange(len(field)) + 0.5) / len(field), field, color="#0072B2")
@@ -242,18 +246,32 @@ def _draw_field(axes: Axes, title: str, field: Values, limits: tuple[float, floa
 
 
 def draw_comparison(
-    panels: Sequence[Axes] | Values, truth: Values, prediction: Values, whole: tuple[Values, Values] | None = None
+    axes: Sequence[Axes] | Values, truth: Values, prediction: Values, series: tuple[Values, Values] | None = None
 ) -> None:
-    """On three panels. `whole` is a series of (truths, predictions) that sets the colour scales."""
-    truths, predictions = whole or (truth, prediction)
+    """Draw a field's truth, its prediction and their difference side by side.
+
+    Args:
+        axes: The three panels.
+        truth: The true field, (*grid).
+        prediction: The predicted field, (*grid).
+        series: Truths and predictions, each (steps, *grid), that set the colour scales, so that several steps share
+            them. By default this step's own.
+    """
+    truths, predictions = series or (truth, prediction)
     largest = max(map(abs, _limits(predictions - truths)))
-    _draw_field(panels[0], "truth", truth, _limits(truths))
-    _draw_field(panels[1], "prediction", prediction, _limits(truths))
-    _draw_field(panels[2], "difference", prediction - truth, (-largest, largest), "RdBu_r")
+    _draw_field(axes[0], "truth", truth, _limits(truths))
+    _draw_field(axes[1], "prediction", prediction, _limits(truths))
+    _draw_field(axes[2], "difference", prediction - truth, (-largest, largest), "RdBu_r")
 
 
 def save_rollout(out: OutputFile, predictions: Values, truths: Values | None) -> None:
-    """Of (steps + 1, *grid): an animation for .gif, and otherwise up to five steps, one under another."""
+    """Draw a rollout of one field: as an animation for a .gif file, and otherwise up to five of its steps.
+
+    Args:
+        out: The file to write, whose suffix gives the format.
+        predictions: The initial condition and the predicted steps, (steps + 1, *grid).
+        truths: The true fields for the first of those steps, (at most steps + 1, *grid), or None.
+    """
     last = len(predictions) - 1
 
     def draw_step(row: Any, step: int) -> None:
@@ -284,4 +302,5 @@ def save_rollout(out: OutputFile, predictions: Values, truths: Values | None) ->
 
 
 def _evenly_spaced(last: int, count: int) -> list[int]:
+    """Choose up to `count` evenly spaced steps from 0 to `last`, both included."""
     return sorted({round(step) for step in np.linspace(0, last, count)})

@@ -1,4 +1,4 @@
-"""What the methods that pretrain by themselves have learned, from the curves that they leave."""
+"""The figure of a learned right-hand side, from the curves that a method stores when it pretrains by itself."""
 
 import contextlib
 import textwrap
@@ -19,26 +19,35 @@ from prelowd_hpc.report.drawing import LineStyles
 _TRUTH: dict[str, Any] = {"color": "#777777", "linewidth": 4, "alpha": 0.45, "zorder": 1.5, "label": "truth"}
 
 
-class Learned(NamedTuple):
+class LearnedCurves(NamedTuple):
+    """The curves that one pretraining stored.
+
+    Attributes:
+        title: The name of its training data.
+        steps: The grid spacing and time step of that data, where known.
+        record: A `summary`, and `panels` of curves in units of grid cells and snapshots.
+    """
+
     title: str
     steps: GridSteps
     record: dict[str, Any]
 
 
-def learned(workspace: Workspace) -> Iterator[Learned]:
-    """The first pretraining on each set of lines. A missing or damaged file costs only its picture."""
+def read_curves(workspace: Workspace) -> Iterator[LearnedCurves]:
+    """Read the curves of the first pretraining on each source dataset. A missing or damaged file is skipped."""
     first = {task.data.id: task for task in reversed(workspace.tasks) if isinstance(task, Run) and not task.fits}
     for run in (run for run in reversed(first.values()) if run.stage == "pretrain"):
         name = run.data.parts[0].path[0].rpartition("/")[2] if isinstance(run.data, DataImport) else run.data.name
         with contextlib.suppress(FileNotFoundError, DamagedError):
-            yield Learned(name, steps_of(run.data), read_record(workspace.folder(run) / LEARNED))
+            yield LearnedCurves(name, steps_of(run.data), read_record(workspace.folder(run) / LEARNED))
 
 
-def draw(found: list[Learned], looks: LineStyles) -> Figure:
+def plot_curves(found: list[LearnedCurves], styles: LineStyles) -> Figure:
+    """Plot the one item of `found`: each learned curve beside the true one, in the data's units where known."""
     ((title, steps, record),) = found
-    figure, panels = drawing.panels([""] * len(record["panels"]))
-    figure.supxlabel(textwrap.fill(f"Lines of {title}. {record['summary']}", 110), size="medium")
-    for axes, panel in zip(panels, record["panels"], strict=True):
+    figure, all_axes = drawing.subplots([""] * len(record["panels"]))
+    figure.supxlabel(textwrap.fill(f"Learned from {title}. {record['summary']}", 110), size="medium")
+    for axes, panel in zip(all_axes, record["panels"], strict=True):
         (x_label, x_unit), (y_label, y_unit) = (_axis(steps, *panel[side]) for side in "xy")
         x, names = x_unit * np.array(panel["at"]), panel["names"]
         for number, curve in enumerate(panel["model"]):
@@ -53,7 +62,11 @@ def draw(found: list[Learned], looks: LineStyles) -> Figure:
 
 
 def _axis(steps: GridSteps, name: str, length: int, time: int) -> tuple[str, float]:
-    """Its label, and the factor from cells and snapshots, for a quantity with these powers of length and time."""
+    """Label a quantity of dimension length^`length` time^`time`.
+
+    Returns:
+        The label, and the factor that converts the quantity from grid cells and snapshots to the data's units.
+    """
     counted = ["cells"] * bool(length and not steps.knows_spacing) + ["snapshots"] * bool(time and not steps.knows_dt)
     factor = steps.spacing[0] ** (length * steps.knows_spacing) * steps.dt ** (time * steps.knows_dt)
     return f"{name} (in {' and '.join(counted)})" if counted else name, factor

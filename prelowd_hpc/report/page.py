@@ -46,6 +46,7 @@ class PathScrubber:
         self.settings = self(settings)
 
     def __call__(self, text: str) -> str:
+        """Return `text` with its absolute paths shortened."""
         return _FOLDERS.sub("", self._known.sub("", text))
 
 
@@ -55,15 +56,25 @@ _LISTED = 200  # unfinished tasks
 def write_report(
     results: Results, folder: OutputFolder, compare: bool, styles: Iterable[str] = ()
 ) -> tuple[Path, list[paper.Comparison]]:
-    """Returns the page's path, and what was found against the paper."""
+    """Write index.html, and each figure as PNG and PDF.
+
+    Args:
+        results: The study's results.
+        folder: The folder from `report_folder`.
+        compare: Also compare the results with the paper, on the page and in comparison.md and comparison.csv.
+        styles: Names of Matplotlib styles, or paths of .mplstyle files. Later ones win.
+
+    Returns:
+        The page's path, and the comparison with the paper at each point of the sweep.
+    """
     study = results.workspace.study
     chosen, scrub = [read_style(style) for style in styles], PathScrubber(results.workspace)
-    outcomes, survey = tables.case_summaries(results), StudyStatus(results.workspace, results.reader.as_stored())
+    cases, study_status = tables.case_summaries(results), StudyStatus(results.workspace, results.reader.task_states())
     comparisons = list(paper.compare(results)) if compare else []
     differences = paper.differences(study) if compare else None
     texts = _comparison_files(comparisons, differences) if differences else {}
-    with figure_style(chosen, str(study.model_dump())):
-        figures = [*plan_figures(results, outcomes)]
+    with figure_style(chosen):
+        figures = [*plan_figures(results, cases)]
         folder.check([PAGE_FILE, *texts, *(name for figure in figures for name in figure.files)])
         pictures = save_figures(results, figures, folder)
     folder.remove(name for name in COMPARISON_FILES if name not in texts)
@@ -79,9 +90,9 @@ def write_report(
         cautions=[*map(scrub, results.warnings()), *undertrained_warning(results.runs)],
         leaks=results.reader.leaks,
         notes=results.notes(),
-        tuned=list(tables.tuned_tables(results, only_few=True)),
-        headline=tables.best_table(results, outcomes),
-        by_size=[tables.best_table_by_size(outcome) for outcome in outcomes if len(outcome.sizes) > 1],
+        tuned=list(tables.tuned_tables(results, few_shot_only=True)),
+        headline=tables.best_table(results, cases),
+        by_size=[tables.best_table_by_size(outcome) for outcome in cases if len(outcome.sizes) > 1],
         figures=pictures,
         tables=list(all_tables(results)),
         legend=legend(),
@@ -89,13 +100,14 @@ def write_report(
         comparisons=comparisons,
         differences=differences,
         other_differences=paper.other_differences(study),
-        **_progress(survey, scrub),
+        **_progress(study_status, scrub),
     )
     folder.write_text(PAGE_FILE, page)
     return folder.folder / PAGE_FILE, comparisons
 
 
 def _comparison_files(comparisons: list[paper.Comparison], differences: Table) -> dict[str, str]:
+    """Return the text of comparison.md and comparison.csv, by file name."""
     parts = [differences]
     for comparison in comparisons:
         rows = [[str(v.number), v.claim, v.rule, v.outcome, v.evidence] for v in comparison.verdicts]
@@ -107,18 +119,20 @@ def _comparison_files(comparisons: list[paper.Comparison], differences: Table) -
     return texts
 
 
-def _progress(survey: StudyStatus, scrub: PathScrubber) -> dict[str, Any]:
-    """What the study has cost, and what it lacks."""
+def _progress(study_status: StudyStatus, scrub: PathScrubber) -> dict[str, Any]:
+    """Return the page's variables on cost and progress: the hours by stage, and the unfinished tasks."""
     rows = []
     for stage in STAGES:
-        statuses = [status for status in survey.statuses.values() if status.task.stage == stage]
+        statuses = [status for status in study_status.statuses.values() if status.task.stage == stage]
         records = [status.stored.record for status in statuses if status.stored.record]
         hardware = Counter(
             f"{r['device_name']}, {r['threads']} threads, {r['precision']}" for r in records if r.get("steps")
         )
         hours = sum(record["wall_seconds"] for record in records) / 3600
         rows.append([stage, f"{len(records):,} of {len(statuses):,}", f"{hours:,.3f}", "; ".join(hardware)])
-    unfinished = sorted((s for s in survey.statuses.values() if s.state != "done"), key=lambda s: s.state != "failed")
+    unfinished = sorted(
+        (s for s in study_status.statuses.values() if s.state != "done"), key=lambda s: s.state != "failed"
+    )
     listed = [[status.task.id, status.state, scrub(status.reason or "")] for status in unfinished[:_LISTED]]
     return {
         "cost": Table("", ["stage", "finished", "hours, summed over tasks", "ran on"], rows, [None] * len(rows), 1),

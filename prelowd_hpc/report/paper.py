@@ -1,9 +1,11 @@
 """Comparing a study with the paper: its published errors, its settings and its six claims.
 
-The rules were fixed from the published table alone. A gain is 1 - C1 / C0, of the means over seeds.
-
 paper-tables.csv holds Tables 2 to 7 of Hemmasian and Barati Farimani, "Pretraining a Neural Operator in Lower
-Dimensions".
+Dimensions". C0 trains from scratch, C1 fine-tunes every weight, and C2 to C8 fine-tune some. A gain is 1 - C1's error /
+C0's error, of the means over seeds.
+
+`_CLAIMS` states each claim, its rule, and the function that applies the rule and returns whether the claim holds, with
+the evidence. The rules were fixed from the published table alone.
 """
 
 import csv
@@ -34,6 +36,8 @@ _FINE_TUNINGS = [f"C{number}" for number in range(1, 9)]
 
 
 class CellKey(NamedTuple):
+    """The position of one entry in the paper's tables."""
+
     pde: str
     coefficient: float
     config: str
@@ -46,12 +50,22 @@ class CellKey(NamedTuple):
 
 
 class Cell(NamedTuple):
-    error: float  # infinite for an overflow
-    epochs: float = math.inf  # of the run that saw its data least often
-    marked: bool = False  # it exploded, or does not beat no change. The paper gives no figures to tell that by
+    """One entry of the paper's tables, published or measured.
+
+    Attributes:
+        error: The mean relative L2 error in percent; infinite after an overflow.
+        epochs: The fewest epochs that any of its runs trained for.
+        marked: Whether it exploded or does not beat persistence. For published entries that is unknown.
+    """
+
+    error: float
+    epochs: float = math.inf
+    marked: bool = False
 
 
 class ClaimVerdict(NamedTuple):
+    """The test of one claim. `outcome` is `HOLDS`, `FAILS` or `NOT_TESTED`, and `evidence` says why."""
+
     number: int
     claim: str
     rule: str
@@ -60,7 +74,7 @@ class ClaimVerdict(NamedTuple):
 
 
 class _ErrorLookup:
-    """Answers for any cell, and notes those that cannot be trusted."""
+    """Looks up errors for a claim's rule, and records which of the cells are missing or cannot be trusted."""
 
     def __init__(self, cells: Mapping[CellKey, Cell]) -> None:
         self.cells = cells
@@ -69,32 +83,35 @@ class _ErrorLookup:
         self.marked: set[CellKey] = set()
 
     def __call__(self, pde: str, coefficient: float, config: str, samples: int, rollout: int = 1) -> float:
-        place = CellKey(pde, coefficient, config, samples, rollout)
-        if place not in self.cells:
-            self.missing.add(place)
+        """Return a cell's error in percent. A missing cell gives 1, and voids the verdict through `caveats`."""
+        key = CellKey(pde, coefficient, config, samples, rollout)
+        if key not in self.cells:
+            self.missing.add(key)
             return 1.0
-        if self.cells[place].epochs < MIN_EPOCHS:
-            self.undertrained.add(place)
-        if self.cells[place].marked:
-            self.marked.add(place)
-        return min(max(self.cells[place].error, 1e-30), 1e30)
+        if self.cells[key].epochs < MIN_EPOCHS:
+            self.undertrained.add(key)
+        if self.cells[key].marked:
+            self.marked.add(key)
+        return min(max(self.cells[key].error, 1e-30), 1e30)
 
     def gains(
         self, pde: str, sizes: Iterable[int], rollouts: Iterable[int] = (1,), at: float | None = None
     ) -> list[float]:
-        places = itertools.product([at] if at else _COEFFICIENTS[pde], sizes, rollouts)
-        return [100 * (1 - self(pde, c, "C1", n, r) / self(pde, c, "C0", n, r)) for c, n, r in places]
+        """List C1's gains over C0 in percent, at the coefficient `at` or at all three of the paper's."""
+        by_key = itertools.product([at] if at else _COEFFICIENTS[pde], sizes, rollouts)
+        return [100 * (1 - self(pde, c, "C1", n, r) / self(pde, c, "C0", n, r)) for c, n, r in by_key]
 
-    def doubts(self) -> list[str]:
-        """Why no verdict can rest on the cells that were asked for."""
+    def caveats(self) -> list[str]:
+        """List the reasons why no verdict can rest on the cells that were looked up."""
         kinds = {
             "Cells missing or short of seeds": self.missing,
-            "Cells with a run that saw its data less than twice": self.undertrained,
-            "Cells that exploded or are no better than no change": self.marked,
+            "Cells with a run that trained for fewer than two epochs": self.undertrained,
+            "Cells that exploded or are no better than persistence": self.marked,
         }
-        return [f"{kind}: {len(places)}, such as {min(places)}." for kind, places in kinds.items() if places]
+        return [f"{kind}: {len(by_key)}, such as {min(by_key)}." for kind, by_key in kinds.items() if by_key]
 
-    def typical(self, pde: str, config: str) -> float:
+    def geometric_mean(self, pde: str, config: str) -> float:
+        """Average a configuration's next-step error over the three coefficients and 8 to 64 samples."""
         return statistics.geometric_mean([self(pde, c, config, n) for c in _COEFFICIENTS[pde] for n in (8, 16, 32, 64)])
 
 
@@ -111,16 +128,16 @@ def _many_samples(errors: _ErrorLookup) -> tuple[bool, str]:
 
 
 def _best_configurations(errors: _ErrorLookup) -> tuple[bool, str]:
-    best = sorted(_FINE_TUNINGS, key=lambda config: errors.typical("diffusion", config))[:3]
-    ratio = errors.typical("advection", "C8") / errors.typical("advection", "C1")
+    best = sorted(_FINE_TUNINGS, key=lambda config: errors.geometric_mean("diffusion", config))[:3]
+    ratio = errors.geometric_mean("advection", "C8") / errors.geometric_mean("advection", "C1")
     evidence = f"Best on diffusion: {', '.join(best)}. On advection C8 has {ratio:.2f} times C1's error."
     return set(best) == {"C1", "C2", "C8"} and ratio >= 1.5, evidence
 
 
-def _eight_against_all(errors: _ErrorLookup) -> tuple[bool, str]:
+def _eight_samples_against_1024(errors: _ErrorLookup) -> tuple[bool, str]:
     pairs = {r: (errors("diffusion", 0.004, "C1", 8, r), errors("diffusion", 0.004, "C0", 1024, r)) for r in (1, 5)}
-    evidence = " ".join(f"Rollout {r}: C1 {few:.2f}%, C0 {many:.2f}%." for r, (few, many) in pairs.items())
-    return all(few < many for few, many in pairs.values()), evidence
+    evidence = " ".join(f"Rollout {r}: C1 {few_shot:.2f}%, C0 {many:.2f}%." for r, (few_shot, many) in pairs.items())
+    return all(few_shot < many for few_shot, many in pairs.values()), evidence
 
 
 def _advection(errors: _ErrorLookup) -> tuple[bool, str]:
@@ -161,7 +178,7 @@ _CLAIMS: list[tuple[str, str, Callable[[_ErrorLookup], tuple[bool, str]]]] = [
     (
         "C1 with 8 samples beats C0 with 1,024 at coefficient 0.004.",
         "Its error is lower at both rollouts.",
-        _eight_against_all,
+        _eight_samples_against_1024,
     ),
     (
         "The gain on advection is much smaller.",
@@ -178,31 +195,38 @@ _CLAIMS: list[tuple[str, str, Callable[[_ErrorLookup], tuple[bool, str]]]] = [
 
 
 def judge_claims(cells: Mapping[CellKey, Cell]) -> list[ClaimVerdict]:
-    """`cells` holds only those whose seeds have all finished."""
+    """Test the paper's six claims on `cells`, which must hold only cells whose seeds have all finished."""
     verdicts = []
     for number, (claim, rule, decide) in enumerate(_CLAIMS, start=1):
         errors = _ErrorLookup(cells)
         holds, evidence = decide(errors)
-        doubts = " ".join(errors.doubts())
-        outcome = NOT_TESTED if doubts else HOLDS if holds else FAILS
-        verdicts.append(ClaimVerdict(number, claim, rule, outcome, doubts or evidence))
+        caveats = " ".join(errors.caveats())
+        outcome = NOT_TESTED if caveats else HOLDS if holds else FAILS
+        verdicts.append(ClaimVerdict(number, claim, rule, outcome, caveats or evidence))
     return verdicts
 
 
 _DATA_DIFFERENCES = [
     "The data is drawn anew. The authors' 2D fields are velocities from a PDEBench flow file, at every second point.",
     "Advection is exact here. Theirs is a numerical solution in 1D, and in 2D a bilinear interpolation that is wrong "
-    "at the seam.",
+    "at the periodic boundary.",
 ]
 _HALF = "Runs may train in half precision, as results.csv records; theirs were in fp32."
-_STALLS = "Runs stop once the schedule has stalled; theirs took all 5,000 steps."
+_STALLS = "Runs stop early once the learning-rate schedule has stalled; theirs took all 5,000 steps."
 _SECTIONS = ("data", "source", "target", "model", "training", "pretraining")
-_NOT_LISTED = ("training.compile", "training.precision", "data.test")  # no effect on the cells, or told in words
+_NOT_LISTED = ("training.compile", "training.precision", "data.test")  # without effect, or in other_differences
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """Of one point of the sweep."""
+    """A study beside the paper, at one point of the sweep.
+
+    Attributes:
+        title: The swept settings, or "" without a sweep.
+        verdicts: One for each claim.
+        tables: Measured and published errors side by side, for each dataset.
+        cells: The same errors as rows of comparison.csv.
+    """
 
     title: str
     verdicts: list[ClaimVerdict]
@@ -211,6 +235,7 @@ class Comparison:
 
 
 def published() -> dict[CellKey, Cell]:
+    """Read the paper's errors. An entry printed as ">100" becomes infinite."""
     with Path(__file__).with_name("paper-tables.csv").open(newline="") as file:
         return {
             CellKey(
@@ -221,37 +246,38 @@ def published() -> dict[CellKey, Cell]:
 
 
 def compare(results: Results) -> Iterator[Comparison]:
-    theirs, swept = published(), results.case[1:]
+    """Compare the validation errors on the paper's datasets with the published ones, at each point of the sweep."""
+    paper, swept = published(), results.case_keys[1:]
     names = {case.name for case in cases_of(results.workspace.study) if _is_papers_dataset(case)}
     summary = results.cells[results.cells["dataset"].isin(names)]
     summary = summary[(summary["split"] == VALIDATION) & (summary["channel"] == ALL_FIELDS)]
-    for key, part in summary.groupby(swept, sort=False) if swept else [((), summary)]:
+    for point, part in summary.groupby(swept, sort=False) if swept else [((), summary)]:
         cells: list[Any] = [
             cell for cell in part.itertuples() if cell.seeds and cell.dataset == f"{cell.pde}-{cell.coefficient:g}"
         ]
-        places = {CellKey(cell.pde, cell.coefficient, cell.config, cell.samples, cell.rollout): cell for cell in cells}
-        ours = {place: Cell(cell.error_percent, cell.epochs, cell.marked) for place, cell in places.items()}
-        whole = {place: ours[place] for place, cell in places.items() if cell.seeds == cell.planned_seeds}
-        both = {place: (cell.error, theirs[place].error) for place, cell in ours.items() if place in theirs}
+        by_key = {CellKey(cell.pde, cell.coefficient, cell.config, cell.samples, cell.rollout): cell for cell in cells}
+        ours = {key: Cell(cell.error_percent, cell.epochs, cell.marked) for key, cell in by_key.items()}
+        complete = {key: ours[key] for key, cell in by_key.items() if cell.seeds == cell.planned_seeds}
+        both = {key: (cell.error, paper[key].error) for key, cell in ours.items() if key in paper}
         frame = pd.DataFrame(
-            [(*place, *pair) for place, pair in both.items()],
+            [(*key, *pair) for key, pair in both.items()],
             columns=[*CellKey._fields, "error_percent", "paper_percent"],
         )
-        settings: dict[str, Any] = dict(zip(swept, key, strict=True))
-        title = ", ".join(sweep_labels(swept, key))
-        texts = {place: f"{percent(a)}{mark(places[place])} / {percent(b)}" for place, (a, b) in both.items()}
-        yield Comparison(title, judge_claims(whole), list(_side_by_side_tables(texts)), frame.assign(**settings))
+        settings: dict[str, Any] = dict(zip(swept, point, strict=True))
+        title = ", ".join(sweep_labels(swept, point))
+        texts = {key: f"{percent(a)}{mark(by_key[key])} / {percent(b)}" for key, (a, b) in both.items()}
+        yield Comparison(title, judge_claims(complete), list(_side_by_side_tables(texts)), frame.assign(**settings))
 
 
 def _is_papers_dataset(case: Case) -> bool:
-    """An equation's name and coefficient make the paper's dataset only if nothing else is said of it."""
+    """Tell whether a dataset is generated as in the paper: periodic, by the built-in solver, without parameters."""
     family = case.family
     return not (family.target or family.solver or family.parameters) and case.domain.is_periodic
 
 
 def _side_by_side_tables(both: dict[CellKey, str]) -> Iterator[Table]:
-    for pde, coefficient in dict.fromkeys(place[:2] for place in both):
-        texts = {place[2:]: text for place, text in both.items() if place[:2] == (pde, coefficient)}
+    for pde, coefficient in dict.fromkeys(key[:2] for key in both):
+        texts = {key[2:]: text for key, text in both.items() if key[:2] == (pde, coefficient)}
         configs = sorted({config for config, _, _ in texts})
         lines = sorted({(rollout, samples) for _, samples, rollout in texts})
         rows = [[str(r), str(n), *(texts.get((config, n, r), "") for config in configs)] for r, n in lines]
@@ -260,7 +286,7 @@ def _side_by_side_tables(both: dict[CellKey, str]) -> Iterator[Table]:
 
 
 def differences(study: Study) -> Table:
-    """The settings in which the study departs from the paper's text or from the authors' released code."""
+    """Tabulate the settings in which the study departs from the paper's text or the authors' released code."""
     studies = [study, *(read_study(STUDY.shipped()[name]) for name in ("paper", "paper-released"))]
     columns = [_settings(one) for one in studies]
     rows = [[name, *(column.get(name, "none") for column in columns)] for name in columns[0]]
@@ -285,6 +311,7 @@ def _listed(values: tuple[Any, ...]) -> str:
 
 
 def other_differences(study: Study) -> list[str]:
+    """List the departures from the paper that no single setting shows, such as how the data is made."""
     studies = [case.study for case in cases_of(study)]
     recipes = [recipe for one in studies for recipe in (one.training, one.pretraining)]
     stalls = any(recipe.stop_when_stalled and recipe.schedule == "plateau" for recipe in recipes)

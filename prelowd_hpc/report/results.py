@@ -1,4 +1,7 @@
-"""A study's results as tidy data frames, and the warnings that go with them."""
+"""A study's results as tidy data frames, and the warnings that go with them.
+
+`aggregation` defines the terms case, cell and long frame.
+"""
 
 import math
 from collections import Counter
@@ -28,14 +31,14 @@ from prelowd_hpc.report.reading import (
     split_of,
 )
 
-_OF_RECORD = [
+_COST_COLUMNS = [
     *["steps", "epochs", "stopped_when_stalled", "trainable_parameters", "train_seconds", "wall_seconds"],
     *["precision", "compile", "device", "code"],
 ]
 _COMPARISON_COLUMNS = ["beats_no_change", *WORST_FIELD_COLUMNS, "useful_steps"]
 _RUN_COLUMNS = [
     *["pde", "coefficient", "config", "samples", "seed", "rollout", "error_percent", "diverged", "no_change_percent"],
-    *[*_OF_RECORD, "id", "fold", *_COMPARISON_COLUMNS, "exploded_at"],
+    *[*_COST_COLUMNS, "id", "fold", *_COMPARISON_COLUMNS, "exploded_at"],
 ]
 _SUMMARY_COLUMNS = [
     *["pde", "coefficient", *CELL_KEYS, "error_percent", "std_percent", "seeds", "change_vs_c0_percent", "diverged"],
@@ -44,37 +47,40 @@ _SUMMARY_COLUMNS = [
 _RUN_TEST_COLUMNS = ["error_percent", "no_change_percent", "diverged", *_COMPARISON_COLUMNS]
 _SUMMARY_TEST_COLUMNS = [*_RUN_TEST_COLUMNS, "std_percent", "seeds", "change_vs_c0_percent"]
 _SCORE_TYPES: dict[str, Any] = (
-    {"place": int, "rollout": int, "split": object, "channel": object}
-    | dict.fromkeys(("error_percent", "no_change_percent", "ours", "still", "useful_steps"), float)
+    {"run_index": int, "rollout": int, "split": object, "channel": object}
+    | dict.fromkeys(("error_percent", "no_change_percent", "model_score", "persistence_score", "useful_steps"), float)
     | {"diverged": bool, "exploded_at": float, "epochs": float}
 )
 
 
 @dataclass
 class Results:
-    """The fine-tunings of a study, finished or not."""
+    """The results of a study's grid of runs, finished or not. Each frame is computed when it is first used."""
 
     workspace: Workspace
 
     @cached_property
     def reader(self) -> ResultReader:
+        """The reader of the stored results."""
         return ResultReader(self.workspace)
 
     @property
-    def digests(self) -> dict[str, RunSummary]:
-        return self.reader.digests
+    def run_summaries(self) -> dict[str, RunSummary]:
+        """The summary of every run, by id."""
+        return self.reader.run_summaries
 
     def record(self, run: Run) -> dict[str, Any]:
-        """Its whole result, or nothing."""
-        return self.reader.look(run.id).record or {}
+        """Return the contents of a run's result.json, or an empty dict if it has no usable result."""
+        return self.reader.state(run.id).record or {}
 
     @cached_property
     def rollouts(self) -> list[int]:
+        """The rollout lengths that the study scores: 1 and `evaluation.rollout`."""
         return sorted({1, self.workspace.study.evaluation.rollout})
 
     @property
-    def case(self) -> list[str]:
-        """The columns that tell one dataset at one point of the sweep from another."""
+    def case_keys(self) -> list[str]:
+        """The columns that identify a case: `dataset`, then the swept settings."""
         return ["dataset", *self.workspace.study.sweep]
 
     @cached_property
@@ -83,27 +89,32 @@ class Results:
 
     @cached_property
     def channels(self) -> dict[str, tuple[str, ...]]:
-        """By dataset, those that are predicted."""
+        """The names of the predicted fields, by dataset."""
         return {name: run.domain.predicted for name, run in self._first_runs.items()}
 
-    def lines(self, dataset: str) -> tuple[str, ...]:
-        """The channels that get a row or a panel: the whole, and its fields if there are several."""
+    def row_channels(self, dataset: str) -> tuple[str, ...]:
+        """List what gets a table row or a panel: `ALL_FIELDS`, then each field if the dataset has several."""
         return (ALL_FIELDS, *channels) if len(channels := self.channels[dataset]) > 1 else (ALL_FIELDS,)
 
     def splits(self, dataset: str) -> list[str]:
-        return [split_of(exam) for exam in self._first_runs[dataset].exams]
+        """List a dataset's held-out sets: "validation", and "test" if it has one."""
+        return [split_of(spec) for spec in self._first_runs[dataset].exams]
 
     @property
     def has_test(self) -> bool:
+        """Whether any dataset has a test set."""
         return any(TEST in self.splits(dataset) for dataset in self.channels)
 
-    def entry(self, run: Run, length: int, exam: EvalSpec | None = None) -> StoredErrors | None:
-        """On the validation set, unless another exam is given."""
-        return self.record(run).get("errors", {}).get((exam or run.exams[0]).key(length))
+    def errors_of(self, run: Run, length: int, spec: EvalSpec | None = None) -> StoredErrors | None:
+        """Return a run's stored errors for rollouts of `length` steps, or None if it has none.
+
+        They are those of the validation set, unless `spec` is another of the run's evaluations.
+        """
+        return self.record(run).get("errors", {}).get((spec or run.exams[0]).key(length))
 
     @cached_property
-    def places(self) -> pd.DataFrame:
-        """The coordinates of `workspace.runs`, in their order."""
+    def coordinates(self) -> pd.DataFrame:
+        """A row for each of `workspace.runs`, in order: id, case, configuration, samples, seed and fold."""
         frame = pd.DataFrame([{"fold": None, "id": run.id} | run.coordinates for run in self.workspace.runs])
         for key, values in self.workspace.study.sweep.items():
             if names := shorten_paths(values):
@@ -112,31 +123,36 @@ class Results:
 
     @cached_property
     def scores(self) -> pd.DataFrame:
-        """A long frame (see `means`) of the finished runs. `place` is a run's position in `workspace.runs`."""
+        """A long frame of the finished runs' errors. `run_index` is a run's position in `workspace.runs`."""
         rows = [
-            (place, length, split, run.domain.predicted[field] if field != ALL_FIELDS else ALL_FIELDS, *rest)
-            for place, run in enumerate(self.workspace.runs)
-            for length, split, field, *rest in self.digests[run.id].scores
+            (run_index, length, split, run.domain.predicted[field] if field != ALL_FIELDS else ALL_FIELDS, *rest)
+            for run_index, run in enumerate(self.workspace.runs)
+            for length, split, field, *rest in self.run_summaries[run.id].scores
         ]
         scores = pd.DataFrame(rows, columns=list(_SCORE_TYPES)).astype(_SCORE_TYPES)
-        return scores.join(self.places, on="place")
+        return scores.join(self.coordinates, on="run_index")
 
     @cached_property
     def runs(self) -> pd.DataFrame:
-        """One row per finished run and rollout length. A rollout that overflowed has no error, and `diverged`."""
-        keys, of_test = ["place", "rollout"], _RUN_TEST_COLUMNS if self.has_test else []
+        """The rows of results.csv: one for each finished run and rollout length.
+
+        A rollout that overflowed has NaN for its error, and `diverged` is true.
+        """
+        keys, test_columns = ["run_index", "rollout"], _RUN_TEST_COLUMNS if self.has_test else []
         runs = aggregation.to_wide(
-            aggregation.compare_with_persistence(self.scores, keys), keys, self._only_channels, of_test
+            aggregation.compare_with_persistence(self.scores, keys), keys, self._only_channels, test_columns
         )
-        runs = runs.join(pd.DataFrame([self.digests[name].values for name in runs["id"]], runs.index, RECORD_COLUMNS))
+        runs = runs.join(
+            pd.DataFrame([self.run_summaries[name].values for name in runs["id"]], runs.index, RECORD_COLUMNS)
+        )
         counts = runs.columns.intersection(["useful_steps", "test_useful_steps", "exploded_at"])
         runs = runs.astype({"beats_no_change": bool} | dict.fromkeys(counts, "Int64"))
-        return runs[[*_RUN_COLUMNS, *(f"test_{name}" for name in of_test), *self.case]]
+        return runs[[*_RUN_COLUMNS, *(f"test_{name}" for name in test_columns), *self.case_keys]]
 
     @cached_property
     def planned(self) -> pd.DataFrame:
-        """A long frame of every cell of the grid, without values."""
-        cells = self.places.groupby([*self.case, "config", "samples"], sort=False).agg(
+        """A long frame of every cell of the grid, with its number of `planned_seeds` and no errors."""
+        cells = self.coordinates.groupby([*self.case_keys, "config", "samples"], sort=False).agg(
             pde=("pde", "first"), coefficient=("coefficient", "first"), planned_seeds=("seed", "nunique")
         )
         lines = [
@@ -144,30 +160,32 @@ class Results:
             for dataset in self.channels
             for rollout in self.rollouts
             for split in self.splits(dataset)
-            for channel in self.lines(dataset)
+            for channel in self.row_channels(dataset)
         ]
         frame = pd.DataFrame(lines, columns=["dataset", "rollout", *aggregation.SERIES_KEYS])
         return cells.reset_index().merge(frame.astype(dict.fromkeys(aggregation.SERIES_KEYS, object)), on="dataset")
 
     @cached_property
     def seeds(self) -> pd.DataFrame:
-        return aggregation.mean_over_folds(self.scores, self.places, self.case)
+        """A long frame of each cell's errors by seed, averaged over cross-validation folds."""
+        return aggregation.mean_over_folds(self.scores, self.coordinates, self.case_keys)
 
     @cached_property
     def cells(self) -> pd.DataFrame:
-        """A long frame of the means over seeds, with `seeds` 0 where nothing has finished."""
-        return aggregation.mean_over_seeds(self.seeds, self.planned, self.case)
+        """A long frame of each cell's mean over seeds. `seeds` is 0 where nothing has finished."""
+        return aggregation.mean_over_seeds(self.seeds, self.planned, self.case_keys)
 
     @cached_property
     def summary(self) -> pd.DataFrame:
-        """One row per cell of the grid."""
-        return self.summarised(self.cells)
+        """The rows of summary.csv: one for each cell of the grid."""
+        return self.to_summary(self.cells)
 
-    def summarised(self, cells: pd.DataFrame) -> pd.DataFrame:
-        of_test = _SUMMARY_TEST_COLUMNS if self.has_test else []
-        summary = aggregation.to_wide(cells, [*self.case, *CELL_KEYS], self._only_channels, of_test)
-        summary = summary.astype({"test_seeds": "Int64"} if of_test else {})
-        return summary[[*_SUMMARY_COLUMNS, *(f"test_{name}" for name in of_test), *self.case]]
+    def to_summary(self, cells: pd.DataFrame) -> pd.DataFrame:
+        """Give rows of `cells` the layout of summary.csv."""
+        test_columns = _SUMMARY_TEST_COLUMNS if self.has_test else []
+        summary = aggregation.to_wide(cells, [*self.case_keys, *CELL_KEYS], self._only_channels, test_columns)
+        summary = summary.astype({"test_seeds": "Int64"} if test_columns else {})
+        return summary[[*_SUMMARY_COLUMNS, *(f"test_{name}" for name in test_columns), *self.case_keys]]
 
     @property
     def _only_channels(self) -> dict[str, str]:
@@ -175,16 +193,17 @@ class Results:
 
     @property
     def damaged(self) -> list[str]:
-        return [one.damage for one in self.digests.values() if one.damage]
+        """An error message for each stored result that is corrupt."""
+        return [one.damage for one in self.run_summaries.values() if one.damage]
 
     @cached_property
-    def _verdicts(self) -> list[Diagnosis]:
+    def _diagnoses(self) -> list[Diagnosis]:
         configs = {run.config.name: run.config for run in self.workspace.runs}
-        return list(_method_diagnoses(self.scores, configs, self.case))
+        return list(_method_diagnoses(self.scores, configs, self.case_keys))
 
     def notes(self) -> list[str]:
-        """What the methods say of their results, where that is no warning."""
-        return [words for words, is_warning in self._verdicts if not is_warning]
+        """List the methods' diagnoses of their own results, except those that are warnings."""
+        return [message for message, is_warning in self._diagnoses if not is_warning]
 
     def leak_warning(self, ids: Collection[str] | None = None) -> str | None:
         """Say which results, among these runs or all, are left out for having been scored on training data."""
@@ -199,27 +218,29 @@ class Results:
         )
 
     def warnings(self) -> list[str]:
-        """What a reader must know before trusting the tables."""
+        """List what a reader must know before trusting the tables, such as missing or exploded runs."""
         notes = [f"{damage} It is left out; `prelowd resume` rebuilds it." for damage in self.damaged]
         notes[:0] = filter(None, [self.leak_warning()])
-        total, diverged = len(self.digests), sum(one.diverged for one in self.digests.values())
+        total, diverged = len(self.run_summaries), sum(one.diverged for one in self.run_summaries.values())
         if diverged:
             notes.append(f"{diverged} of {total} runs diverged in training. `prelowd logs --failed` has the way out.")
-        if missing := sum(not (one.finished or one.diverged) for one in self.digests.values()) - len(self.reader.leaks):
+        if missing := sum(not (one.finished or one.diverged) for one in self.run_summaries.values()) - len(
+            self.reader.leaks
+        ):
             notes.append(f"{missing} of {total} runs have no result yet.")
-        records = [one.record for one in self.digests.values() if one.values]
+        records = [one.record for one in self.run_summaries.values() if one.values]
         return [
             *notes,
             *_explosion_warning(self.scores, total),
-            *(words for words, is_warning in self._verdicts if is_warning),
+            *(message for message, is_warning in self._diagnoses if is_warning),
             *_missing_fields_warning(self.scores, self.channels),
-            *_mixed_warnings(records, self.case),
+            *_mixed_warnings(records, self.case_keys),
             *limitations(self.workspace.study),
         ]
 
 
 def shorten_paths(values: Sequence[object]) -> dict[str, str]:
-    """For those of a sweep's values that are absolute paths: as few of their last parts as keep the values apart."""
+    """Map each absolute path among `values` to as few of its last components as keep all values distinct."""
     paths = {value: PurePath(value).parts[1:] for value in values if isinstance(value, str) and value.startswith("/")}
     for count in range(1, max(map(len, paths.values()), default=0) + 1):
         names = {value: "/".join(parts[-count:]) for value, parts in paths.items()}
@@ -232,6 +253,7 @@ MIN_EPOCHS = 2
 
 
 def _explosion_warning(scores: pd.DataFrame, total: int) -> Iterator[str]:
+    """Warn of exploded rollouts among `total` runs, and name the one that exploded earliest."""
     if not (runs := scores[scores["diverged"]].sort_values("exploded_at", kind="stable").drop_duplicates("id")).empty:
         first = runs.iloc[0]
         step = "" if pd.isna(first["exploded_at"]) else f" at step {first['exploded_at']:.0f}"
@@ -244,33 +266,45 @@ def _explosion_warning(scores: pd.DataFrame, total: int) -> Iterator[str]:
 
 
 def _method_diagnoses(
-    scores: pd.DataFrame, configs: Mapping[str, MethodConfig], case: list[str]
+    scores: pd.DataFrame, configs: Mapping[str, MethodConfig], case_keys: list[str]
 ) -> Iterator[Diagnosis]:
-    """On the share of a step's change that a model explains, at a dataset's best point of the sweep."""
-    own = [name for name, config in configs.items() if config.method.pretrains]
-    steps = scores[scores["config"].isin(own) & (scores["rollout"] == 1) & (scores["split"] == VALIDATION)]
-    for (dataset, name), rows in steps[steps["still"] > 0].groupby(["dataset", "config"], sort=False):
+    """Ask each method that pretrains by itself whether its assumptions hold on each dataset.
+
+    It is given the skill score 1 - error / persistence error of one step, for the worst field at the best point of the
+    sweep.
+    """
+    pretraining = [name for name, config in configs.items() if config.method.pretrains]
+    steps = scores[scores["config"].isin(pretraining) & (scores["rollout"] == 1) & (scores["split"] == VALIDATION)]
+    for (dataset, name), rows in steps[steps["persistence_score"] > 0].groupby(["dataset", "config"], sort=False):
         fields = rows[rows["channel"] != ALL_FIELDS] if (rows["channel"] != ALL_FIELDS).any() else rows
-        means = fields.fillna({"ours": math.inf}).groupby([*case, "channel"], dropna=False)[["ours", "still"]].mean()
-        shares = (1 - means["ours"] / means["still"]).rename("share").reset_index().sort_values("share")
-        best = shares.drop_duplicates(case).iloc[-1]
+        means = (
+            fields.fillna({"model_score": math.inf})
+            .groupby([*case_keys, "channel"], dropna=False)[["model_score", "persistence_score"]]
+            .mean()
+        )
+        shares = (
+            (1 - means["model_score"] / means["persistence_score"]).rename("share").reset_index().sort_values("share")
+        )
+        best = shares.drop_duplicates(case_keys).iloc[-1]
         config, several = configs[str(name)], fields["channel"].nunique() > 1
         if found := config.method.verdict(config, best["share"], best["channel"] if several else None):
             yield found._replace(words=f"On {dataset}, {found.words}")
 
 
 def _missing_fields_warning(scores: pd.DataFrame, channels: Mapping[str, Sequence[str]]) -> Iterator[str]:
+    """Warn of runs on several fields whose results hold no errors by field."""
     several = scores[scores["dataset"].isin([name for name, names in channels.items() if len(names) > 1])]
     if lacking := set(several["id"]) - set(several.loc[several["channel"] != ALL_FIELDS, "id"]):
         yield (
-            f"An earlier release scored {counted(len(lacking), 'run')} on all channels together, which can hide a "
+            f"Only the error of all fields together is stored for {counted(len(lacking), 'run')}, which can hide a "
             "bad field. List evaluation.metrics, as in [nrmse, vrmse], and run the study again: that scores each "
             "field without training."
         )
 
 
-def _mixed_warnings(records: list[dict[str, Any]], case: list[str]) -> Iterator[str]:
-    trained = [] if "training.precision" in case else [record for record in records if record["steps"]]
+def _mixed_warnings(records: list[dict[str, Any]], case_keys: list[str]) -> Iterator[str]:
+    """Warn if the results come from several versions of the code, or from precisions that are not swept."""
+    trained = [] if "training.precision" in case_keys else [record for record in records if record["steps"]]
     for key, plural, among in (("precision", "precisions", trained), ("code", "versions of the code", records)):
         counts = Counter(value for record in among for value in record[key].split("+"))
         if len(counts) > 1:
@@ -279,8 +313,9 @@ def _mixed_warnings(records: list[dict[str, Any]], case: list[str]) -> Iterator[
 
 
 def undertrained_warning(runs: pd.DataFrame) -> Iterator[str]:
+    """Warn of the rows of `Results.runs` that trained for fewer than `MIN_EPOCHS` epochs."""
     if not (short := runs[(runs["epochs"] < MIN_EPOCHS) & (runs["rollout"] == 1)]).empty:
         yield (
-            f"{len(short):,} runs with {short['samples'].min():,} or more samples saw their data less than twice. "
-            "Their errors show the limit on steps, and not what more samples are worth."
+            f"{len(short):,} runs with {short['samples'].min():,} or more samples trained for fewer than two epochs. "
+            "Their errors are limited by training.iterations, and do not show what more samples are worth."
         )

@@ -4,13 +4,11 @@ import pickle
 import signal
 from pathlib import Path
 
-import matplotlib
 import pytest
-from helpers import TINY, invoke, prelowd, start, wait_for
+from helpers import TINY, invoke, start, wait_for
 from made_up import TWO_FIELDS, Page, entry, made_up
 
 import prelowd_hpc as pl
-from prelowd_hpc.report.drawing import figure_style
 
 
 @pytest.mark.parametrize(
@@ -67,21 +65,16 @@ def test_with_a_hung_solver_the_first_ctrl_c_is_answered_and_the_second_ends_it(
     assert process.returncode == 130
 
 
-def test_letters_that_the_figures_font_lacks_come_from_another():
-    with figure_style(names="\N{MATHEMATICAL SCRIPT CAPITAL A}"):  # Matplotlib's own STIX has it, and DejaVu Sans not
-        assert len(matplotlib.rcParams["font.family"]) == 2
-    with figure_style(names="plain"):
-        assert len(matplotlib.rcParams["font.family"]) == 1
-
-
-def test_letters_that_no_font_has_get_one_plain_warning():
-    name = "\U00030edd"  # a Chinese character so rare that common fonts lack it
+def test_letters_that_the_font_lacks_get_one_warning_whose_advice_works():
+    name = "\N{MATHEMATICAL SCRIPT CAPITAL A}"  # Matplotlib's own STIX has it, and DejaVu Sans not
     made_up(
         lambda run, exam, n: entry([1] * n, h=[1] * n, hu=[1] * n),
         (TWO_FIELDS % "").replace("pond,", f"{name},"),
         "grid.configs=C0",
     )
-    said = prelowd("report", "out").stderr
-    assert said.count("No font on this machine has") == 1
+    said = invoke("report", "out").stderr
+    assert said.count(f"font lacks {name}") == 1
     assert "Glyph" not in said
     assert name in Page("out").text
+    Path("fonts.mplstyle").write_text("font.family: DejaVu Sans, STIXGeneral")
+    assert "font" not in invoke("report", "out", "--style", "fonts.mplstyle").stderr

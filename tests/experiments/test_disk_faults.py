@@ -55,7 +55,7 @@ def test_a_read_only_workspace_can_be_looked_at_and_says_why_nothing_runs(privat
         true
     """)
     assert "All done" in done.stdout
-    assert "no change" in done.stdout
+    assert "persistence" in done.stdout
     assert done.stderr.count(f"you cannot write to {finished}.") == done.stderr.count("--out") == 2
     assert done.stderr.count("Read-only file system") == 1
     assert Path("tables/summary.csv").read_text().count("\n") == 5

@@ -157,6 +157,8 @@ def test_the_pool_fits_its_control_group(line, files, tmp_path, monkeypatch):
 
 def test_the_users_limit_on_threads_holds_and_waiting_threads_do_not_spin(pretrained, faults, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)  # torch sets it in the process of the tests
+    monkeypatch.setenv("TRITON_CACHE_DIR", "my-triton-cache")
     monkeypatch.setattr(resources, "cores", lambda: 8)
     assert divide_resources(tiny("w").tasks, workers=1) == Resources(1, 1)
     faults.plant("C0-n2-s0", "step 2", "hold")
@@ -165,9 +167,10 @@ def test_the_users_limit_on_threads_holds_and_waiting_threads_do_not_spin(pretra
     faults.clear()
     process.communicate()
     assert int(variables["GOMP_SPINCOUNT"]) < 10_000  # against 300,000 by default
-    for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
-        assert "/prelowd-" in variables[name] or name in os.environ
-        assert not Path(variables[name]).is_relative_to(pretrained)
+    assert variables["TRITON_CACHE_DIR"] == "my-triton-cache"
+    compiled = Path(variables["TORCHINDUCTOR_CACHE_DIR"])  # on the node, and not on the shared file system
+    assert (compiled.name, compiled.parent.name[:8]) == ("inductor", "prelowd-")
+    assert not compiled.is_relative_to(pretrained)
     assert {result["threads"] for result in results(pretrained).values()} == {"1"}
 
 
@@ -246,7 +249,7 @@ def test_under_torchrun_two_processes_give_the_numbers_of_one(expected):
         [*launcher, "--local-addr", "127.0.0.1", *command], capture_output=True, text=True, timeout=400
     )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("no change") == 2  # one table with its legend
+    assert done.stdout.count("persistence") == 2  # one table with its legend
     assert [one["engine"] for one in results("w").values()] == ["2 ranks"] * 3
     assert_equal_to_rounding("w", expected)
 

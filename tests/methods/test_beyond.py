@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import TINY, folder_of, gradients_of, invoke, numbers, results, run_in_process, tiny, waves
+from made_up import unpadded
 from scipy import ndimage, special
 
 import prelowd_hpc as pl
@@ -205,8 +206,8 @@ def test_a_sweep_is_a_column_whose_runs_are_those_of_set(finished):
     assert len(results(finished)) == len(before) + 4
     alone = tiny(finished, "training.learning_rate=0.01", "pretraining.learning_rate=0.02", "grid.seeds=0")
     assert {task.id for task in alone.tasks} < {task.id for task in workspace.tasks}
-    table = invoke("collate", finished, "--format", "markdown").stdout
-    assert "| model.kind | training.learning_rate | rollout | samples | C0 | C1 | no change |" in table
+    table = unpadded(invoke("collate", finished, "--format", "markdown").stdout)
+    assert "| model.kind | training.learning_rate | rollout | samples | C0 | C1 | persistence |" in table
     assert table.count("| fno | 0.01 |") == 2
     plan = invoke("plan", finished / "study.yaml", "--only", "model.kind=fno", "--json")
     assert json.loads(plan.stdout)["tasks"] == {"generate": 1, "pretrain": 0, "finetune": 2}

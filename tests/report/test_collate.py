@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from helpers import folder_of, invoke, prelowd, tiny
-from made_up import entry, made_up, rows
+from made_up import entry, made_up, rows, unpadded
 
 from prelowd_hpc.io.records import read_record, write_record
 from prelowd_hpc.report.tables import percent
@@ -37,7 +37,7 @@ def test_a_cell_is_the_mean_over_seeds_with_its_change_against_c0(known):
         :9
     ] == "pde,coefficient,config,samples,rollout,error_percent,std_percent,seeds,change_vs_c0_percent".split(",")
     assert [float(value) for value in list(row.values())[5:9]] == pytest.approx([1, 0.5**0.5, 2, -75])
-    assert "| 4.00 ± 2.83 | **1.00 ± 0.71 (-75.0%)** |" in (known / "tables" / "tables.md").read_text()
+    assert "| 4.00 ± 2.83 | **1.00 ± 0.71 (-75.0%)** |" in unpadded((known / "tables" / "tables.md").read_text())
     assert (
         r"4.00 $\pm$ 2.83 & \textbf{1.00 $\pm$ 0.71 (-75.0\%)}" in prelowd("collate", known, "--format", "latex").stdout
     )
@@ -54,7 +54,7 @@ def test_a_change_compares_the_same_seeds_only(known, missing, text):
 
 def test_one_overflowing_seed_makes_its_cell_over_100(known):
     rewrite(known, "C1-n2-s0", None)
-    assert "| **4.00 ± 2.83** | >100 !! |" in prelowd("collate", known, "--format", "markdown").stdout
+    assert "| **4.00 ± 2.83** | >100 !! |" in unpadded(prelowd("collate", known, "--format", "markdown").stdout)
     row = cell(known, "C1")
     assert (row["error_percent"], row["change_vs_c0_percent"], row["diverged"], row["seeds"]) == ("", "", "True", "2")
 
@@ -67,7 +67,7 @@ def test_an_exploded_rollout_keeps_its_error_and_is_flagged_everywhere():
 
     made_up(errors)
     done = invoke("collate", "out", "--format", "markdown")
-    assert "| 2 | 2 | **8.00 ± 0** | >100 !! |" in done.stdout
+    assert "| 2 | 2 | **8.00 ± 0** | >100 !! |" in unpadded(done.stdout)
     assert "The rollout exploded in 2 of 4 runs" in done.stderr
     found = [*rows("results", config="C1", rollout=2), *rows("summary", config="C1", rollout=2)]
     assert [row["diverged"] for row in found] == ["True"] * 3
@@ -79,9 +79,9 @@ def test_an_exploded_rollout_keeps_its_error_and_is_flagged_everywhere():
     ("scratch", "tuned", "line"),
     [(13, 4, "| 13.00 ! | **4.00** |"), (13, 7, "| 13.00 ! | 7.00 ! |"), (4, 13, "| **4.00** | 13.00 ! |")],
 )
-def test_no_gain_is_shown_for_or_over_a_model_that_does_not_beat_no_change(scratch, tuned, line):
+def test_no_gain_is_shown_for_or_over_a_model_that_does_not_beat_persistence(scratch, tuned, line):
     made_up(lambda run, exam, length: entry([tuned if run.parent else scratch] * length, 7), "grid.seeds=0")
-    assert line in invoke("collate", "out", "--format", "markdown").stdout
+    assert line in unpadded(invoke("collate", "out", "--format", "markdown").stdout)
     (row,) = rows("summary", config="C1", rollout=1)
     assert float(row["change_vs_c0_percent"]) == pytest.approx(100 * (tuned / scratch - 1))
 
@@ -91,7 +91,7 @@ def test_swept_words_stay_text_and_swept_paths_lose_their_folders():
     sweep = "sweep.model.options={kind: ['=GELU|*x*', '[a_]'], weights: [/home/me/a/w.pt, /home/me/b/w.pt]}"
     made_up(lambda run, exam, length: entry([1] * length), "model.file=mine.py", sweep)
     assert "Only C0 can run where model.kind is mine" in invoke("collate", "out").stderr
-    assert r"| =GELU\|\*x\* | a/w.pt | 1 |" in Path("out/tables/tables.md").read_text()
+    assert r"| =GELU\|\*x\* | a/w.pt | 1 |" in unpadded(Path("out/tables/tables.md").read_text())
     assert "\n{}[a\\_] & b/w.pt & 1 &" in Path("out/tables/tables.tex").read_text()
     for name in ("results", "summary", "steps", "tuned"):
         assert rows(name)[0]["model.options.kind"] == "'=GELU|*x*"
@@ -100,7 +100,7 @@ def test_swept_words_stay_text_and_swept_paths_lose_their_folders():
 
 def test_a_study_with_no_result_collates_to_empty_cells(tmp_path):
     tiny(tmp_path).remember([])
-    assert "  5        2        -   -   -" in prelowd("collate", tmp_path).stdout
+    assert ["5", "2", "-", "-", "-"] in [line.split() for line in invoke("collate", tmp_path).stdout.splitlines()]
     assert cell(tmp_path, "C0")["seeds"] == "0"
 
 

@@ -41,6 +41,7 @@ def test_leaked_errors_are_in_no_table_ranking_or_report_and_nothing_stored_is_t
     assert "the errors of 1 run" in said
     assert "Take the repeats out" in said
     assert "no result yet" not in said
+    assert all("the results of 1 run" in Path("out/tables", name).read_text() for name in ("tables.md", "tables.tex"))
     assert {row["config"] for name in ("results", "steps") for row in rows(name)} == {"C0"}
     assert {(row["error_percent"], row["seeds"]) for row in rows("summary", config="C1")} == {("", "0")}
     assert set(pl.collate("out")["config"]) == {"C0"}

@@ -1,5 +1,6 @@
 import base64
 import csv
+import dataclasses
 import itertools
 import re
 import shutil
@@ -132,7 +133,7 @@ def test_compare_paper_sets_cells_side_by_side_and_judges_by_epochs(as_published
     assert [verdict.outcome for verdict in comparison.verdicts][:4] == ["holds", "not tested", "not tested", "holds"]
 
 
-def test_no_verdict_and_no_gain_rests_on_a_cell_that_is_no_better_than_no_change(as_published):
+def test_no_verdict_and_no_gain_rests_on_a_cell_that_is_no_better_than_persistence(as_published):
     path = folder_of(as_published.root, "0.004-C0-n4") / "result.json"
     record = read_record(path)
     record["errors"]["1"]["no_change_percent"] = 1.5
@@ -140,7 +141,7 @@ def test_no_verdict_and_no_gain_rests_on_a_cell_that_is_no_better_than_no_change
     (comparison,) = compare(Results(as_published))
     assert [verdict.outcome for verdict in comparison.verdicts][:2] == ["not tested", "holds"]
     assert (
-        "no better than no change: 1, such as C0 with 4 samples on diffusion 0.004" in comparison.verdicts[0].evidence
+        "no better than persistence: 1, such as C0 with 4 samples on diffusion 0.004" in comparison.verdicts[0].evidence
     )
     assert tables.case_summaries(Results(as_published))[2].row(4)[2:5] == ["0.29", "1.69 !", "-"]
 
@@ -247,3 +248,24 @@ def test_any_two_lines_differ_in_more_than_colour():
 )
 def test_a_difference_from_the_paper_is_listed_if_any_run_has_it(changes, words, listed):
     assert (words in " ".join(other_differences(load_study("paper", changes)))) == listed
+
+
+def test_zero_shot_runs_are_shown_apart_from_the_fine_tuned_runs_of_their_configuration():
+    workspace = made_up(
+        lambda run, exam, n: entry([10 / run.samples if run.parent else 9] * n), "grid.sample_sizes=2,4"
+    )
+    for run in [run for run in workspace.runs if run.config.name == "C1" and run.samples == 2]:
+        workspace.runs.append(zero_shot := dataclasses.replace(run, samples=0))
+        errors = {"1": entry([3]), "2": entry([3, 3])}
+        record = read_record(workspace.folder(run) / "result.json") | {"id": zero_shot.id, "errors": errors}
+        write_record(workspace.folder(zero_shot) / "result.json", record)
+    results = Results(workspace)
+    (case,) = tables.case_summaries(results)
+    assert [case.row(samples)[1] for samples in (2, 4)] == ["C1 (zero-shot)", "C1"]
+    drawn = {one.name: one for one in figures.plan_figures(results, [case])}
+
+    def lines(name):
+        return {line.get_label(): list(line.get_ydata()) for line in drawn[name].draw().axes[0].lines}
+
+    assert (lines("errors-diffusion")["C1"], lines("errors-diffusion")["C1 (zero-shot)"]) == ([5, 2.5], [3, 3])
+    assert lines("rollout")["C1"] == [2.5, 2.5]

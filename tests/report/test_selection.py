@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from helpers import invoke
-from made_up import TWO_FIELDS, Page, entry, made_up, rows
+from made_up import TWO_FIELDS, Page, entry, made_up, rows, unpadded
 
 from prelowd_hpc.report import page
 
@@ -33,8 +33,8 @@ def test_rollouts_that_were_lost_go_behind_and_the_least_bad_of_them_leads():
     assert "Warning" not in said
     winner, said = best("--only", "config=C0")
     assert winner == "C0-s1"
-    assert "rollout 2: 217% (no change 50.00%)" in said
-    assert "does not beat no change (validation set, rollout 2)" in said
+    assert "rollout 2: 217% (persistence 50.00%)" in said
+    assert "does not beat persistence (validation set, rollout 2)" in said
     assert best("--only", "seed=0")[0] == "C0-s0"
     winner, said = best("--horizon", 1)
     assert winner == "C1-s0"
@@ -42,7 +42,7 @@ def test_rollouts_that_were_lost_go_behind_and_the_least_bad_of_them_leads():
     assert best("--horizon", 2)[0] == "C1-s1"
 
 
-def test_an_error_above_100_percent_is_no_fault_where_no_change_has_more():
+def test_an_error_above_100_percent_is_no_fault_where_persistence_has_more():
     table = {"C0-s0": (entry([1]), entry([1, 239], 300)), "C0-s1": (entry([2]), entry([2, 4], 300))}
     made_up(by_run(table))
     assert best()[0] == "C0-s0"
@@ -103,7 +103,7 @@ def test_results_without_fields_are_ranked_by_the_whole_with_a_warning():
     assert winner == "C0-s1"
     assert "a bad field may be hidden" in said
     assert "without training" in invoke("best", "out", "--channel", "h", expect=2).stderr
-    assert "scored 2 runs on all channels together" in invoke("collate", "out").stderr
+    assert "all fields together is stored for 2 runs" in invoke("collate", "out").stderr
     assert rows("steps") == []
     assert {(row["worst_channel"], row["beats_no_change"]) for row in rows("results")} == {("", "True")}
 
@@ -119,7 +119,7 @@ def test_each_configuration_is_compared_at_its_own_best_setting(monkeypatch):
         return entry([120 / error if exam.is_test else error + 2 * run.seed - 1] * length)
 
     made_up(errors, RATES, "data.test=2")
-    table = invoke("collate", "out", "--format", "markdown").stdout
+    table = unpadded(invoke("collate", "out", "--format", "markdown").stdout)
     assert "| 1 | 2 | C0 | 0.01 | 8.00 ± 1.41 | - | 50.00 | 15.00 ± 0 | - | 50.00 |" in table
     assert "| 1 | 2 | C1 | 0.001 | 6.00 ± 1.41 | 25% | 50.00 | 20.00 ± 0 | -33% | 50.00 |" in table
     assert "optimistic" not in table
@@ -154,7 +154,7 @@ def test_architectures_keep_their_own_rows_and_a_setting_without_effect_is_not_c
         )
 
     made_up(errors, "sweep={model.kind: [ffno, fno], source.resolution: [16, 32]}", "grid.seeds=0")
-    table = invoke("collate", "out", "--format", "markdown").stdout
+    table = unpadded(invoke("collate", "out", "--format", "markdown").stdout)
     assert "| 1 | 2 | C0 | fno | any | 6.00 | - |" in table
     assert "| 1 | 2 | C1 | ffno | 16 | 2.00 | 60% |" in table
     made_up(lambda *_: None)

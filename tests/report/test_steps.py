@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import DATA, invoke, run_in_process, tiny, waves
-from made_up import TWO_FIELDS, entry, made_up, rows
+from made_up import TWO_FIELDS, entry, made_up, rows, unpadded
 
 import prelowd_hpc as pl
 from prelowd_hpc.io.records import read_record
@@ -40,7 +40,7 @@ def trained(tmp_path_factory):
 
 
 def rolled(workspace, run, role):
-    """The truth, the prediction and no change: (trajectories, steps, fields, points)."""
+    """The truth, the prediction and persistence: (trajectories, steps, fields, points)."""
     u = np.load(workspace.root.parent / f"{role}.npy")
     model, states = pl.load_model(workspace.folder(run) / "model.safetensors"), [torch.from_numpy(u[:, 0])]
     for _ in range(3):
@@ -116,7 +116,7 @@ def test_the_figures_show_each_field_by_name_with_its_own_values(trained):
 
     by_time = lines("rollout", FIELDS[1])
     assert by_time["C0"][:, 1] == pytest.approx(100 * nrmse(ours, truth)[:, 1], rel=1e-3)
-    assert by_time["no change"][:, 1] == pytest.approx(100 * nrmse(still, truth)[:, 1], rel=1e-3)
+    assert by_time["persistence"][:, 1] == pytest.approx(100 * nrmse(still, truth)[:, 1], rel=1e-3)
     assert lines("spectra", FIELDS[1])["truth"][:, 1].sum() == pytest.approx(truth[0, -1, 1].var(), rel=1e-3)
     each = np.linalg.norm(ours - truth, axis=(2, 3)) / np.linalg.norm(truth, axis=(2, 3))
     assert lines("parameters", "1e-06")["C0"] == pytest.approx(np.c_[[0.1, 0.15, 0.2], 100 * each.mean(1)], rel=1e-3)
@@ -132,7 +132,7 @@ def test_a_bad_field_shows_and_marks_the_whole():
         return entry([0.7] * length, 19, h=[0.5] * length, hu=[16 + 8 * run.seed] * length)
 
     made_up(errors, TWO_FIELDS % "")
-    table = invoke("collate", "out", "--format", "markdown").stdout
+    table = unpadded(invoke("collate", "out", "--format", "markdown").stdout)
     assert "| 1 | 2 | all | 0.70 ± 0 ! | 19.00 |" in table
     assert "| 1 | 2 | h | **0.50 ± 0** | 19.00 |" in table
     assert "| 1 | 2 | hu | 20.00 ± 5.66 ! | 19.00 |" in table
