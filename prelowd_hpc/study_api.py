@@ -1,14 +1,17 @@
-"""The functions of the Python interface that span several parts of the package."""
+"""`pl.run` and `pl.collate`: running a study from Python, and reading its results."""
 
 import logging
 from collections.abc import Iterable
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from prelowd_hpc.errors import PrelowdError, counted
+from prelowd_hpc.errors import InputError, PrelowdError, counted
 from prelowd_hpc.experiments.launch import Request, start_here
 from prelowd_hpc.experiments.local.resources import divide_resources
+from prelowd_hpc.experiments.study.documents import StudySource
 from prelowd_hpc.experiments.study.expansion import select
+from prelowd_hpc.experiments.study.loading import load_study
 from prelowd_hpc.experiments.study.schema import Study
 from prelowd_hpc.experiments.vacancy import check_vacant
 from prelowd_hpc.experiments.workspace import Workspace
@@ -22,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def run(
-    study: Study,
+    study: Study | StudySource,
     out: str | Path | None = None,
     *,
     only: Iterable[str] = (),
@@ -31,8 +34,27 @@ def run(
     replace: bool = False,
     stack: int | None = None,
 ) -> "pd.DataFrame":
-    """Do what `prelowd run` does, and return `collate(out)`. Raises PrelowdError if a task failed."""
-    workspace = Workspace.of(study, out)
+    """Run a study on this machine, as `prelowd run` does. Finished tasks are kept, and interrupted ones continue.
+
+    Args:
+        study: From `load_study`, or anything that it takes.
+        out: The workspace's folder. By default `runs/<name>`.
+        only: Filters on the grid, such as `"config=C0,C1"`. The runs that match all of them are done.
+        workers: The processes that take tasks. By default one per GPU, or as many as cores and memory allow.
+        threads: The threads of each worker. By default the cores are divided among them.
+        replace: Accept a workspace that holds a study with other settings. Nothing is deleted.
+        stack: How many runs a worker trains together. By default several small ones on a GPU, and one on a CPU.
+
+    Returns:
+        The rows of results.csv, as from `collate`.
+
+    Raises:
+        PrelowdError: If the study is refused, or after all the other tasks if one failed.
+    """
+    for name, count in (("workers", workers), ("threads", threads), ("stack", stack)):
+        if count is not None and not (isinstance(count, Integral) and count >= 1):
+            raise InputError(f"{name} is {count!r}. Give a whole number of at least 1, or leave it out.")
+    workspace = Workspace.of(study if isinstance(study, Study) else load_study(study), out)
     check_vacant(workspace)
     tasks = select(workspace.runs, [only] if isinstance(only, str) else only)
     _, endings = start_here(
@@ -45,9 +67,14 @@ def run(
 
 
 def collate(workspace: str | Path, *, overwrite: bool = False) -> "pd.DataFrame":
-    """Write the workspace's tables, and return the rows of results.csv.
+    """Write a workspace's tables to its folder `tables`, as `prelowd collate` does.
 
-    If the tables would replace a file that is yours, or that you edited, they are written only with `overwrite`.
+    Args:
+        workspace: The folder that `run` made.
+        overwrite: Also replace files there that are yours, or that you edited. Otherwise they are kept, with a warning.
+
+    Returns:
+        The rows of results.csv: one for each run and rollout length, with errors in percent beside persistence's.
     """
     from prelowd_hpc.report.collate import tables_folder, write_tables
     from prelowd_hpc.report.results import Results

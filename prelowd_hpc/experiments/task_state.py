@@ -17,6 +17,7 @@ from prelowd_hpc.experiments.study.tasks import Run, Task, short_hash
 from prelowd_hpc.experiments.workspace import MODEL, RESULT, Workspace
 from prelowd_hpc.io.files import atomic, names_in
 from prelowd_hpc.io.records import FORMAT_VERSION, MANIFEST, read_record
+from prelowd_hpc.migrations.results import upgrade_result
 from prelowd_hpc.version import __version__
 
 
@@ -75,6 +76,8 @@ def read_state(workspace: Workspace, task: Task) -> TaskState:
             stored.record = read_record(folder / name)
             if stored.record["id"] != task.id:
                 raise DamagedError(f"{folder / name} belongs to another task, {stored.record['id']}.")
+            if isinstance(task, Run):
+                stored.record = upgrade_result(stored.record, len(task.domain.predicted))
         except DamagedError as error:
             stored.record, stored.damage = None, str(error)
         except FileNotFoundError:

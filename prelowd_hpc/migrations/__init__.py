@@ -9,7 +9,7 @@ Files on disk are not rewritten.
 | `files` | a study's descriptions of the user's data files |
 | `task_ids` | the settings that a task's id hashes, so that finished work is found again |
 | `models` | the header of a model file |
-| `records` | a run's result, and a Slurm job's record |
+| `results` | a run's errors |
 | `outputs` | a workspace's tables and report, which had no record of their files |
 | `plugins` | the imports of a user's plugin, whose text a study stores |
 

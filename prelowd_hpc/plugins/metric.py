@@ -21,7 +21,11 @@ class Metric(Plugin):
 
 
 def has_diverged(entry: Mapping[str, Any]) -> bool:
-    """Of one of a result's `errors`. Results of format 1 flag only an overflow, so the errors are looked at too."""
+    """Whether a rollout exploded, overflowed, or had an error above both 1,000% and twice that of persistence.
+
+    Args:
+        entry: One of the `errors` of result.json.
+    """
     pairs = zip(entry["by_step_percent"], entry["no_change_by_step_percent"], strict=True)
-    defined = [(error, still) for error, still in pairs if still is not None]
-    return entry["diverged"] or any(error is None or error > max(1000, 2 * still) for error, still in defined)
+    defined = [(error, persistence) for error, persistence in pairs if persistence is not None]
+    return entry["diverged"] or any(error is None or error > max(1000, 2 * baseline) for error, baseline in defined)

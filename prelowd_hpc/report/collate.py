@@ -16,7 +16,6 @@ from prelowd_hpc.io.outputs import OutputFile, OutputFolder
 from prelowd_hpc.io.records import FORMAT_VERSION
 from prelowd_hpc.migrations.outputs import unrecorded_report, unrecorded_tables
 from prelowd_hpc.plugins.code import Code
-from prelowd_hpc.plugins.metric import has_diverged
 from prelowd_hpc.report import tables
 from prelowd_hpc.report.formats import csv_cell, csv_cells, to_csv, to_latex, to_markdown
 from prelowd_hpc.report.reading import (
@@ -24,7 +23,6 @@ from prelowd_hpc.report.reading import (
     StoredErrors,
     channel_label,
     error_curves,
-    metric_names,
     split_of,
     useful_steps,
 )
@@ -162,25 +160,25 @@ def _run_lines(results: Results, run: Run, coordinates: tuple[object, ...]) -> I
     listed = [Path(one.path).stem if isinstance(one, Code) else one for one in evaluation.metrics]
     for spec in run.exams:
         if entry := results.errors_of(run, spec.rollout, spec):
-            metrics = _stored_names(entry, channels, listed) if listed else metric_names(entry, channels)
+            metrics = _stored_names(entry, listed) if listed else list(entry["metrics"])
             before, after = (
                 f"{csv_cells(coordinates[:2])},",
-                f",{split_of(spec)},{has_diverged(entry)},{csv_cells(coordinates[2:])}",
+                f",{split_of(spec)},{entry['diverged']},{csv_cells(coordinates[2:])}",
             )
             yield from _step_lines(entry, channels, metrics, None if listed else evaluation.useful_below, before, after)
 
 
-def _stored_names(entry: StoredErrors, channels: Sequence[str], listed: Collection[str]) -> list[str]:
+def _stored_names(entry: StoredErrors, listed: Collection[str]) -> list[str]:
     """Find the names under which an entry stores the `listed` metrics.
 
     A metric with several values has several names: `spectral` is stored as `spectral_low`, `spectral_mid` and so on.
     """
-    scored = {re.sub(r"-[0-9a-f]{12}$", "", key) for key in entry.get("scored_with", ())} | set(listed)
+    scored = {re.sub(r"-[0-9a-f]{12}$", "", key) for key in entry["scored_with"]} | set(listed)
 
     def owner(name: str) -> str:
         return max((one for one in scored if f"{name}_".startswith(f"{one}_")), key=len, default=name)
 
-    return [name for name in metric_names(entry, channels) if owner(name) in listed]
+    return [name for name in entry["metrics"] if owner(name) in listed]
 
 
 def score_table(
@@ -197,7 +195,7 @@ def score_table(
         The header, and a row for each field and metric: the error at the first step, its mean, the error at the last
             step and the number of useful steps, each beside that of persistence.
     """
-    threshold, metrics = Evaluation().useful_below, metric_names(entry, channels)
+    threshold, metrics = Evaluation().useful_below, list(entry["metrics"])
     if out:
         with out.writing() as temporary:
             temporary.write_text(

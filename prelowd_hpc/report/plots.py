@@ -318,7 +318,7 @@ def example_predictions(panels: list[Panel], styles: LineStyles) -> Figure:
             continue
         run = next(run for run in case.runs if (run.config.name, run.samples) == (best.config, best.samples))
         example, index = _load_arrays(panel, run, EXAMPLE), run.domain.channels.index(panel.channel)
-        if "fields" in example or (example and index == 0):  # format 1 kept only the first channel
+        if "fields" in example or (example and index == 0):  # without `fields` it has only the first channel
             pair = example["fields"][1:, index] if "fields" in example else (example["truth"], example["prediction"])
             title = panel.title(f"{best.config}, {samples_text(best.samples)}, after {example['steps']} steps")
             found.append((title.replace("\n", ": "), pair))

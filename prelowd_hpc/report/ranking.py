@@ -17,7 +17,6 @@ from prelowd_hpc.report.reading import (
     StoredErrors,
     all_fields_curve,
     error_curves,
-    metric_names,
 )
 from prelowd_hpc.report.results import Results
 from prelowd_hpc.report.tables import percent, sweep_labels
@@ -75,7 +74,7 @@ class Ranking:
         entries = {run_index: entry for run_index, entry in found.items() if entry}
         self._check(list(entries.values()))
         # If any run lacks errors by field, all are ranked by the error of all fields together.
-        has_fields = all(metric_names(entry, self.channels) for entry in entries.values())
+        has_fields = all(entry["metrics"] for entry in entries.values())
         self.uses_all_fields = criterion.metric is None and criterion.channel is None and not has_fields
         self.is_pooled = any(
             ALL_FIELDS in error_curves(entry, self.channels, self.metric) for entry in entries.values()
@@ -106,7 +105,7 @@ class Ranking:
             raise InputError(
                 f"--channel is {channel!r}, which is not predicted. {did_you_mean(channel, self.channels)}"
             )
-        stored = list(dict.fromkeys(name for entry in entries for name in metric_names(entry, self.channels)))
+        stored = list(dict.fromkeys(name for entry in entries for name in entry["metrics"]))
         if not stored and (metric or channel):
             raise InputError(f"These runs have no errors by metric or channel. {_SCORE_AGAIN}")
         if metric is not None and metric not in stored:

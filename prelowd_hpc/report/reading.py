@@ -31,7 +31,7 @@ from prelowd_hpc.experiments.task_state import (
 from prelowd_hpc.experiments.workspace import RESULT, Workspace
 from prelowd_hpc.hardware import host
 from prelowd_hpc.io.files import names_in
-from prelowd_hpc.plugins.metric import ALWAYS_SCORED, has_diverged
+from prelowd_hpc.plugins.metric import ALWAYS_SCORED
 from prelowd_hpc.version import PACKAGE, digest_of
 
 StoredErrors = Mapping[str, Any]
@@ -80,23 +80,15 @@ def all_fields_curve(entry: StoredErrors) -> ErrorCurve:
     return ErrorCurve(*([None if value is None else value / 100 for value in side] for side in sides))
 
 
-def metric_names(entry: StoredErrors, channels: Sequence[str]) -> list[str]:
-    """List the metrics that an entry holds for the predicted fields `channels`.
-
-    An entry without errors by field still gives the nRMSE if there is only one field.
-    """
-    return list(entry.get("metrics") or ([NRMSE] if len(channels) == 1 else []))
-
-
 def error_curves(entry: StoredErrors, channels: Sequence[str], metric: str) -> dict[str, ErrorCurve]:
     """Return one metric's curves by field name, or an empty dict if the entry lacks the metric.
 
     A metric with a single value for all fields has one curve, under the key `ALL_FIELDS`.
     """
-    if stored := entry.get("metrics", {}).get(metric):
+    if stored := entry["metrics"].get(metric):
         names = [ALL_FIELDS] if stored.get("pooled") else channels
         return dict(zip(names, map(ErrorCurve, stored["model"], stored["no_change"]), strict=True))
-    return {channels[0]: all_fields_curve(entry)} if metric == NRMSE and len(channels) == 1 else {}
+    return {}
 
 
 def useful_steps(
@@ -290,7 +282,7 @@ class ResultReader:
             for length in sorted({1, evaluation.rollout}):
                 if (entry := record["errors"].get(spec.key(length))) is None:
                     continue
-                where, rest = (length, split_of(spec)), (has_diverged(entry), entry.get("exploded_at"), passes)
+                where, rest = (length, split_of(spec)), (entry["diverged"], entry["exploded_at"], passes)
                 useful = useful_steps(entry, channels, evaluation.useful_below)
                 overall = math.inf if entry["error_percent"] is None else entry["error_percent"]
                 pair = overall, entry["no_change_percent"]

@@ -1,5 +1,6 @@
 """From a file or a shipped name, through `extends` and `--set`, to one document; and from settings back to text."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,17 +34,22 @@ class DocumentType(NamedTuple):
 
     def locate(self, name: str | Path, beside: Path = Path(), prefix: str = "") -> Path:
         path, known = beside / Path(name).expanduser(), self.shipped()
-        if path.exists() and not path.is_dir():
+        if os.path.exists(path) and not path.is_dir():
             return path
         if (stem := str(name).lower().removesuffix(".yaml")) in known:
             return known[stem]
+        if "\n" in str(name):
+            raise InputError(f"{prefix}Expected the name of a {self.noun}, and found YAML text. Save it as a file.")
         raise InputError(
             f"{prefix}{str(name)!r} is neither a file nor a shipped {self.noun}. {did_you_mean(str(name), known)}"
         )
 
     def read(self, path: Path, chain: tuple[Path, ...] = ()) -> Document:
-        """The file merged with all that it extends."""
-        document = yaml_file.read_file(path)
+        """Read a file, and merge it into all that it extends. `chain` holds the files that extend it."""
+        return self.resolve(yaml_file.read_file(path), path, chain)
+
+    def resolve(self, document: Document, path: Path, chain: tuple[Path, ...] = ()) -> Document:
+        """Upgrade a document, make its paths absolute and apply its `extends`, as if it were the file `path`."""
         place = document.place(("extends",))
         version = document.values.pop("format_version", self.format_version)
         if not str(version).isdecimal() or int(version) < 1:

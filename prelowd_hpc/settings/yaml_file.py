@@ -4,6 +4,8 @@ Every scalar stays the text that was typed, and the schema converts it. So `1e-3
 YAML 1.1's rules for numbers.
 """
 
+import textwrap
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,8 +16,9 @@ from prelowd_hpc.errors import InputError
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
+_TOO_DEEP = f"nested over {MAX_DEPTH} levels deep. Look for runaway brackets or aliases."
 
-Key = tuple[str | int, ...]
+Key = tuple[str | int, ...]  # the path to a value: keys of dicts and indices of lists
 
 
 class SettingError(InputError):
@@ -64,80 +67,105 @@ def read_file(path: Path) -> Document:
 
 
 def parse(text: str, source: str, *, numbered: bool = True) -> Document:
-    reader = _Reader(source, numbered)
-    # Editors leave tabs on empty lines, and web pages a no-break space after a colon.
-    text = "\n".join(line.rstrip() for line in text.replace(":\xa0", ": ").split("\n"))
+    """Parse YAML into dicts, lists, strings and None, with aliases and `<<` merges expanded.
+
+    Args:
+        text: The YAML.
+        source: Where it is from, for messages.
+        numbered: Whether messages add the line's number to `source`.
+    """
+
+    def place(line: int) -> str:
+        return f"{source}, line {line + 1}" if numbered else source
+
+    # YAML refuses the tabs that editors leave on empty lines, which `dedent` empties, and the no-break space that web
+    # pages put after a colon.
+    text = textwrap.dedent(text.replace("\r\n", "\n").replace(":\xa0", ": "))
+    document = Document(None)
     try:
-        _check_nesting(text, reader)
-        root = yaml.compose(text, Loader=yaml.CSafeLoader)
+        _check_nesting(text, place)
+        if root := yaml.compose(text, Loader=yaml.CSafeLoader):
+            _check_nodes(root, place)
+            document.values = _values(root, (), document.places, place)
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
-        if "nesting depth" in str(error.problem):  # the library's own limit, met while it looks ahead
-            reader.check_depth(MAX_DEPTH + 1, mark.line if mark else 0)
+        line = mark.line if (mark := error.problem_mark or error.context_mark) else 0
         problem = f"not valid YAML: {error.problem}. Check the indentation, brackets and quotes up to here."
-        if mark and "\t" in "".join(text.split("\n")[mark.line : mark.line + 1]):
+        if "nesting depth" in str(error.problem):  # the library's own limit, met while it looks ahead
+            problem = _TOO_DEEP
+        elif "\t" in "".join(text.split("\n")[line : line + 1]):
             problem = "YAML does not allow a tab here. Use spaces."
-        raise InputError(f"{reader.at(mark.line if mark else 0)}: {problem}") from error
+        raise InputError(f"{place(line)}: {problem}") from error
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position)
-        raise InputError(f"{reader.at(line)}: the file holds a control character. Save it as plain text.") from error
-    return Document(reader.convert(root, ()) if root else None, reader.places)
+        raise InputError(f"{place(line)}: the file holds a control character. Save it as plain text.") from error
+    return document
 
 
-def _check_nesting(text: str, reader: "_Reader") -> None:
-    """Composing is recursive, so depth is checked first, on the flat stream of events."""
+def from_python(values: Mapping[Any, Any], source: str) -> Document:
+    """The document that a file with these values would give. Paths, ranges and NumPy's vectors may be among them."""
+
+    def plain(value: Any, key: tuple[str, ...]) -> Any:
+        if len(key) > MAX_DEPTH:
+            raise InputError(f"{source}: {_TOO_DEEP}")
+        if isinstance(value, Mapping) and not hasattr(value, "dims"):  # an xarray.Dataset is a Mapping too
+            return {str(name): plain(item, (*key, str(name))) for name, item in value.items()}
+        if isinstance(value, list | tuple | range | set | frozenset):
+            return [plain(item, (*key, "")) for item in value]
+        if getattr(value, "ndim", 2) < 2 and hasattr(value, "tolist"):
+            return plain(value.tolist(), key)
+        if isinstance(value, str | int | float | Path | None):
+            return value if value is None else str(value)
+        raise InputError(
+            f"{source}: {'.'.join(filter(None, key))} is a {type(value).__name__}.\nGive numbers, texts, lists and "
+            "dicts. Data and models are named by their files: for those in memory use pl.train or pl.discover."
+        )
+
+    return Document(plain(values, ()), {(): source})
+
+
+def _check_nesting(text: str, place: Callable[[int], str]) -> None:
+    """Composing recurses in C, so the depth is checked first, on the flat stream of events."""
     depth = 0
     for event in yaml.parse(text, Loader=yaml.CSafeLoader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        reader.check_depth(depth, event.start_mark.line if event.start_mark else 0)
-
-
-class _Reader:
-    def __init__(self, source: str, numbered: bool) -> None:
-        self.source, self.numbered = source, numbered
-        self.places: dict[Key, str] = {(): source}
-        self.size = 0
-
-    def at(self, line: int) -> str:
-        return f"{self.source}, line {line + 1}" if self.numbered else self.source
-
-    def check_depth(self, depth: int, line: int) -> None:
         if depth > MAX_DEPTH:
-            raise InputError(
-                f"{self.at(line)}: nested over {MAX_DEPTH} levels deep. Look for runaway brackets or aliases."
-            )
+            raise InputError(f"{place(event.start_mark.line if event.start_mark else 0)}: {_TOO_DEEP}")
 
-    def convert(self, node: yaml.Node, key: Key) -> Any:
-        line = node.start_mark.line
-        self.check_depth(len(key), line)
-        self.size += 2 + (len(node.value) if isinstance(node, yaml.ScalarNode) else 0)
-        if self.size > MAX_BYTES:
-            raise InputError(f"{self.at(line)}: over 1 MB with its aliases expanded. Use fewer aliases.")
-        self.places.setdefault(key, self.at(line))
+
+def _check_nodes(root: yaml.Node, place: Callable[[int], str]) -> None:
+    """Refuse repeated keys, of which PyYAML would keep the last, and aliases that expand beyond the limits."""
+    size, pending = 0, [(root, 0)]
+    while pending:
+        node, depth = pending.pop()
+        size += 2 + (len(node.value) if isinstance(node, yaml.ScalarNode) else 0)
+        if depth > MAX_DEPTH or size > MAX_BYTES:
+            problem = _TOO_DEEP if depth > MAX_DEPTH else "over 1 MB with its aliases expanded. Use fewer aliases."
+            raise InputError(f"{place(node.start_mark.line)}: {problem}")
         if isinstance(node, yaml.SequenceNode):
-            return [self.convert(item, (*key, index)) for index, item in enumerate(node.value)]
-        if isinstance(node, yaml.MappingNode):
-            return self._mapping(node, key)
-        return None if node.tag.endswith(":null") else node.value
+            pending += [(item, depth + 1) for item in node.value]
+        elif isinstance(node, yaml.MappingNode):
+            seen: dict[str, str] = {}
+            for name, value in node.value:
+                here = place(name.start_mark.line)
+                if not isinstance(name, yaml.ScalarNode):
+                    raise InputError(f"{here}: a key must be a plain word.")
+                if name.value in seen and name.value != "<<":
+                    first = seen[name.value]
+                    raise InputError(f"{here}: the key {name.value!r} is repeated (first at {first}). Keep one.")
+                seen[name.value] = here
+                pending.append((value, depth + 1))
 
-    def _mapping(self, node: yaml.MappingNode, key: Key) -> dict[str, Any]:
-        merged: dict[str, Any] = {}
-        values: dict[str, Any] = {}
-        for name, value in node.value:
-            place = self.at(name.start_mark.line)
-            if not isinstance(name, yaml.ScalarNode):
-                raise InputError(f"{place}: a key must be a plain word.")
-            if name.tag.endswith(":merge"):
-                for part in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                    if not isinstance(part, yaml.MappingNode):
-                        raise InputError(f"{place}: `<<` needs a section of keys to merge.")
-                    merged = self.convert(part, (*key, "<<")) | merged
-            elif name.value in values:
-                first = self.places[(*key, name.value)]
-                raise InputError(
-                    f"{place}: the key {name.value!r} is repeated (first at {first}). Keep one of the two."
-                )
-            else:
-                self.places[(*key, name.value)] = place
-                values[name.value] = self.convert(value, (*key, name.value))
-        return merged | values
+
+def _values(node: yaml.Node, key: Key, places: dict[Key, str], place: Callable[[int], str]) -> Any:
+    """Convert a node, and add to `places` where it and all within it were typed."""
+    places.setdefault(key, place(node.start_mark.line))
+    if isinstance(node, yaml.SequenceNode):
+        return [_values(item, (*key, index), places, place) for index, item in enumerate(node.value)]
+    if not isinstance(node, yaml.MappingNode):
+        return None if node.tag.endswith(":null") else node.value
+    yaml.constructor.SafeConstructor().flatten_mapping(node)  # expands `<<`, with the mapping's own keys last
+    values = {}
+    for name, value in {name.value: (name, value) for name, value in node.value}.values():
+        places[(*key, name.value)] = place(name.start_mark.line)
+        values[name.value] = _values(value, (*key, name.value), places, place)
+    return values

@@ -1,7 +1,9 @@
 import collections
 import json
 import resource
+from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import TINY, invoke, prelowd, snapshot
 from hypothesis import given
@@ -175,6 +177,55 @@ def test_extends_merges_sections_but_not_the_name_and_anchors_paths(tmp_path):
     assert (study.name, study.store) == ("sweep é", str(tmp_path / "a" / "shared"))
     assert (study.training.iterations, study.training.patience, study.grid.configs) == (7, 100, ("C0", "C1"))
     assert (study.pretraining.iterations, study.pretraining.patience) == (7, 5)
+
+
+def test_merge_keys_yield_to_own_keys_and_to_earlier_merges(tmp_path):
+    text = CLEAN.replace("training:", "training: &long") + "pretraining: {iterations: 5, <<: [{patience: 1}, *long]}\n"
+    pretraining = load(tmp_path, text.replace("100", "100\n  patience: 2\n  batch_size: 3")).pretraining
+    assert (pretraining.iterations, pretraining.patience, pretraining.batch_size) == (5, 1, 3)
+
+
+def test_a_dict_gives_the_study_that_its_file_gives_and_is_left_as_it_was(tmp_path):
+    values = {
+        "extends": "quick",
+        "name": "sweep",
+        "store": Path("shared"),
+        "datasets": [{"pde": "diffusion", "coefficients": np.array([0.001, 0.002])}],
+        "training": {"iterations": np.int64(100), "stop_when_stalled": False, "learning_rate": 1e-5},
+        "grid": {"configs": ("C0", "C1"), "seeds": range(2)},
+        "sweep": {"model.width": [4, 8]},
+    }
+    text = """
+    extends: quick
+    name: sweep
+    store: shared
+    datasets: [{pde: diffusion, coefficients: [0.001, 0.002]}]
+    training: {iterations: 100, stop_when_stalled: false, learning_rate: 0.00001}
+    grid: {configs: [C0, C1], seeds: [0, 1]}
+    sweep: {model.width: [4, 8]}
+    """
+    before = repr(values)
+    assert load_study(values) == load(tmp_path, text)
+    assert repr(values) == before
+    changed = load_study(values, {"training.iterations": 7, "grid.seeds": [3, 4], "name": "a: b"})
+    assert (changed.training.iterations, changed.grid.seeds, changed.name) == (7, (3, 4), "a: b")
+
+
+@pytest.mark.parametrize(
+    ("study", "words"),
+    [
+        ({}, "the study: datasets is missing"),
+        ({"extends": "quick", "trainig": {}}, "the study: unknown key 'trainig'.*Did you mean 'training'"),
+        ({"extends": "quick", "training": {"iterations": 0.5}}, "the study: training.iterations is '0.5'"),
+        ({"datasets": [{"target": np.zeros((4, 5, 8))}]}, "datasets.target is a ndarray.*pl.train"),
+        ({"datasets": [{"target": "absent.npy"}]}, "the study: .*absent.npy"),
+        (["quick"], "or a dict, and not a list"),
+        (CLEAN, "found YAML text"),
+    ],
+)
+def test_a_bad_study_from_python_is_refused_with_its_key(study, words):
+    with pytest.raises(InputError, match=f"(?s){words}"):
+        load_study(study)
 
 
 def test_a_mistake_in_set_is_blamed_on_set():

@@ -1,17 +1,20 @@
-"""What later releases must keep: task ids, stored work, and the public names."""
+"""What later releases must keep: task ids, stored work, and the programs that follow their manuals."""
 
 import json
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from helpers import DATA, REPOSITORY, folder_of, invoke, log_of, numbers, prelowd, results, states
+from helpers import DATA, REPOSITORY, TINY, folder_of, invoke, log_of, numbers, prelowd, results, states
 
 import prelowd_hpc as pl
 from prelowd_hpc.experiments.study.expansion import expand
 from prelowd_hpc.experiments.study.tasks import short_hash
+from prelowd_hpc.experiments.task_state import read_state
 from prelowd_hpc.experiments.workspace import Workspace
+from prelowd_hpc.io.records import read_record, write_record
 
 DIGESTS = {
     "beyond": "526f0a62148b",
@@ -62,24 +65,21 @@ def test_the_kept_results_are_those_of_the_shipped_study(name):
     assert kept <= set(task_ids(name))
 
 
-def test_the_public_names_are_these():
-    names = [
-        "FFNO",
-        "PrelowdError",
-        "__version__",
-        "collate",
-        "discover",
-        "evaluate",
-        "load_model",
-        "load_study",
-        "read",
-        "rollout",
-        "run",
-        "save_model",
-        "train",
-        "transfer",
-    ]
-    assert [name for name in pl.__all__ if getattr(pl, name)] == names
+def test_a_program_from_the_manual_of_format_2_still_works(finished):
+    """It uses each name that was public then, with every argument that the manual showed."""
+    study = pl.load_study(TINY, ["keep_weights=true"])
+    returned = pl.run(study, finished, only=["config=C0,C1"], workers=1, threads=1, stack=1, replace=False)
+    frame, written = pl.collate(finished), pd.read_csv(finished / "tables" / "results.csv")
+    assert list(returned["id"]) == list(frame["id"]) == list(written["id"])
+    assert set(frame["id"]) == {name for name, result in results(finished).items() if result["config"]}
+
+    model = pl.FFNO(dims=1, width=8, modes=4, layers=2, channels=1, share_axes=True, readout="residual")
+    pl.save_model(model2d := pl.transfer(model, dims=2), "model.safetensors")
+    loaded, u = pl.load_model("model.safetensors", code=[]), torch.randn(2, 1, 8, 10)
+    torch.testing.assert_close(loaded(u), model2d(u), rtol=0, atol=0)
+    assert (loaded(u).shape, loaded.domain.channels, loaded.domain.boundaries) == (u.shape, ("u",), ("periodic",) * 2)
+    with pytest.raises(pl.PrelowdError):
+        pl.load_study("no such study")
 
 
 @pytest.fixture
@@ -102,6 +102,17 @@ def test_a_workspace_of_format_1_opens_and_continues_from_its_checkpoint(stored)
         name: result["errors"]["5"]["error_percent"] for name, result in results(stored).items() if result["config"]
     }
     assert errors == pytest.approx(expected, rel=1e-2, abs=1e-3)  # processors round differently
+
+
+@pytest.mark.parametrize(("last", "diverged"), [(116.0, False), (1500.0, True), (None, True)])
+def test_a_result_of_format_1_gets_its_nrmse_and_todays_test_of_divergence(stored, last, diverged):
+    record = read_record(path := folder_of(stored, "C0") / "result.json")
+    record["errors"]["5"]["by_step_percent"] = [10.0, 20.0, 30.0, 40.0, last]
+    write_record(path, record)
+    workspace = Workspace.open(stored)
+    entry = read_state(workspace, next(run for run in workspace.runs if run.id == record["id"])).record["errors"]["5"]
+    assert entry["metrics"]["nrmse"]["model"] == [[0.1, 0.2, 0.3, 0.4, last and last / 100]]
+    assert entry["diverged"] is diverged
 
 
 @pytest.fixture

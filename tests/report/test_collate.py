@@ -63,7 +63,8 @@ def test_an_exploded_rollout_keeps_its_error_and_is_flagged_everywhere():
     def errors(run, exam, length):
         if run.config.name == "C0" or length == 1:
             return entry([8] * length)
-        return [entry([1, 3], exploded_at=2), entry([1, 1e17])][run.seed]  # format 1 had no flag for the second
+        of_format_1 = {key: value for key, value in entry([1, 1e17]).items() if key not in ("metrics", "exploded_at")}
+        return [entry([1, 3], exploded_at=2), of_format_1][run.seed]  # which had no flag for it
 
     made_up(errors)
     done = invoke("collate", "out", "--format", "markdown")

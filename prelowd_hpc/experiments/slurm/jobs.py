@@ -86,7 +86,7 @@ class Job:
 
     @cached_property
     def origin(self) -> Origin:
-        """It has a file of its own, since queued jobs of format 1 read all the records, and know no further key."""
+        """It is written once, beside the record. Without that file, the job is taken for one of this cluster."""
         try:
             return Origin(**read_record(self.folder / _ORIGIN))
         except (FileNotFoundError, DamagedError):

@@ -2,11 +2,11 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from prelowd_hpc.errors import DamagedError
+from prelowd_hpc.errors import DamagedError, InputError
 from prelowd_hpc.experiments.study.checks import check
 from prelowd_hpc.experiments.study.datasets import ROLES, is_count_or_rule
 from prelowd_hpc.experiments.study.schema import FORMAT_VERSION, Study
@@ -14,7 +14,7 @@ from prelowd_hpc.io.records import read_record
 from prelowd_hpc.migrations.studies import upgrade_study
 from prelowd_hpc.settings.documents import DocumentType, merge, override
 from prelowd_hpc.settings.validation import SettingsConflict, as_list, validate
-from prelowd_hpc.settings.yaml_file import Document
+from prelowd_hpc.settings.yaml_file import Document, from_python
 
 
 def change_paths(values: dict[str, Any], change: Callable[[str], str]) -> None:
@@ -83,9 +83,20 @@ def _anchor(values: dict[str, Any], file: Path) -> None:
 STUDY = DocumentType("study", ("jobs/*.yaml", "results/*/job.yaml"), FORMAT_VERSION, _anchor, upgrade_study)
 
 
-def read_document(study: str | Path, overrides: Iterable[str] = ()) -> Document:
-    path = STUDY.locate(study)
-    document = STUDY.read(path)
+StudySource = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def read_document(study: StudySource, overrides: Iterable[str] = ()) -> Document:
+    """Read a study's file, shipped name or dict, and apply `extends` and the overrides. Nothing is validated yet."""
+    if isinstance(study, Mapping):
+        path = Path("study")  # its default name, and its paths are relative to the current folder
+        document = STUDY.resolve(from_python(study, "the study"), path)
+    elif isinstance(study, str | os.PathLike):
+        document = STUDY.read(path := STUDY.locate(os.fspath(study)))
+    else:
+        raise InputError(
+            f"A study is a YAML file's path, a shipped study's name, or a dict, and not a {type(study).__name__}."
+        )
     document.values["name"] = document.values.get("name") or path.stem
     for text in overrides:
         change = override(text, lists=("grid", "sweep", "evaluation.metrics"), texts=("name", "store"))

@@ -2,7 +2,8 @@
 
 import hashlib
 import importlib.util
-from collections.abc import Iterable, Iterator
+import json
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import safetensors
 from prelowd_hpc.errors import InputError
 from prelowd_hpc.experiments.study import cases
 from prelowd_hpc.experiments.study.datasets import LEAVE_ONE_OUT, DatasetConfig, TermSource, equation_name
-from prelowd_hpc.experiments.study.documents import checked, is_name, read_document
+from prelowd_hpc.experiments.study.documents import StudySource, checked, is_name, read_document
 from prelowd_hpc.experiments.study.files import READING, Files, SavedModel
 from prelowd_hpc.experiments.study.schema import Data, Evaluation, Grid, Study
 from prelowd_hpc.io.model_description import ModelDescription, read_description
@@ -23,7 +24,7 @@ from prelowd_hpc.plugins.method import Method, built_in_configs
 from prelowd_hpc.plugins.metric import Metric
 from prelowd_hpc.plugins.plugin import Plugin
 from prelowd_hpc.settings.validation import SettingsConflict, as_list, validate
-from prelowd_hpc.settings.yaml_file import Document, Key, SettingError
+from prelowd_hpc.settings.yaml_file import Document, Key, SettingError, from_python
 from prelowd_hpc.training.settings import Model
 
 
@@ -234,9 +235,24 @@ def _suggest(study: dict[str, Any], section: str, **defaults: Any) -> None:
         study[section] = defaults | {key: value for key, value in given.items() if value is not None}
 
 
-def load_study(study: str | Path, overrides: Iterable[str] = ()) -> Study:
-    """Read a study file, or a shipped study by name. Overrides read like `training.iterations=200`."""
-    overrides = [overrides] if isinstance(overrides, str) else [*overrides]
+def load_study(study: StudySource, overrides: Iterable[str] | Mapping[str, Any] = ()) -> Study:
+    """Read and check a study, with the data files, models and plugins that it names. Nothing is run or written.
+
+    Args:
+        study: The path of a YAML file, the name of a shipped study such as `"quick"`, or a dict with the keys of such
+            a file. A dict may have `extends`, and its paths are relative to the current folder.
+        overrides: Changes by dotted key, as `{"training.iterations": 200}` or `["training.iterations=200"]`.
+
+    Returns:
+        The study with every default filled in, for `run`. It cannot be changed.
+
+    Raises:
+        PrelowdError: With the key and line of the first mistake, and how to mend it.
+    """
+    if isinstance(overrides, Mapping):
+        typed = from_python(overrides, "the overrides").values
+        overrides = [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in typed.items()]
+    overrides = [overrides] if isinstance(overrides, str) else [*map(str, overrides)]
     try:
         return _loaded(study, overrides)
     except SettingError as mistake:
@@ -249,7 +265,7 @@ def load_study(study: str | Path, overrides: Iterable[str] = ()) -> Study:
         raise
 
 
-def _is_sound(study: str | Path, overrides: list[str]) -> bool:
+def _is_sound(study: StudySource, overrides: list[str]) -> bool:
     try:
         _loaded(study, overrides)
     except InputError:
@@ -257,7 +273,7 @@ def _is_sound(study: str | Path, overrides: list[str]) -> bool:
     return True
 
 
-def _loaded(study: str | Path, overrides: list[str]) -> Study:
+def _loaded(study: StudySource, overrides: list[str]) -> Study:
     complete(document := read_document(study, overrides))
     return checked(document, _vet)
 

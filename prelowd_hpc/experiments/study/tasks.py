@@ -175,7 +175,7 @@ class EvalSpec:
         """Errors from all starts serve for any stride."""
         if (entry := errors.get(self.key(self.rollout))) is None:
             return False
-        return entry.get("stride", 1) in (1, self.stride) and self.required <= set(entry.get("scored_with", ()))
+        return entry.get("stride", 1) in (1, self.stride) and self.required <= set(entry["scored_with"])
 
 
 @dataclass(frozen=True, eq=False)
