@@ -25,6 +25,13 @@ markdown_extensions:
 
 plugins:
   - search
+  - mkdocs-jupyter:
+      include: ["*.ipynb"]
+      execute: true
+      allow_errors: false
+      cache: false  # its key is the notebook alone, so a change to the package would go untested
+      include_source: true
+      remove_tag_config: {remove_input_tags: [check]}  # a cell that is removed whole would not run
   - mkdocstrings:
       handlers:
         python:
@@ -44,6 +51,7 @@ nav:
   - Home: README.md
   - Index: docs/README.md
   - Tutorials:
+      - docs/tutorials/forecast.ipynb
       - docs/tutorials/study.md
   - How-to guides:
       - docs/how-to/fit-and-forecast.md

@@ -1,7 +1,9 @@
 """The manual against the code."""
 
+import json
 import re
 
+import numpy as np
 import pytest
 from helpers import REPOSITORY, blocks_of, invoke
 from pydantic import BaseModel
@@ -65,6 +67,40 @@ def test_the_profile_reference_has_every_key_with_its_default():
 def test_the_references_example_plans(tmp_path):
     (tmp_path / "a.yaml").write_text(blocks_of("docs/reference/studies.md", "yaml")[0])
     assert pl.load_study("a.yaml").grid.configs == ("C0", "C1", "ends")
+
+
+def test_the_readmes_lines_forecast_a_blob_that_drifts_and_spreads():
+    names = {}
+    exec(blocks_of("README.md", "python")[0], names)
+    # The heat kernel widens a Gaussian, whose centre moves at speed 1 along each axis of the periodic square.
+    t, distance = 0.25, (names["x"] - 0.75 + 0.5) % 1 - 0.5
+    widening = 1 + 4 * 0.002 * 100 * t
+    exact = np.exp(-100 * (distance[:, None] ** 2 + distance**2) / widening) / widening
+    last = names["forecast"].u.isel(time=-1)
+    assert last.time == pytest.approx(t)
+    np.testing.assert_allclose(last, exact, atol=1e-3)
+
+
+def test_the_readmes_headline_figures_are_those_of_the_results():
+    def numbers(text):
+        return set(re.findall(r"\d+(?:[.,]\d+)*(?:e-?\d+)?", text))
+
+    headlines = (REPOSITORY / "README.md").read_text().split("## Headline figures")[1].split("\n## ")[0]
+    rows = re.findall(r"(?m)^\| .*?\((docs/results/.*?)#.*?\)(.*)", headlines)
+    assert len(rows) == headlines.count("\n| ") - 1
+    for page, figures in rows:
+        assert numbers(figures) <= numbers((REPOSITORY / page).read_text())
+
+
+def test_the_python_reference_has_every_public_name():
+    listed = re.findall(r"(?m)^::: prelowd_hpc\.(\w+)", (REPOSITORY / "docs/reference/python.md").read_text())
+    assert sorted(listed) == sorted(set(pl.__all__) - {"__version__"})
+
+
+def test_the_notebook_is_stored_without_outputs():
+    """`make docs` runs it."""
+    cells = json.loads((REPOSITORY / "docs/tutorials/forecast.ipynb").read_text())["cells"]
+    assert {len(cell["outputs"]) for cell in cells if cell["cell_type"] == "code"} == {0}
 
 
 def test_troubleshooting_quotes_real_messages():
