@@ -30,7 +30,7 @@ lint: install
 
 # The manual as a site, in build/site/. It runs the notebook, and any warning fails it.
 docs: install
-	PATH="$(abspath $(BIN)):$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs build
+	PATH="$(abspath $(BIN)):$$PATH" NO_MKDOCS_2_WARNING=1 TQDM_DISABLE=1 mkdocs build
 
 # On a machine with a GPU: its tests and the benchmark, with their output in results/gpu/.
 # The benchmark is written even if a test fails, and a failure of either fails the target.

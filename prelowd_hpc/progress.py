@@ -1,6 +1,7 @@
 """Progress bars for work that someone waits for."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Callable, Iterator
 
@@ -9,7 +10,7 @@ from collections.abc import Callable, Iterator
 def progress_bar(description: str, total: float) -> Iterator[Callable[[float], None]]:
     """Show a bar in a terminal or a notebook while the block runs, and nothing in a pipe or a log file.
 
-    Work that ends within half a second shows none, and the bar is removed at the end.
+    Work that ends within half a second shows none, and the bar is removed at the end. TQDM_DISABLE=1 hides all.
 
     Args:
         description: The text before the bar.
@@ -26,7 +27,7 @@ def progress_bar(description: str, total: float) -> Iterator[Callable[[float], N
         desc=description,
         total=total,
         file=sys.stdout if is_notebook else sys.stderr,  # Jupyter paints stderr red
-        disable=False if is_notebook else None,
+        disable=True if os.environ.get("TQDM_DISABLE") else False if is_notebook else None,  # None: unless a terminal
         leave=False,
         delay=0.5,
         miniters=0,
