@@ -34,12 +34,16 @@ class LearnedCurves(NamedTuple):
 
 
 def read_curves(workspace: Workspace) -> Iterator[LearnedCurves]:
-    """Read the curves of the first pretraining on each source dataset. A missing or damaged file is skipped."""
-    first = {task.data.id: task for task in reversed(workspace.tasks) if isinstance(task, Run) and not task.fits}
-    for run in (run for run in reversed(first.values()) if run.stage == "pretrain"):
-        name = run.data.parts[0].path[0].rpartition("/")[2] if isinstance(run.data, DataImport) else run.data.name
-        with contextlib.suppress(FileNotFoundError, DamagedError):
-            yield LearnedCurves(name, steps_of(run.data), read_record(workspace.folder(run) / LEARNED))
+    """Read, for each source dataset, the curves of the first pretraining that has readable ones."""
+    shown = set()
+    for run in workspace.tasks:
+        if not isinstance(run, Run) or run.stage != "pretrain" or run.data.id in shown:
+            continue
+        with contextlib.suppress(FileNotFoundError, DamagedError):  # a neural operator's pretraining stores none
+            record = read_record(workspace.folder(run) / LEARNED)
+            shown.add(run.data.id)
+            name = run.data.parts[0].path[0].rpartition("/")[2] if isinstance(run.data, DataImport) else run.data.name
+            yield LearnedCurves(name, steps_of(run.data), record)
 
 
 def plot_curves(found: list[LearnedCurves], styles: LineStyles) -> Figure:

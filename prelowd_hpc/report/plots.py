@@ -96,6 +96,11 @@ def error_vs_samples(panels: list[Panel], styles: LineStyles) -> Figure:
     return figure
 
 
+def _style(styles: LineStyles, config: str, is_zero_shot: bool) -> dict[str, Any]:
+    """Return a configuration's line style, with open markers and its own label if its runs are zero-shot."""
+    return styles[config] | ({"label": f"{config} (zero-shot)", "markerfacecolor": "none"} if is_zero_shot else {})
+
+
 def _persistence_line(axes: Axes, level: float) -> None:
     if level > 0:
         axes.axhline(level, **drawing.PERSISTENCE_STYLE)
@@ -105,9 +110,7 @@ def _plot_lines(axes: Axes, cells: pd.DataFrame, sizes: list[int], styles: LineS
     """Plot a line over the sample sizes for each configuration, in a band from its lowest to its highest seed."""
     for (config, is_zero_shot), line in cells.groupby(["config", cells["samples"] == 0], sort=False):
         by_size = line.set_index("samples").reindex([0] * len(sizes) if is_zero_shot else sizes)
-        style = styles[str(config)]
-        if is_zero_shot:  # a horizontal line with open markers
-            style = style | {"label": f"{config} (zero-shot)", "markerfacecolor": "none"}
+        style = _style(styles, str(config), bool(is_zero_shot))
         axes.plot(sizes, by_size["error_percent"], **style)
         low, high = by_size["min_percent"], by_size["max_percent"]
         axes.fill_between(sizes, low, high, color=style["color"], alpha=0.12, linewidth=0)
@@ -150,7 +153,8 @@ def error_vs_step(panels: list[Panel], styles: LineStyles) -> Figure:
                 errors = (
                     np.where(np.isnan(model) & ~np.isnan(reference), np.inf, model).mean(axis=0).clip(max=_OFF_THE_TOP)
                 )
-                axes.plot(steps, errors, **styles[config], **drawing.sparse_markers(number, length))
+                style = _style(styles, config, runs[0].samples == 0)
+                axes.plot(steps, errors, **style, **drawing.sparse_markers(number, length))
                 persistence = reference.mean(axis=0)
         if persistence is not None:
             axes.plot(steps, persistence, **drawing.PERSISTENCE_STYLE)
@@ -194,7 +198,7 @@ def error_vs_setting(group: list[SweepSlice], styles: LineStyles) -> Figure:
         cells, values = ranked[ranked["rollout"] == rollout], list(results.coordinates[setting].unique())
         for config, line in cells.groupby("config"):
             errors = line.set_index(setting)["worst"].reindex(values).clip(upper=_OFF_THE_TOP)
-            axes.plot(range(len(values)), errors, **styles[str(config)])
+            axes.plot(range(len(values)), errors, **_style(styles, str(config), not line["samples"].any()))
             for cell, value, worst in zip(line.itertuples(), line[setting], line["worst"], strict=True):
                 if mark(cell) and np.isfinite(worst):
                     axes.annotate(mark(cell), (values.index(value), worst), (3, 0), textcoords="offset points")
@@ -219,7 +223,7 @@ def error_vs_parameter(items: list[tuple[CaseSummary, str]], styles: LineStyles)
             rows = [row for run in runs for row in (case.results.errors_of(run, length) or {}).get("by_trajectory", ())]
             if rows:
                 points = pd.DataFrame(rows, dtype=float).fillna({count: np.inf}).groupby(names.index(parameter)).mean()
-                style: dict[str, Any] = styles[config] | {"linestyle": "", "alpha": 0.8}
+                style: dict[str, Any] = _style(styles, config, runs[0].samples == 0) | {"linestyle": "", "alpha": 0.8}
                 axes.plot(points.index, points[count].clip(upper=_OFF_THE_TOP), **style)
                 persistence = points[count + 1]
         if persistence is not None:
@@ -338,7 +342,8 @@ def energy_spectra(panels: list[Panel], styles: LineStyles) -> Figure:
             if (stored := _load_arrays(panel, runs[0], EXAMPLE).get("spectra")) is not None:
                 spectra = stored[:, runs[0].domain.channels.index(panel.channel), 1:].astype(float)
                 wavenumbers, first = np.arange(1, spectra.shape[1] + 1), spectra if first is None else first
-                axes.plot(wavenumbers, spectra[2], **styles[config], **drawing.sparse_markers(number, len(wavenumbers)))
+                style = _style(styles, config, runs[0].samples == 0)
+                axes.plot(wavenumbers, spectra[2], **style, **drawing.sparse_markers(number, len(wavenumbers)))
         if first is None:
             continue
         axes.plot(wavenumbers, first[0], **drawing.PERSISTENCE_STYLE)

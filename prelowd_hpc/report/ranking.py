@@ -159,7 +159,8 @@ class Ranking:
     def explain(self) -> list[str]:
         """Say which run won and by which error, and give its errors over a rollout and on the test set."""
         winner, swept = self.winner, self.results.case_keys[1:]
-        who = [f"{winner['config']} with {counted(winner['samples'], 'sample')}", f"seed {winner['seed']}"]
+        trained = f"with {counted(winner['samples'], 'sample')}" if winner["samples"] else "(zero-shot)"
+        who = [f"{winner['config']} {trained}", f"seed {winner['seed']}"]
         who += sweep_labels(swept, winner[swept])
         value = f"{winner['mean']:.4g}" if self.criterion.metric else _uncapped_percent(100 * winner["mean"])
         rank, behind = f"the lowest of {len(self.runs)}", int(self.runs["unstable"].sum())

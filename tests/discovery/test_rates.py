@@ -129,7 +129,7 @@ def test_a_moving_reacting_scalar_needs_no_target_sample_and_shows_what_was_lear
 
     assert "R0 explains 99.9" in invoke("collate", "own").stderr
     invoke("report", "own")
-    assert "What the lines taught" in Path("own/report/index.html").read_text()
+    assert "The learned right-hand side" in Path("own/report/index.html").read_text()
     assert Path("own/report/learned-1.png").exists()
     best = invoke("best", "own").stdout.strip()
     invoke("predict", best, "target.npy", "--steps", 8, "-o", "out.npy")

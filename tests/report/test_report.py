@@ -16,7 +16,7 @@ from PIL import Image
 from prelowd_hpc import load_study
 from prelowd_hpc.experiments.workspace import Workspace
 from prelowd_hpc.io.records import read_record, write_record
-from prelowd_hpc.report import drawing, figures, tables
+from prelowd_hpc.report import drawing, figures, learned, tables
 from prelowd_hpc.report.page import PathScrubber
 from prelowd_hpc.report.paper import Cell, compare, differences, judge_claims, other_differences, published
 from prelowd_hpc.report.results import Results
@@ -269,3 +269,12 @@ def test_zero_shot_runs_are_shown_apart_from_the_fine_tuned_runs_of_their_config
 
     assert (lines("errors-diffusion")["C1"], lines("errors-diffusion")["C1 (zero-shot)"]) == ([5, 2.5], [3, 3])
     assert lines("rollout")["C1"] == [2.5, 2.5]
+
+
+def test_the_learned_right_hand_side_is_found_behind_a_network_that_pretrained_on_the_same_data():
+    workspace = tiny("out", "grid.configs=C1,R0")
+    network, *others = [task for task in workspace.tasks if task.stage == "pretrain"]
+    equations = [task for task in others if task.config.name != network.config.name]
+    for task in equations:
+        write_record(workspace.folder(task) / "learned.json", {"summary": f"seed {task.seed}"})
+    assert [found.record["summary"] for found in learned.read_curves(workspace)] == ["seed 0"]
