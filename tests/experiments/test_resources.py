@@ -159,7 +159,7 @@ def test_the_users_limit_on_threads_holds_and_waiting_threads_do_not_spin(pretra
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)  # torch sets it in the process of the tests
     monkeypatch.setenv("TRITON_CACHE_DIR", "my-triton-cache")
-    monkeypatch.setattr(resources, "cores", lambda: 8)
+    monkeypatch.setattr(resources, "available_cores", lambda: 8)
     assert divide_resources(tiny("w").tasks, workers=1) == Resources(1, 1)
     faults.plant("C0-n2-s0", "step 2", "hold")
     process = start("run", TINY, "--out", pretrained, "--workers", 1, "--only", "config=C0", "--only", "seed=0")
