@@ -277,9 +277,9 @@ def test_bench_builds_the_studys_own_architecture():
 
 TWO_RANKS = """
 import sys, torch, prelowd_hpc as pl
-from prelowd_hpc.methods.split.part import Split
-from prelowd_hpc.scoring.tally import relative_error
-from prelowd_hpc.specs.domain import Domain
+from prelowd_hpc.methods.split import Split
+from prelowd_hpc.evaluation.errors import relative_error
+from prelowd_hpc.numerics.domain import Domain
 from prelowd_hpc.training.execution import Execution
 from prelowd_hpc.training.gradients import Gradients
 from prelowd_hpc.training.losses import Objective

@@ -174,8 +174,8 @@ import functools, sys
 import torch
 import prelowd_hpc as pl
 from prelowd_hpc.architectures.ffno.reference import reference_forward
-from prelowd_hpc.models.team import Team
-from prelowd_hpc.study.sections import Training
+from prelowd_hpc.hardware.process_group import ProcessGroup
+from prelowd_hpc.training.settings import Training
 from prelowd_hpc.training import gradients
 from prelowd_hpc.training.execution import Execution
 from prelowd_hpc.training.trainer import Trainer
@@ -187,7 +187,7 @@ torch.distributed.init_process_group("gloo", "file://" + sys.argv[2], world_size
 torch.manual_seed(0)
 model, u = pl.FFNO(1, width=4, modes=3, layers=2), torch.randn(1, 9, 1, 6)
 model.register_buffer("broadcast_at_each_step", torch.zeros(3))
-trainer = Trainer(model, u, Training(batch_size=7), 0, Execution(u.device, "fp32", True, True), Team(rank, 2))
+trainer = Trainer(model, u, Training(batch_size=7), 0, Execution(u.device, "fp32", True, True), ProcessGroup(rank, 2))
 trainer.gradients.piece = 2
 for step in range(5):  # batches of 7 and 1, so a rank has two pieces or one, and at times no sample
     if step == 3 and rank:
