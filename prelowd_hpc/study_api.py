@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from prelowd_hpc.errors import InputError, PrelowdError, counted
-from prelowd_hpc.experiments.launch import Request, start_here
+from prelowd_hpc.experiments.launch import LaunchRequest, run_locally
 from prelowd_hpc.experiments.local.resources import divide_resources
 from prelowd_hpc.experiments.study.documents import StudySource
 from prelowd_hpc.experiments.study.expansion import select
@@ -57,8 +57,8 @@ def run(
     workspace = Workspace.of(study if isinstance(study, Study) else load_study(study), out)
     check_vacant(workspace)
     tasks = select(workspace.runs, [only] if isinstance(only, str) else only)
-    _, endings = start_here(
-        Request(workspace, tasks, replace=replace), divide_resources(tasks, workers, threads, stack)
+    _, endings = run_locally(
+        LaunchRequest(workspace, tasks, replace=replace), divide_resources(tasks, workers, threads, stack)
     )
     frame = collate(workspace.root)
     if failed := [f"{name}: {ending}" for name, ending in endings.items() if ending.cause.is_failure]:

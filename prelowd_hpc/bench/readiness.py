@@ -41,7 +41,7 @@ def check_gpus(runs_at_once: int = 1) -> Iterator[Finding]:
             f"A GPU here has compute capability {old[0]} (a V100 has 7.0). Only torch's builds for CUDA 12.6 still "
             "support that: install from its `cu126` index. It has no bf16.",
         )
-    if runs_at_once > 1 and resources.takes_one_process():
+    if runs_at_once > 1 and resources.gpus_are_exclusive():
         yield Finding("warning", f"The GPUs take one process each, so {runs_at_once} runs at once will share it.")
 
 

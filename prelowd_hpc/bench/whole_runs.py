@@ -16,7 +16,7 @@ import psutil
 from prelowd_hpc.bench import workloads
 from prelowd_hpc.errors import PrelowdError
 from prelowd_hpc.experiments.claims import Cause, Outcome
-from prelowd_hpc.experiments.local.pool import Listener, Pool
+from prelowd_hpc.experiments.local.pool import Pool, ProgressListener
 from prelowd_hpc.experiments.local.resources import Resources
 from prelowd_hpc.experiments.study.cases import cases_of
 from prelowd_hpc.experiments.study.cost import disk_bytes
@@ -39,7 +39,7 @@ def _peak_bytes(parent: psutil.Process) -> int:
     return peak * 1024
 
 
-class _Observer(Listener):
+class _Observer(ProgressListener):
     """Records when each fine-tuning ends and the workers' peak memory, and stops the benchmark if a task fails."""
 
     def __init__(self) -> None:

@@ -9,22 +9,22 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from prelowd_hpc.cli import text
 from prelowd_hpc.experiments.claims import Cause, Outcome
-from prelowd_hpc.experiments.local.pool import Listener
+from prelowd_hpc.experiments.local.pool import ProgressListener
 from prelowd_hpc.experiments.local.resources import Resources
 from prelowd_hpc.experiments.plan import Estimator
-from prelowd_hpc.experiments.policy import Choice
+from prelowd_hpc.experiments.policy import Selection
 from prelowd_hpc.experiments.status import StudyStatus
 from prelowd_hpc.experiments.study.tasks import Task
 
 
-class _ProgressListener(Listener):
+class _ProgressListener(ProgressListener):
     """Updates the bar and the estimate of the time left as the local pool's tasks advance and end."""
 
-    def __init__(self, study_status: StudyStatus, choice: Choice, workers: int, bar: Progress) -> None:
-        self.bar, self.workers, self.total = bar, workers, len(choice.chosen)
+    def __init__(self, study_status: StudyStatus, selection: Selection, workers: int, bar: Progress) -> None:
+        self.bar, self.workers, self.total = bar, workers, len(selection.chosen)
         self.row = bar.add_task("", total=self.total)
         self.estimator = Estimator(study_status)
-        self.left = {status.task.id: status.task for status in choice.chosen}
+        self.left = {status.task.id: status.task for status in selection.chosen}
         self.started: dict[str, float] = {}
         self.last_report: dict[str, tuple[float, float]] = {}  # by running task: the time, and the fraction done
         self.eta_text, self.estimated = "", 0.0
@@ -67,11 +67,11 @@ class _ProgressListener(Listener):
 
 
 @contextlib.contextmanager
-def show_progress(allocation: Resources, study_status: StudyStatus, choice: Choice) -> Iterator[Listener]:
-    """Show the progress of the tasks in `choice`. The context's value is the listener to give to the pool."""
+def show_progress(allocation: Resources, study_status: StudyStatus, selection: Selection) -> Iterator[ProgressListener]:
+    """Show the progress of the tasks in `selection`. The context's value is the listener to give to the pool."""
     text.log.info(
         "Tasks to run: %d. At once: %d. Threads of each: %d.",
-        len(choice.chosen),
+        len(selection.chosen),
         allocation.workers,
         allocation.threads,
     )
@@ -80,4 +80,4 @@ def show_progress(allocation: Resources, study_status: StudyStatus, choice: Choi
     with Progress(
         *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
     ) as bar:
-        yield _ProgressListener(study_status, choice, allocation.workers, bar)
+        yield _ProgressListener(study_status, selection, allocation.workers, bar)

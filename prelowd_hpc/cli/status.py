@@ -30,7 +30,7 @@ def status(workspace: Workspace, as_json: bool, watch: bool, interval: float) ->
         if watch and not as_json:
             click.clear()
         (status_view.print_json if as_json else status_view.print_overview)(study_status)
-        for message in study_status.cluster.whereabouts():
+        for message in study_status.cluster.relocation_warnings():
             text.log.warning("%s", message)
         if study_status.cluster.problem:
             text.log.warning(

@@ -15,9 +15,9 @@ from prelowd_hpc.cli.results import print_tables
 from prelowd_hpc.errors import InputError, SchedulerError, counted
 
 if TYPE_CHECKING:
-    from prelowd_hpc.experiments.launch import Request
+    from prelowd_hpc.experiments.launch import LaunchRequest
     from prelowd_hpc.experiments.local.resources import Resources
-    from prelowd_hpc.experiments.policy import Choice
+    from prelowd_hpc.experiments.policy import Selection
     from prelowd_hpc.experiments.site import Site
     from prelowd_hpc.experiments.workspace import Workspace
     from prelowd_hpc.hardware.process_group import ProcessGroup
@@ -108,22 +108,22 @@ def run(
 
     Started by torchrun, all its processes train each run together.
     """
-    from prelowd_hpc.experiments.launch import Request
+    from prelowd_hpc.experiments.launch import LaunchRequest
     from prelowd_hpc.experiments.local import distributed, resources
     from prelowd_hpc.experiments.local.resources import Resources, divide_resources
-    from prelowd_hpc.experiments.local.signals import noting_signals
+    from prelowd_hpc.experiments.local.signals import catching_stop_signals
     from prelowd_hpc.experiments.study.expansion import select
 
-    request = Request(workspace, select(workspace.runs, only), replace=replace)
-    if not distributed.is_launched():
+    request = LaunchRequest(workspace, select(workspace.runs, only), replace=replace)
+    if not distributed.is_under_torchrun():
         _finish(workspace, _run_here(request, divide_resources(request.tasks, workers, threads, stack))[1])
         return
     if workers or stack:
         raise InputError("Under torchrun all processes train one run at a time. Drop --workers and --stack.")
-    allocation = Resources(1, threads or distributed.threads_of_each())
-    with distributed.joined(allocation.threads, resources.job_has_gpus()) as group:
+    allocation = Resources(1, threads or distributed.threads_per_rank())
+    with distributed.join_process_group(allocation.threads, resources.job_has_gpus()) as group:
         if not group.is_root:
-            with noting_signals() as stops:
+            with catching_stop_signals() as stops:
                 distributed.follow(group, stops)
             return
         failed = _run_here(request, allocation, group)[1]
@@ -138,11 +138,11 @@ def run(
 @click.option("--dry-run", is_flag=True, help="Print the batch scripts, and submit nothing.")
 def submit(workspace: Workspace, site: str, only: tuple[str, ...], replace: bool, dry_run: bool) -> None:
     """Send a study to Slurm, and return at once."""
-    from prelowd_hpc.experiments.launch import Request
+    from prelowd_hpc.experiments.launch import LaunchRequest
     from prelowd_hpc.experiments.site import load_site
     from prelowd_hpc.experiments.study.expansion import select
 
-    request = Request(workspace, select(workspace.runs, only), replace=replace)
+    request = LaunchRequest(workspace, select(workspace.runs, only), replace=replace)
     (_print_scripts if dry_run else _submit)(request, load_site(site))
 
 
@@ -170,9 +170,9 @@ def resume(
     interval: float,
 ) -> None:
     """Run again what was asked for and is neither done nor alive."""
-    from prelowd_hpc.experiments.launch import Request, remembered_resources
+    from prelowd_hpc.experiments.launch import LaunchRequest, remembered_resources
     from prelowd_hpc.experiments.local.resources import divide_resources
-    from prelowd_hpc.experiments.policy import Retries
+    from prelowd_hpc.experiments.policy import RetryPolicy
     from prelowd_hpc.experiments.site import Limits, load_site
     from prelowd_hpc.experiments.study.expansion import select
 
@@ -189,21 +189,21 @@ def resume(
         if not tasks:
             raise InputError("None of these runs has been asked for. Add --all to start them.")
     # Whether a finished run may be trained again was settled when the study was stored.
-    request = Request(
-        workspace, tasks, Retries(profile.limits if profile else Limits() if watch else None, watch), True
+    request = LaunchRequest(
+        workspace, tasks, RetryPolicy(profile.limits if profile else Limits() if watch else None, watch), True
     )
     if profile and not watch:
-        choice = _submit(request, profile)
-        raise click.exceptions.Exit(1 if choice.held_back else 0)
+        selection = _submit(request, profile)
+        raise click.exceptions.Exit(1 if selection.held_back else 0)
     if profile:
         _finish(workspace, _watch_slurm(request, profile, interval))
         return
     remembered = None if workers or threads or stack else remembered_resources(workspace)
     allocation = remembered or divide_resources(tasks, workers, threads, stack)
-    choice, failed = _run_here(request, allocation)
-    while watch and (choice.alive or (choice.chosen and failed)):
-        time.sleep(0 if choice.chosen else interval)
-        choice, failed = _run_here(request, allocation)
+    selection, failed = _run_here(request, allocation)
+    while watch and (selection.alive or (selection.chosen and failed)):
+        time.sleep(0 if selection.chosen else interval)
+        selection, failed = _run_here(request, allocation)
     _finish(workspace, failed)
 
 
@@ -217,16 +217,18 @@ def cancel(workspace: Workspace) -> None:
     click.echo(f"Cancelled {counted(count, 'job')}. `prelowd resume` continues." if count else "No job to cancel.")
 
 
-def _run_here(request: Request, allocation: Resources, group: ProcessGroup | None = None) -> tuple[Choice, int]:
+def _run_here(
+    request: LaunchRequest, allocation: Resources, group: ProcessGroup | None = None
+) -> tuple[Selection, int]:
     """Run the requested tasks on this machine. Returns which were started, and how many are failed or blocked."""
     from prelowd_hpc.cli.progress import show_progress
     from prelowd_hpc.experiments.claims import Cause
-    from prelowd_hpc.experiments.launch import start_here
+    from prelowd_hpc.experiments.launch import run_locally
 
-    choice, endings = start_here(request, allocation, functools.partial(show_progress, allocation), group)
-    if not (choice.chosen or choice.alive or choice.held_back):
+    selection, endings = run_locally(request, allocation, functools.partial(show_progress, allocation), group)
+    if not (selection.chosen or selection.alive or selection.held_back):
         text.log.info("Everything that was asked for is done.")
-    return choice, choice.held_back.total() + sum(ending.cause is not Cause.DONE for ending in endings.values())
+    return selection, selection.held_back.total() + sum(ending.cause is not Cause.DONE for ending in endings.values())
 
 
 def _finish(workspace: Workspace, failed: int) -> None:
@@ -243,47 +245,49 @@ def _finish(workspace: Workspace, failed: int) -> None:
         raise click.exceptions.Exit(1)
 
 
-def _submit(request: Request, site: Site) -> Choice:
-    from prelowd_hpc.experiments.launch import start_on_slurm
+def _submit(request: LaunchRequest, site: Site) -> Selection:
+    from prelowd_hpc.experiments.launch import submit_to_slurm
 
-    choice = start_on_slurm(request, site)
+    selection = submit_to_slurm(request, site)
     follow = f"Follow them with `prelowd status {text.argument(request.workspace.root)}`."
-    click.echo(f"Submitted {counted(len(choice.chosen), 'task')}. {follow}" if choice.chosen else "Nothing to submit.")
-    return choice
+    click.echo(
+        f"Submitted {counted(len(selection.chosen), 'task')}. {follow}" if selection.chosen else "Nothing to submit."
+    )
+    return selection
 
 
-def _watch_slurm(request: Request, site: Site, interval: float) -> int:
+def _watch_slurm(request: LaunchRequest, site: Site, interval: float) -> int:
     """Resubmit failed tasks until none is queued or running. Returns how many tasks were given up."""
-    from prelowd_hpc.experiments.launch import start_on_slurm
+    from prelowd_hpc.experiments.launch import submit_to_slurm
     from prelowd_hpc.experiments.workspace import Workspace
 
-    choice = start_on_slurm(request, site)
-    while choice.chosen or choice.alive:
+    selection = submit_to_slurm(request, site)
+    while selection.chosen or selection.alive:
         time.sleep(interval)
         try:
-            study_status, choice = request.consider()
+            study_status, selection = request.decide()
             if Workspace.open(request.workspace.root).study != request.workspace.study:
                 raise InputError("The workspace's study has changed, so this watch ends. Start it again.")
-            if not study_status.cluster.problem and (choice.chosen or not choice.alive):
-                choice = start_on_slurm(request, site)
+            if not study_status.cluster.problem and (selection.chosen or not selection.alive):
+                selection = submit_to_slurm(request, site)
         except SchedulerError as error:
             text.log.warning("%s", error)
-    return choice.held_back.total()
+    return selection.held_back.total()
 
 
-def _print_scripts(request: Request, site: Site) -> None:
+def _print_scripts(request: LaunchRequest, site: Site) -> None:
     """Print the batch scripts that `submit` would send."""
     from prelowd_hpc.experiments.plan import max_array_size
     from prelowd_hpc.experiments.slurm.sbatch import check_path
-    from prelowd_hpc.experiments.slurm.submit import scripts
+    from prelowd_hpc.experiments.slurm.submit import preview_scripts
 
     check_path(request.workspace.root)
-    study_status, choice = request.consider()
-    if not choice.chosen:
+    study_status, selection = request.decide()
+    if not selection.chosen:
         text.log.info("Nothing to submit.")
         return
     warnings: list[str] = []
-    for script in scripts(study_status, choice.chosen, site, max_array_size(warnings)):
+    for script in preview_scripts(study_status, selection.chosen, site, max_array_size(warnings)):
         click.echo(script)
     for warning in warnings:
         text.log.warning("%s", warning)

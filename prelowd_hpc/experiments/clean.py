@@ -37,10 +37,10 @@ class Removable(NamedTuple):
     can_be_made_again: bool
 
 
-def removable(survey: StudyStatus, kinds: list[str]) -> dict[str, list[Removable]]:
+def removable(study_status: StudyStatus, kinds: list[str]) -> dict[str, list[Removable]]:
     """The files of these kinds. Links, and files that the study names as its input, are never among them."""
-    survey.cluster.require_queue()
-    cleaning, named = _Cleaning(survey), _named_paths(survey)
+    study_status.cluster.require_queue()
+    cleaning, named = _Cleaning(study_status), _named_paths(study_status)
     found = {"weights": cleaning.weights, "data": cleaning.data, "stale": cleaning.stale}
     return {
         kind: [one for one in found[kind]() if not any(map(one.path.resolve().is_relative_to, named))] for kind in kinds
@@ -53,9 +53,9 @@ def is_task_folder(folder: Path) -> bool:
 
 
 class _Cleaning:
-    def __init__(self, survey: StudyStatus) -> None:
-        self._survey, self._root = survey, survey.workspace.root
-        statuses = survey.statuses.values()
+    def __init__(self, study_status: StudyStatus) -> None:
+        self._study_status, self._root = study_status, study_status.workspace.root
+        statuses = study_status.statuses.values()
         self._idle = [s.stored for s in statuses if s.stored.folder.is_relative_to(self._root) and not s.alive]
         self._in_use = {parent.id for status in statuses if status.alive for parent in status.task.inputs}
         self._can_be_made = functools.cache(self._has_its_inputs)
@@ -75,10 +75,12 @@ class _Cleaning:
         for stored in self._idle:
             yield from (Removable(path, True) for path in _files(stored.folder, _TEMPORARY))
             yield from (Removable(path, self._can_be_made(stored.task)) for path in _files(stored.folder, _DAMAGED))
-        if _earlier_study_may_run(self._survey.cluster.live_jobs(), self._survey):
+        if _earlier_study_may_run(self._study_status.cluster.live_jobs(), self._study_status):
             return
         folders = [folder for kind in ("data", "tasks") for folder in sorted(self._root.glob(f"{kind}/*/"))]
-        others = [folder for folder in folders if is_task_folder(folder) and folder.name not in self._survey.statuses]
+        others = [
+            folder for folder in folders if is_task_folder(folder) and folder.name not in self._study_status.statuses
+        ]
         if any(attempt.is_alive() for folder in others for attempt in read_attempts(folder)):
             return
         # The study no longer says where these came from. So copies of the user's files count as the last ones, and
@@ -95,7 +97,7 @@ class _Cleaning:
             return all(map(_is_unchanged, task.parts))
         if isinstance(task, ModelImport):
             return (path := Path(task.file.path)).is_file() and shards.sha256(path) == task.file.sha256
-        return all(self._survey.statuses[one.id].stored.usable or self._can_be_made(one) for one in task.inputs)
+        return all(self._study_status.statuses[one.id].stored.usable or self._can_be_made(one) for one in task.inputs)
 
 
 def _is_unchanged(files: Files) -> bool:
@@ -114,8 +116,8 @@ def _origin(folder: Path) -> str | None:
     return found[0] if found else None
 
 
-def _named_paths(survey: StudyStatus) -> set[Path]:
-    named, study = set(), survey.workspace.study
+def _named_paths(study_status: StudyStatus) -> set[Path]:
+    named, study = set(), study_status.workspace.study
 
     def note(path: str) -> str:
         named.add(Path(path).resolve())
@@ -125,9 +127,9 @@ def _named_paths(survey: StudyStatus) -> set[Path]:
     return named
 
 
-def _earlier_study_may_run(jobs: list[Job], survey: StudyStatus) -> bool:
+def _earlier_study_may_run(jobs: list[Job], study_status: StudyStatus) -> bool:
     batches = [batch for job in jobs for batch in (job.batch, *job.backlog)]
-    return any(name not in survey.statuses for batch in batches for names in batch.elements for name in names)
+    return any(name not in study_status.statuses for batch in batches for names in batch.elements for name in names)
 
 
 def _files(folder: Path, pattern: str) -> list[Path]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from prelowd_hpc.errors import DamagedError, InputError, SchedulerError
-from prelowd_hpc.experiments.policy import Retries, check_disk, choose
+from prelowd_hpc.experiments.policy import RetryPolicy, check_disk, choose
 from prelowd_hpc.experiments.site import Site, Train, parse_minutes
 from prelowd_hpc.experiments.slurm import queries
 from prelowd_hpc.experiments.slurm.arrays import pack, waves
@@ -23,41 +23,48 @@ from prelowd_hpc.io.records import read_record
 
 
 def probe_path(site: Site, study: Study) -> Path:
-    """Where the timing of this model on this site's nodes is kept, whatever the grid, time limit and packing."""
+    """The cache file for the speed that `doctor --probe` measured for this model on this site's nodes."""
     sizes = study.model_dump(mode="json", include={"model", "source", "target"})
     hardware = site.stage("finetune").model_dump(mode="json", exclude={"minutes", "memory_gb"})
     return cache_folder() / f"probe-{short_hash([hardware, sizes])}.json"
 
 
 class Estimator:
-    """Seconds per unit of `cost.work`, stage by stage. Finished runs reflect early stopping; a probe does not."""
+    """Predicts a task's wall time as its `cost.work` times the seconds per unit that its stage has taken so far.
 
-    def __init__(self, survey: StudyStatus, site: Site | None = None) -> None:
+    Args:
+        study_status: Its finished tasks give the speed, with any early stopping.
+        site: For a stage without finished tasks, the speed that `doctor --probe` measured there is used.
+    """
+
+    def __init__(self, study_status: StudyStatus, site: Site | None = None) -> None:
         self._seconds: dict[str, float] = defaultdict(float)
         self._work: dict[str, float] = defaultdict(float)
         self._probed: dict[str, float] = {}
-        for status in survey.statuses.values():
+        for status in study_status.statuses.values():
             if status.stored.finished and status.stored.record:
                 self.add(status.task, status.stored.record["wall_seconds"])
         if site:
             with contextlib.suppress(FileNotFoundError, DamagedError):
-                self._probed = read_record(probe_path(site, survey.workspace.study))["seconds_per_work"]
+                self._probed = read_record(probe_path(site, study_status.workspace.study))["seconds_per_work"]
 
-    def add(self, task: Task, seconds: float, share: float = 1) -> None:
+    def add(self, task: Task, seconds: float, fraction: float = 1) -> None:
+        """Count that a task took these seconds for this fraction of its work."""
         if not isinstance(task, ModelImport):
             self._seconds[task.stage] += seconds
-            self._work[task.stage] += work(task) * share
+            self._work[task.stage] += work(task) * fraction
 
     def source(self, stage: str) -> str | None:
-        """What the stage's estimates rest on."""
+        """Where the stage's speed comes from, in words, or None if it is unknown."""
         return self._rate(stage)[1]
 
     def seconds(self, task: Task) -> float | None:
+        """The task's expected wall time, or None if nothing has been measured."""
         rate = self._rate(task.stage)[0]
         return None if rate is None else rate * work(task)
 
     def total(self, tasks: Iterable[Task]) -> float | None:
-        """The sum over tasks, if all runs can be estimated. Generation is small beside them."""
+        """The expected seconds of all these tasks, or None if a run's are unknown. Unknown datasets count as 0."""
         estimates = [self.seconds(task) or (None if isinstance(task, Run) else 0.0) for task in tasks]
         return None if None in estimates else sum(filter(None, estimates))
 
@@ -73,10 +80,13 @@ class Estimator:
 
 
 def plan(workspace: Workspace, tasks: list[Task], site: Site | None) -> dict[str, Any]:
-    """The content of `plan --json`. Hours are summed over the tasks that remain."""
-    survey = StudyStatus(workspace)
-    chosen = choose(survey, tasks, Retries()).chosen
-    estimator = Estimator(survey, site)
+    """Estimate what these tasks need, as the content of `prelowd plan --json`.
+
+    Hours are summed over the unfinished tasks. With a `site`, the job arrays that `submit` would send are listed too.
+    """
+    study_status = StudyStatus(workspace)
+    chosen = choose(study_status, tasks, RetryPolicy()).chosen
+    estimator = Estimator(study_status, site)
     remaining = {stage: [status.task for status in chosen if status.task.stage == stage] for stage in STAGES}
     kept = [task for task in tasks if task.stage != "finetune" or workspace.study.keep_weights]
     hours = {
@@ -106,12 +116,13 @@ def plan(workspace: Workspace, tasks: list[Task], site: Site | None) -> dict[str
 
 
 def _memory(tasks: Iterable[Task]) -> float | None:
-    """Of the largest run. Those of other seeds are alike."""
+    """The peak memory in GB of the largest run among these tasks."""
     alike = {(id(run.model), run.config, run.samples): run for run in tasks if isinstance(run, Run)}
     return max(map(memory_bytes, alike.values())) / 1e9 if alike else None
 
 
 def _short_of_memory(needs: dict[str, float | None], site: Site | None) -> Iterator[str]:
+    """A warning for each stage whose largest run needs more GB than the machine or the profile has."""
     for name, need in needs.items():
         stage = site.stage(name) if site else None
         if isinstance(stage, Train) and (stage.wants_gpus or not stage.gigabytes):
@@ -126,7 +137,7 @@ def _short_of_memory(needs: dict[str, float | None], site: Site | None) -> Itera
 
 
 def max_array_size(warnings: list[str]) -> int:
-    """The cluster's, or Slurm's default with a warning."""
+    """The cluster's MaxArraySize. If Slurm cannot be asked, its default, with a line added to `warnings`."""
     try:
         return queries.max_array_size()
     except SchedulerError as error:
@@ -135,6 +146,7 @@ def max_array_size(warnings: list[str]) -> int:
 
 
 def _arrays(chosen: list[TaskStatus], site: Site, estimator: Estimator, warnings: list[str]) -> list[dict[str, Any]]:
+    """Describe the job arrays for these tasks, and warn of an element that would exceed its time limit."""
     batches = pack(chosen, site)
     seconds = {status.task.id: estimator.seconds(status.task) or 0 for status in chosen}
     for batch in batches:

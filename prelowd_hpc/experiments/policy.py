@@ -1,4 +1,4 @@
-"""What runs now and with which resources, and what is refused before it costs anything."""
+"""Which tasks to start, how much time and memory to ask for, and what to refuse before anything is spent."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -16,17 +16,23 @@ from prelowd_hpc.io.files import check_room, nearest_existing
 
 
 @dataclass(frozen=True)
-class Retries:
-    """Which failed tasks run again. By default, all."""
+class RetryPolicy:
+    """Which failed tasks run again. By default all do.
+
+    Attributes:
+        limits: The site profile's caps on attempts, time and memory, if they apply.
+        unattended: Whether this is `resume --watch`, which skips failures that a plain retry would repeat.
+    """
 
     limits: Limits | None = None
     unattended: bool = False
 
-    def objection(self, status: TaskStatus) -> str | None:
+    def reason_not_to_retry(self, status: TaskStatus) -> str | None:
+        """Why a failed task must not run again, as a phrase for the user. None if it may."""
         if status.ending is None or not status.ending.cause.is_failure:
             return None
         cause, had = status.ending.cause, status.allocation
-        if self.unattended and cause.needs_a_person:
+        if self.unattended and cause.needs_user:
             return f"{cause.value}, which --watch does not retry. See `prelowd logs --failed`, then use plain `resume`"
         if self.limits is None:
             return None
@@ -47,44 +53,52 @@ class Retries:
 
 
 @dataclass
-class Choice:
+class Selection:
+    """The result of `choose`.
+
+    Attributes:
+        chosen: The tasks to start, each after its inputs.
+        alive: How many were left alone because they are queued or running.
+        held_back: How many cannot start, by reason.
+    """
+
     chosen: list[TaskStatus] = field(default_factory=list)
     alive: int = 0
-    held_back: Counter[str] = field(default_factory=Counter)  # by reason
+    held_back: Counter[str] = field(default_factory=Counter)
 
 
-def choose(survey: StudyStatus, tasks: list[Task], retries: Retries, site: Site | None = None) -> Choice:
-    """Of `tasks`, those that are neither done, queued nor running, and whose inputs will be there.
+def choose(study_status: StudyStatus, tasks: list[Task], retries: RetryPolicy, site: Site | None = None) -> Selection:
+    """Pick from `tasks` those that are not done, queued or running, and whose inputs exist or will be made.
 
-    Stuck tasks are among them, unless they would go to a `site` that cannot help.
+    A task whose Slurm job is stuck is picked too, unless it would be submitted with a `site` that changes nothing.
     """
-    choice = Choice()
+    selection = Selection()
     chosen: set[str] = set()
     lacking: set[str] = set()
-    statuses = survey.of(tasks)
+    statuses = study_status.of(tasks)
     unwanted = _unwanted_inputs(statuses)
-    is_helped = {stuck.job.number: site and stuck.is_helped_by(site) for stuck, _ in survey.stuck_jobs()}
+    is_helped = {stuck.job.number: site and stuck.is_helped_by(site) for stuck, _ in study_status.stuck_jobs()}
     for status in statuses:
         name, parents = status.task.id, {parent.id for parent in status.stored.inputs}
         if status.state == "done" or name in unwanted:
             continue
         if status.stuck and site and not is_helped[status.stuck.job.number]:
-            choice.held_back["whose jobs are stuck"] += 1
+            selection.held_back["whose jobs are stuck"] += 1
             lacking.add(name)
         # A queued child would reach the front before a parent that is only sent now.
         elif status.alive and not (status.stuck or (status.state == "queued" and parents & chosen)):
-            choice.alive += 1
-        elif objection := Cause.BLOCKED.value if parents & lacking else retries.objection(status):
-            choice.held_back[objection] += 1
+            selection.alive += 1
+        elif reason := Cause.BLOCKED.value if parents & lacking else retries.reason_not_to_retry(status):
+            selection.held_back[reason] += 1
             lacking.add(name)
         else:
-            choice.chosen.append(status)
+            selection.chosen.append(status)
             chosen.add(name)
-    return choice
+    return selection
 
 
 def _unwanted_inputs(statuses: list[TaskStatus]) -> set[str]:
-    """Missing data and pretrainings whose dependants among these tasks can all do without them."""
+    """The ids of datasets and pretrainings that no unfinished task among these still needs."""
     inputs = {parent.id for status in statuses for parent in status.task.inputs}
     for status in reversed(statuses):
         if status.state != "done" and status.task.id not in inputs:
@@ -93,7 +107,10 @@ def _unwanted_inputs(statuses: list[TaskStatus]) -> set[str]:
 
 
 def resources(status: TaskStatus, site: Site) -> tuple[int, float]:
-    """Minutes and GB: the profile's, or twice what the task has run out of, up to the profile's limits."""
+    """The minutes and GB to request for a task.
+
+    They are the profile's. After the task ran out of time or memory, that is doubled, up to the profile's limits.
+    """
     stage = site.stage(status.task.stage)
     minutes, memory = parse_minutes(stage.minutes), stage.gigabytes
     past = [(attempt.ending, attempt.allocation) for attempt in status.stored.attempts]
@@ -106,7 +123,7 @@ def resources(status: TaskStatus, site: Site) -> tuple[int, float]:
 
 
 def check_no_retraining(chosen: list[TaskStatus]) -> None:
-    """A new rollout length must not silently cost a finished run a second training."""
+    """Refuse to score finished runs in a new way if their weights are gone, since that would train them again."""
     lost = [s for s in chosen if s.task.stage == "finetune" and s.stored.record and MODEL not in s.stored.names]
     if lost:
         scored = " or ".join(filter(str.isdecimal, lost[0].stored.record["errors"])) if lost[0].stored.record else ""
@@ -118,7 +135,7 @@ def check_no_retraining(chosen: list[TaskStatus]) -> None:
 
 
 def check_disk(unfinished: list[TaskState], *, weights: bool = False) -> None:
-    """Refuse data that cannot fit, or with `weights` data and models."""
+    """Refuse tasks whose datasets, and with `weights` whose models, would not fit on the disk."""
     sizes: Counter[Path] = Counter()
     for stored in unfinished:
         if stored.task.stage == "generate":

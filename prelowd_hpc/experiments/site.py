@@ -1,4 +1,4 @@
-"""The site profile: what to ask Slurm for, stage by stage."""
+"""The site profile: a YAML file that says what to ask Slurm for, stage by stage."""
 
 import math
 import re
@@ -40,7 +40,7 @@ _SWITCHES = {"True": "true", "TRUE": "true", "yes": "true", "False": "false", "F
 
 
 def parse_minutes(text: str) -> int:
-    """A Slurm time, rounded up to minutes: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
+    """Convert a Slurm time (M, M:S, H:M:S, D-H, D-H:M or D-H:M:S) to minutes, rounded up."""
     match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text.strip())
     if not match:
         raise ValueError("Give minutes, such as 90, or a Slurm time, such as 1:30:00.")
@@ -63,6 +63,7 @@ def _one_line(text: str) -> str:
 
 
 def _options(options: dict[str, str | None]) -> dict[str, str]:
+    """Check a profile's `sbatch` section, and spell its options as sbatch does."""
     named = {}
     for typed, value in options.items():
         name = typed.lstrip("-").replace("_", "-")
@@ -93,7 +94,12 @@ Time = Annotated[str, BeforeValidator(_time)]  # as typed
 
 
 class Placement(Settings):
-    """Keys that a profile sets for all stages, and a stage for itself."""
+    """Where jobs go and how they start. A profile sets these keys for all stages, and a stage may set its own.
+
+    Attributes:
+        setup: Shell lines that run first, such as `module load`.
+        sbatch: Any further options of sbatch, by their long names.
+    """
 
     partition: Line | None = None
     account: Line | None = None
@@ -104,29 +110,33 @@ class Placement(Settings):
 
 
 class Stage(Placement):
+    """The time limit and the memory per node of one stage's jobs."""
+
     minutes: Time = "10"
     memory_gb: Memory = 2.0
 
     @property
-    def free(self) -> dict[str, str]:
-        """The free options that are to be in the script."""
+    def extra_options(self) -> dict[str, str]:
+        """The entries of `sbatch` that go into the batch script: all that are not `false` or `omit`."""
         return {key: value for key, value in self.sbatch.items() if value and value not in ("false", OMIT)}
 
     @property
     def gigabytes(self) -> float:
-        """What is asked for, or 0 if that is left to the site."""
-        is_shared_out = any(key.startswith("mem-per-") for key in self.free)
+        """The memory to request per node, or 0 if that is left to the site's default."""
+        is_shared_out = any(key.startswith("mem-per-") for key in self.extra_options)
         if isinstance(self.memory_gb, str):
             return 0
         return 0 if self.sbatch.get("mem") == OMIT and not is_shared_out else self.memory_gb
 
 
-class Spread(Stage):
+class MultiRankStage(Stage):
+    """A stage whose jobs may run several processes, divided evenly among the nodes."""
+
     ranks: Count = 1
     nodes: Count = 1
 
     @model_validator(mode="after")
-    def _ranks_fill_nodes(self) -> "Spread":
+    def _ranks_fill_nodes(self) -> "MultiRankStage":
         if self.ranks % self.nodes:
             raise SettingsConflict(
                 f"{self.ranks} ranks do not divide among {self.nodes} nodes.\nChange one.", "ranks", "nodes"
@@ -134,14 +144,22 @@ class Spread(Stage):
         return self
 
 
-class Generate(Spread):
+class Generate(MultiRankStage):
+    """The jobs that solve or import datasets. `mpi` is the value of srun's --mpi."""
+
     minutes: Time = "30"
     memory_gb: Memory = 4.0
     mpi: Line = "pmi2"
 
 
-class Train(Spread):
-    """`gpus`, `cpus` and `memory_gb` are those of each node."""
+class Train(MultiRankStage):
+    """The jobs that pretrain or fine-tune.
+
+    Attributes:
+        gpus: Per node, as are `cpus` and `memory_gb`.
+        runs_at_once: The worker processes of a job, which share its cores and GPUs.
+        stack: How many runs each worker trains together.
+    """
 
     minutes: Time = "60"
     memory_gb: Memory = 16.0
@@ -152,9 +170,11 @@ class Train(Spread):
 
     @property
     def names_its_gpus(self) -> bool:
-        """Whether the free options ask for GPUs themselves."""
-        lists = (self.free.get(key, "") for key in ("gres", "tres-per-task"))
-        return any(key.startswith("gpus") for key in self.free) or any(re.search("gpu|shard|mps", v) for v in lists)
+        """Whether the `sbatch` section requests GPUs itself, as with `gres` or `gpus-per-node`."""
+        lists = (self.extra_options.get(key, "") for key in ("gres", "tres-per-task"))
+        return any(key.startswith("gpus") for key in self.extra_options) or any(
+            re.search("gpu|shard|mps", v) for v in lists
+        )
 
     @property
     def wants_gpus(self) -> bool:
@@ -162,6 +182,7 @@ class Train(Spread):
 
     @property
     def threads(self) -> int:
+        """The cores of each process."""
         return self.cpus // self.runs_at_once // (self.ranks // self.nodes)
 
     @model_validator(mode="after")
@@ -183,12 +204,23 @@ class Train(Spread):
 
 
 class Limits(Settings):
+    """The most that `resume` asks for when it doubles a task's time or memory, and how often it retries a task."""
+
     minutes: Time = "2880"
     memory_gb: Positive = 128
     attempts: Count = 3
 
 
 class Site(Placement):
+    """A site profile.
+
+    Attributes:
+        pack: How many fine-tunings one element of a job array does.
+        max_parallel: The most array elements that run at a time.
+        pretrain: What it does not set is taken from `train`.
+        collate: The closing job, which writes the tables.
+    """
+
     pack: Count = 11
     max_parallel: Count | None = None
     generate: Generate = Field(default_factory=Generate)
@@ -203,7 +235,7 @@ class Site(Placement):
         return inherit(values, "pretrain", "train")
 
     def stage(self, name: str) -> Stage:
-        """A stage's settings, with those of the whole profile filled in."""
+        """The settings of `generate`, `pretrain`, `finetune` or `collate`, with the profile's common ones filled in."""
         own: Stage = getattr(self, "train" if name == "finetune" else name)
         shared = {key: getattr(own, key) or getattr(self, key) for key in ("partition", "account", "qos", "constraint")}
         options = self.sbatch | own.sbatch
@@ -222,4 +254,5 @@ def load_site(site: str | Path) -> Site:
 
 
 def dump_site(site: Site) -> str:
+    """The profile as YAML, with every default written out."""
     return PROFILE.text(site.model_dump(mode="json", exclude_none=True))

@@ -1,4 +1,4 @@
-"""What a task's own files say about it, with a cache that spares `status` a visit to each finished run."""
+"""What a task's folder says of its progress, and a cache that spares `status` from reading every finished run."""
 
 import contextlib
 import hashlib
@@ -23,17 +23,23 @@ from prelowd_hpc.version import __version__
 
 @dataclass
 class TaskState:
-    """One look at a task's folder."""
+    """The content of a task's folder at one moment.
+
+    Attributes:
+        names: The files in it.
+        record: A run's result or a dataset's manifest, if it is there and intact.
+        damage: What is wrong with that file, if it is not intact.
+    """
 
     task: Task
     folder: Path
     names: list[str]
-    record: dict[str, Any] | None = None  # the result or the manifest
+    record: dict[str, Any] | None = None
     damage: str | None = None
 
     @property
     def finished(self) -> bool:
-        """Whether the task's numbers are all there."""
+        """Whether a dataset has all its shards, or a run all the errors that the study asks for."""
         if self.record is None:
             return False
         if self.task.stage == "generate":
@@ -42,12 +48,12 @@ class TaskState:
 
     @property
     def usable(self) -> bool:
-        """Whether it is finished, and still holds what other tasks start from."""
+        """Whether it is finished and, if it is a pretraining, still has the model that fine-tunings start from."""
         return self.finished and (self.task.stage != "pretrain" or MODEL in self.names)
 
     @property
     def inputs(self) -> tuple[Task, ...]:
-        """What must be usable before the task can go on. A trained model needs only data, to be scored."""
+        """The tasks that must be usable for this one to go on. A trained run needs only its data, for scoring."""
         return self.task.datasets if isinstance(self.task, Run) and MODEL in self.names else self.task.inputs
 
     @cached_property
@@ -68,6 +74,7 @@ class TaskState:
 
 
 def read_state(workspace: Workspace, task: Task) -> TaskState:
+    """Read a task's folder. A damaged result or manifest counts as missing."""
     folder = workspace.folder(task)
     stored = TaskState(task, folder, names_in(folder))
     name = MANIFEST if task.stage == "generate" else RESULT
@@ -86,7 +93,7 @@ def read_state(workspace: Workspace, task: Task) -> TaskState:
 
 
 def read_states(workspace: Workspace, tasks: Sequence[Task]) -> dict[str, TaskState]:
-    """By id. One listing saves a look at each fine-tuning that has not begun."""
+    """Read many tasks' folders, by id. Those of fine-tunings that have not begun are skipped by one listing."""
     begun = set(names_in(workspace.root / "tasks"))
     return {
         task.id: read_state(workspace, task)
@@ -96,11 +103,11 @@ def read_states(workspace: Workspace, tasks: Sequence[Task]) -> dict[str, TaskSt
     }
 
 
-MANY = 256  # fewer results are read again, which costs little
+MANY = 256  # results, below which no cache is kept: reading them again costs little
 
 
 def stamp(path: str | Path) -> str | None:
-    """It changes whenever the file does, and a missing one has none."""
+    """A text that changes whenever the file does, or None if there is no such file."""
     try:
         found = os.stat(path)
     except FileNotFoundError:
@@ -109,7 +116,13 @@ def stamp(path: str | Path) -> str | None:
 
 
 class WorkspaceCache:
-    """One that is damaged, or was made for another study, release or `key`, is empty."""
+    """A JSON file in the workspace's `cache/`. It reads as empty if it is damaged or out of date.
+
+    Args:
+        workspace: Any change of its study, or of the release, outdates the content.
+        name: The file's name.
+        key: Whatever else the content depends on.
+    """
 
     def __init__(self, workspace: Workspace, name: str, key: str = "") -> None:
         self._path = workspace.root / "cache" / f"{name}.memo"
@@ -126,7 +139,7 @@ class WorkspaceCache:
         return {}
 
     def write(self, values: dict[str, Any]) -> None:
-        """If the workspace can be written to."""
+        """Replace the content. In a read-only workspace nothing happens."""
         content = json.dumps(values, separators=(",", ":")).encode()
         with contextlib.suppress(OSError), atomic(self._path) as temporary:
             temporary.write_bytes(self._seal(content) + b"\n" + content)
@@ -136,7 +149,7 @@ _NAME, _SPOT_CHECKS = "finished", 8
 
 
 class CachedTaskState(TaskState):
-    """A finished task whose folder was not looked into. It has only a part of its record."""
+    """A finished fine-tuning as the cache knows it. Its `record` has only `wall_seconds`."""
 
     finished = usable = True
 
@@ -158,7 +171,10 @@ class CachedTaskState(TaskState):
 
 
 def cached_states(workspace: Workspace) -> dict[str, TaskState]:
-    """Every task, by id. A listed one needs only its folder, as long as a few that are drawn at random are whole."""
+    """Like `read_states` for all tasks, but fine-tunings that the cache lists as finished are not read.
+
+    A few of those are checked at random. If one is not finished, the cache is discarded.
+    """
     memo, folder = WorkspaceCache(workspace, _NAME), workspace.root / "tasks"
     listed, tasks = memo.read(), {task.id: task for task in workspace.tasks}
     kept = {name: listed[name] for name in (names_in(folder) if listed else ()) if name in listed and name in tasks}
@@ -177,7 +193,7 @@ def cached_states(workspace: Workspace) -> dict[str, TaskState]:
 
 
 def forget_finished(workspace: Workspace, unfinished: Iterable[str]) -> None:
-    """For commands that have looked into every folder."""
+    """Remove these task ids from the cache of finished runs, after their folders have shown otherwise."""
     memo = WorkspaceCache(workspace, _NAME)
     listed = memo.read()
     if [listed.pop(name) for name in unfinished if name in listed]:

@@ -1,4 +1,4 @@
-"""The file system: writes that a reader sees whole or not at all, and reads that allow for a missing file."""
+"""Atomic writes, checks for disk space and permission, and reads that allow for a missing file."""
 
 import contextlib
 import os
@@ -38,12 +38,13 @@ def atomic(path: Path, *, exclusive: bool = False) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str, *, exclusive: bool = False) -> None:
+    """Write UTF-8 text atomically; see `atomic`."""
     with atomic(path, exclusive=exclusive) as temporary:
         temporary.write_text(text, encoding="utf-8")
 
 
 def check_room(folder: Path, size: int, way_out: str, what: str = "The data needs") -> None:
-    """Refuse data of `size` bytes that would not fit in `folder`, which exists."""
+    """Raise an InputError if `size` bytes would not fit in `folder`. The message begins `what` and ends `way_out`."""
     if size > (free := shutil.disk_usage(folder).free):
         raise InputError(f"{what} {size / 1e9:,.1f} GB, but {folder} has {free / 1e9:,.1f} GB free.\n{way_out}")
 
@@ -57,28 +58,30 @@ def check_room_for_file(path: Path, size: int, way_out: str) -> None:
 
 
 def nearest_existing(folder: Path) -> Path:
+    """The folder itself, or its nearest ancestor that exists."""
     return next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
 
 
 def why_closed(folder: Path) -> str | None:
-    """What keeps this user from writing in a folder, or from making it."""
+    """Why this user cannot write in the folder or create it, as a sentence. None if they can."""
     if not (nearest := nearest_existing(folder)).is_dir():
         return f"{nearest} is a file."
     return None if os.access(nearest, os.W_OK | os.X_OK) else f"you cannot write to {nearest}."
 
 
 def set_aside(path: Path) -> None:
-    """Keep a damaged file under another name, so that it counts as missing and is made again."""
+    """Rename a damaged file to `*.damaged`, so that it counts as missing and is made again."""
     with contextlib.suppress(OSError):
         path.replace(path.with_name(path.name + ".damaged"))
 
 
 def cache_folder() -> Path:
-    """For what can be found out again, and is not tied to one workspace."""
+    """The user's cache for prelowd, by default ~/.cache/prelowd."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "prelowd"
 
 
 def names_in(folder: str | Path) -> list[str]:
+    """The names in a folder, or none if it does not exist."""
     try:
         return os.listdir(folder)
     except FileNotFoundError:
@@ -86,7 +89,7 @@ def names_in(folder: str | Path) -> list[str]:
 
 
 def tail(path: Path, size: int = 16384) -> str:
-    """The end of a log, or nothing if there is none."""
+    """The last `size` bytes of a file as text, or "" if it does not exist."""
     try:
         with path.open("rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - size))

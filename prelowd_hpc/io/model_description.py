@@ -1,4 +1,4 @@
-"""What a model's file says of the model: all that rebuilds it, and no code."""
+"""The header of a model's file, which describes the model well enough to build it again and holds no code."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -12,11 +12,11 @@ from prelowd_hpc.io.records import unseal
 from prelowd_hpc.migrations.models import upgrade_model_header
 from prelowd_hpc.numerics.domain import Domain
 
-FORMAT_VERSION = 3  # of files of tensors
+FORMAT_VERSION = 3  # of models and checkpoints
 
 
 def read_description(metadata: dict[str, str] | None, path: Path) -> dict[str, Any]:
-    """From a safetensors file's metadata."""
+    """Check and parse the header in the metadata of the safetensors file `path`, and upgrade it if it is old."""
     if "prelowd" not in (metadata := metadata or {}):
         raise DamagedError(f"{path} is damaged, or was not saved by prelowd: it has no description.")
     return upgrade_model_header(*unseal(metadata["prelowd"], path, FORMAT_VERSION))
@@ -24,15 +24,28 @@ def read_description(metadata: dict[str, str] | None, path: Path) -> dict[str, A
 
 @dataclass(frozen=True)
 class ModelDescription:
-    kind: str  # an architecture, or a method that has a model of its own
+    """All that is needed to build a model again, apart from its weights.
+
+    Attributes:
+        kind: The name of its architecture, or of a method that has a model of its own.
+        domain: Its channels, boundary conditions and training grid.
+        options: The arguments of that plugin's `build`.
+        scale: How its inputs are normalised, as in a study's `model.scale`.
+        predicts: `state`, or `change` for the difference from its input.
+        code: For a user's plugin, the kind, name and digest of its file.
+        source: The model that a method's own is built around, such as the 1D model of a splitting.
+    """
+
+    kind: str
     domain: Domain
-    options: dict[str, Any]  # of its `build`
+    options: dict[str, Any]
     scale: str = "none"
     predicts: str = "state"
-    code: dict[str, str] | None = None  # of the user's part: its `mark`
-    source: "ModelDescription | None" = None  # of the model that a method's own is built around
+    code: dict[str, str] | None = None
+    source: "ModelDescription | None" = None
 
     def stored(self) -> dict[str, Any]:
+        """Its part of the header."""
         return {"model": dataclasses.asdict(self)}
 
     @classmethod

@@ -15,7 +15,7 @@ MANIFEST = "manifest.json"  # the record that lists a dataset's shards, and mark
 
 
 def seal(values: dict[str, Any], version: int = FORMAT_VERSION) -> str:
-    """Strict JSON with `format_version` and a checksum of the values."""
+    """Write values as strict JSON, with a `format_version` and a checksum."""
     values = {"format_version": version} | values
     return json.dumps(values | {"checksum": _checksum(values)}, indent=1, allow_nan=False) + "\n"
 
@@ -46,10 +46,12 @@ def unseal(text: str | bytes, source: Path, supported: int = FORMAT_VERSION) -> 
 
 
 def write_record(path: Path, values: dict[str, Any], *, exclusive: bool = False) -> None:
+    """Write a record atomically. With `exclusive`, raise FileExistsError if the file exists."""
     write_text(path, seal(values), exclusive=exclusive)
 
 
 def read_record(path: Path) -> dict[str, Any]:
+    """Read what `write_record` wrote, or raise a DamagedError."""
     return unseal(path.read_bytes(), path)[0]
 
 

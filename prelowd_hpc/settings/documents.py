@@ -1,4 +1,4 @@
-"""From a file or a shipped name, through `extends` and `--set`, to one document; and from settings back to text."""
+"""Settings files: finding one by path or shipped name, applying its `extends` and any `--set`, and writing one."""
 
 import os
 from collections.abc import Callable
@@ -15,13 +15,21 @@ from prelowd_hpc.version import PACKAGE
 
 
 class DocumentType(NamedTuple):
-    """A kind of settings file."""
+    """A kind of settings file: a study, or a site profile.
+
+    Attributes:
+        noun: Its name in messages.
+        shipped_as: Patterns of the paths in the package's folder `shipped`, whose * is the name.
+        format_version: The format that this release writes.
+        anchor: Makes the paths in a file's values absolute, in place, given the file.
+        upgrade: Brings the values of a stated format up to the current one, in place.
+    """
 
     noun: str
-    shipped_as: tuple[str, ...]  # patterns of paths in the package's folder `shipped`, whose * is the name
+    shipped_as: tuple[str, ...]
     format_version: int
-    anchor: Callable[[dict[str, Any], Path], None] = lambda values, file: None  # makes its paths absolute
-    upgrade: Callable[[dict[str, Any], int], None] = lambda values, version: None  # to the current format, in place
+    anchor: Callable[[dict[str, Any], Path], None] = lambda values, file: None
+    upgrade: Callable[[dict[str, Any], int], None] = lambda values, version: None
 
     def shipped(self) -> dict[str, Path]:
         """The files of this kind that come with the package, by name."""
@@ -33,6 +41,7 @@ class DocumentType(NamedTuple):
         }
 
     def locate(self, name: str | Path, beside: Path = Path(), prefix: str = "") -> Path:
+        """The file `name`, relative to the folder `beside`, or else the shipped one. `prefix` starts any error."""
         path, known = beside / Path(name).expanduser(), self.shipped()
         if os.path.exists(path) and not path.is_dir():
             return path
@@ -72,12 +81,19 @@ class DocumentType(NamedTuple):
         return merge(inherited, document)
 
     def text(self, values: dict[str, Any]) -> str:
+        """The values as YAML, under the current format version."""
         versioned = {"format_version": self.format_version} | values
         return yaml.safe_dump(versioned, sort_keys=False, default_flow_style=None, width=120)
 
 
 def override(text: str, *, lists: tuple[str, ...], texts: tuple[str, ...]) -> Document:
-    """One `--set`. In the sections `lists` commas need no brackets, and the keys `texts` are taken as typed."""
+    """Parse one `--set KEY=VALUE` into a document to merge.
+
+    Args:
+        text: Such as `training.iterations=200`.
+        lists: The sections and keys in which `a,b` means `[a, b]`.
+        texts: The keys whose value is taken as typed, and not as YAML.
+    """
     name, equals, value = text.partition("=")
     key: Key = tuple(part.strip() for part in name.split("."))
     if not equals or not all(key):
@@ -93,7 +109,7 @@ def override(text: str, *, lists: tuple[str, ...], texts: tuple[str, ...]) -> Do
 
 
 def merge(base: Document, top: Document) -> Document:
-    """Sections merge key by key; lists and single values are replaced."""
+    """Lay `top` over `base`. Sections merge key by key, while lists and single values are replaced."""
     replaced: dict[Key, str] = {}
 
     def merged(old: Any, new: Any, key: Key) -> Any:

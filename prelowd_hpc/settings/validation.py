@@ -1,4 +1,4 @@
-"""Frozen, validated settings, and the messages that bad ones get."""
+"""The base class and the field types of all settings, and the messages that name a mistake in them."""
 
 import contextlib
 import difflib
@@ -22,20 +22,21 @@ _DECIMAL_COMMA = "Write decimals with a point, as in 0.001, and thousands with n
 
 
 class SettingsConflict(ValueError):
-    """A complete message about the given keys, which are relative to the section that raises it."""
+    """A mistake that involves these keys, given as dotted names relative to the section that raises it."""
 
     def __init__(self, message: str, *keys: str | Key) -> None:
         super().__init__(message)
         self.keys: list[Key] = [tuple(key.split(".")) if isinstance(key, str) else key for key in keys]
 
     def located(self, document: Document, section: Key = ()) -> SettingError:
+        """The same message, with the file and line at which the keys were typed."""
         name = _dotted(section)
         place = document.place(*[section + key for key in self.keys])
         return SettingError(place, f"in {name}, {self}" if name else str(self))
 
 
 def did_you_mean(word: str, valid: Iterable[str]) -> str:
-    """The way out of a misspelling."""
+    """A hint for a misspelt word: the closest valid one, if any is close, and the list of all."""
     names = {name.lower(): name for name in valid}
     close = difflib.get_close_matches(word.lower(), names, n=1)
     return (f"Did you mean {names[close[0]]!r}? " if close else "") + f"Valid: {', '.join(names.values())}."
@@ -48,6 +49,8 @@ class Hashed(enum.Enum):
 
 
 class Settings(BaseModel):
+    """A section of settings. It is immutable, refuses unknown keys, and takes an empty value for the default."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     short_form: ClassVar[str | None] = None  # the key that a plain value in place of the section stands for
@@ -75,7 +78,7 @@ class AtPath(Settings):
 
 
 def one_of(*names: str) -> BeforeValidator:
-    """Accept these words in any letter case."""
+    """A validator that accepts these words in any letter case, with _ or -, and returns them as spelt here."""
 
     def match(value: Any) -> str:
         for name in names:
@@ -87,19 +90,21 @@ def one_of(*names: str) -> BeforeValidator:
 
 
 def _number(value: Any) -> Any:
+    """Refuse a decimal comma with a hint, and leave the conversion to pydantic."""
     if isinstance(value, str) and re.fullmatch(r"\s*[-+]?\d+(,\d+)+\s*", value):
         raise ValueError(_DECIMAL_COMMA)
     return value
 
 
 def _whole(value: Any) -> Any:
+    """Also accept a whole number that is written like `1e4`."""
     if isinstance(value, str) and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d{1,2}", value):
         return float(value)
     return _number(value)
 
 
 def as_typed(value: Any) -> Any:
-    """For values that no schema describes: texts that spell a number or a truth value become one."""
+    """Convert the texts that spell a number or a truth value, in a plugin's options, for which there is no schema."""
     if isinstance(value, dict):
         return {key: as_typed(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -120,6 +125,7 @@ def as_list(value: Any) -> Any:
 
 
 def filled_list(value: Any) -> Any:
+    """A list of at least one value, from a list or a single value."""
     items = as_list(value)
     if not items:
         raise ValueError("Give at least one value.")
@@ -139,7 +145,7 @@ SetOf = Annotated[tuple[T, ...], BeforeValidator(filled_list), AfterValidator(la
 
 
 def inherit(values: Any, section: str, base: str) -> Any:
-    """Fill `section` with the keys of `base` that it does not set itself."""
+    """Return `values` with the keys of the section `base` as the defaults of `section`."""
     if not isinstance(values, dict):
         return values
     parent, own = values.get(base) or {}, values.get(section) or {}
@@ -155,7 +161,11 @@ def _dotted(key: Key) -> str:
 
 
 def validate(schema: type[S], document: Document, section: Key = ()) -> S:
-    """Build the settings, or raise an InputError that names the first mistake and where it was typed."""
+    """Build the settings `schema` from a document or one `section` of it.
+
+    Raises:
+        SettingError: For the first mistake, with where it was typed.
+    """
     try:
         return schema.model_validate(functools.reduce(operator.getitem, section, document.values))
     except ValidationError as errors:
@@ -170,7 +180,7 @@ def validate(schema: type[S], document: Document, section: Key = ()) -> S:
 
 
 def advice(error: ErrorDetails) -> str:
-    """The way out of one of pydantic's errors."""
+    """Word one of pydantic's errors as what the user should type."""
     if error["type"] in ("model_type", "dict_type"):
         return "It is a section: give it keys, as in {key: value}."
     return str(error.get("ctx", {}).get("error") or error["msg"].replace("Input should", "It should") + ".")

@@ -22,7 +22,7 @@ Key = tuple[str | int, ...]  # the path to a value: keys of dicts and indices of
 
 
 class SettingError(InputError):
-    """In a setting, with the place where that was typed."""
+    """A mistake in a setting. `place` is where it was typed, such as "a.yaml, line 3"."""
 
     def __init__(self, place: str, text: object) -> None:
         super().__init__(f"{place}: {text}")
@@ -34,11 +34,18 @@ class SettingError(InputError):
 
 @dataclass
 class Document:
+    """Settings before validation.
+
+    Attributes:
+        values: Nested dicts and lists, whose scalars are strings or None.
+        places: Where each key was typed, in the order in which they were set.
+    """
+
     values: Any
-    places: dict[Key, str] = field(default_factory=dict)  # later entries were set later
+    places: dict[Key, str] = field(default_factory=dict)
 
     def place(self, *keys: Key) -> str:
-        """Where the last-set of these keys was typed; failing that, the section that holds the first."""
+        """Where the last set of these keys was typed. If none is set, where the first one's section was."""
         typed = [key for key in keys if key in self.places]
         if len(typed) > 1:
             typed.sort(key=list(self.places).index)
@@ -46,6 +53,7 @@ class Document:
 
 
 def read_file(path: Path) -> Document:
+    """Read a YAML file of `key: value` lines, in UTF-8 or with a byte-order mark."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)

@@ -34,8 +34,8 @@ from prelowd_hpc.experiments.claims import Cause
 from prelowd_hpc.experiments.local import resources
 from prelowd_hpc.experiments.local.pool import Pool
 from prelowd_hpc.experiments.local.resources import Resources, divide_resources
-from prelowd_hpc.experiments.slurm.cluster import STARTED, Cluster
-from prelowd_hpc.experiments.slurm.jobs import Batch, Frozen, Job
+from prelowd_hpc.experiments.slurm.cluster import STARTED, QueueSnapshot
+from prelowd_hpc.experiments.slurm.jobs import ArrayRequest, Job, Submission
 from prelowd_hpc.experiments.stages import compile_cache
 from prelowd_hpc.hardware import devices, host
 from prelowd_hpc.operators.building import build_operator
@@ -203,11 +203,11 @@ def test_a_gpus_memory_is_told_from_the_hosts_and_cured_with_smaller_pieces(pret
     assert "pieces of 1" in log_of(pretrained, "C0-n2-s0")
     assert_equal_to_rounding(pretrained, expected)
 
-    job = Job.new(tmp_path, 1, Batch("finetune", 5, 2, [["a"]]), Frozen(1, {"name": "x"}, {}, "", {}))
+    job = Job.new(tmp_path, 1, ArrayRequest("finetune", 5, 2, [["a"]]), Submission(1, {"name": "x"}, {}, "", {}))
     job.job_id = "5"
     job.save()
     job.log(0).write_text(f"{STARTED}\ntorch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB\n")
-    assert Cluster(tmp_path).verdict(job, 0).cause is Cause.GPU_OUT_OF_MEMORY
+    assert QueueSnapshot(tmp_path).outcome_from_slurm(job, 0).cause is Cause.GPU_OUT_OF_MEMORY
 
 
 @pytest.mark.parametrize("kind", ["fno", "ffno"])

@@ -32,7 +32,7 @@ import prelowd_hpc as pl
 from prelowd_hpc.experiments import task_state
 from prelowd_hpc.experiments.claims import Cause, Outcome, claim, read_attempts
 from prelowd_hpc.experiments.local import resources
-from prelowd_hpc.experiments.local.pool import Listener, Pool
+from prelowd_hpc.experiments.local.pool import Pool, ProgressListener
 from prelowd_hpc.experiments.local.resources import Resources, divide_resources
 from prelowd_hpc.experiments.status import StudyStatus
 
@@ -108,7 +108,7 @@ def test_ctrl_c_saves_and_leaves_no_process_and_resume_continues(pretrained, fau
 
 
 def test_a_stop_signal_does_not_kill_a_worker_that_is_still_starting(pretrained):
-    class Signaller(Listener):
+    class Signaller(ProgressListener):
         def advanced(self, task, share):
             if not stops:  # Slurm signals every process of the job
                 stops.append(signal.SIGUSR2)
@@ -189,7 +189,7 @@ def test_a_task_that_finishes_during_a_survey_is_done(finished, monkeypatch):
 
 def test_a_parent_that_another_process_finishes_during_a_look_blocks_nothing(pretrained, monkeypatch):
     workspace = tiny(pretrained)
-    child, pool = workspace.tasks[-1], Pool(workspace, Resources(1, 1), Listener(), {})
+    child, pool = workspace.tasks[-1], Pool(workspace, Resources(1, 1), ProgressListener(), {})
     finish_during_a_look(monkeypatch, folder_of(pretrained, "pretrain-s1"))
     pool.run([child], [], 0)
     assert pool.endings == {child.id: Outcome(Cause.DONE)}

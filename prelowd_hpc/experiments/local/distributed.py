@@ -1,4 +1,7 @@
-"""Doing tasks one after another with several ranks on each run. The first rank claims them, and tells the others."""
+"""Data-parallel training: tasks run one after another, with all ranks on each run.
+
+The first rank claims the tasks and broadcasts each run to the others.
+"""
 
 import contextlib
 import logging
@@ -9,11 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from prelowd_hpc.errors import DivergedError, StopRequested
-from prelowd_hpc.experiments.claims import Allocation, Cause, Claim, Outcome, read_attempts, record_ending
+from prelowd_hpc.experiments.claims import Allocation, Cause, Claim, Outcome, outcome_of, read_attempts, record_ending
 from prelowd_hpc.experiments.local import resources
-from prelowd_hpc.experiments.local.failures import outcome_of
-from prelowd_hpc.experiments.local.pool import Listener, claim_task
-from prelowd_hpc.experiments.local.worker import open_log, prepare_to_train, run_task, write_to
+from prelowd_hpc.experiments.local.pool import ProgressListener, claim_task
+from prelowd_hpc.experiments.local.worker import open_log, prepare_to_train, redirect_output, run_task
 from prelowd_hpc.experiments.study.tasks import Run, Task
 from prelowd_hpc.experiments.task_state import read_state
 from prelowd_hpc.experiments.workspace import Workspace
@@ -25,58 +27,63 @@ if TYPE_CHECKING:
 log = logging.getLogger("prelowd_hpc")
 
 
-def is_launched() -> bool:
+def is_under_torchrun() -> bool:
     """Whether this is one of several processes that torchrun has started."""
     return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1
 
 
-def threads_of_each() -> int:
+def threads_per_rank() -> int:
+    """This node's cores, divided among its ranks."""
     cores = max(1, host.available_cores() // int(os.environ["LOCAL_WORLD_SIZE"]))
     return min(cores, host.most_threads() or cores)
 
 
 @contextlib.contextmanager
-def joined(threads: int, needs_gpu: bool) -> Iterator["ProcessGroup"]:
-    """Entered by every rank, before torch is imported. Ranks that still wait at the end are sent home."""
+def join_process_group(threads: int, needs_gpu: bool) -> Iterator["ProcessGroup"]:
+    """Set up this rank and yield the process group. Every rank enters it, before torch is imported.
+
+    When the first rank leaves, it tells the others to return from `follow`.
+    """
     with tempfile.TemporaryDirectory(prefix="prelowd-", ignore_cleanup_errors=True) as scratch:
         os.environ |= resources.training_environment(threads, int(os.environ["LOCAL_WORLD_SIZE"]), Path(scratch))
         os.environ |= resources.visible_device_variables(resources.visible_gpus())
         prepare_to_train(threads, bool(resources.visible_gpus()), needs_gpu)
         from prelowd_hpc.hardware.process_group import init_process_group
 
-        team = init_process_group()
+        process_group = init_process_group()
         try:
-            yield team
+            yield process_group
         finally:
-            if team.is_root:
-                team.broadcast(None)
+            if process_group.is_root:
+                process_group.broadcast(None)
 
 
-def follow(team: "ProcessGroup", stops: list[int]) -> None:
+def follow(process_group: "ProcessGroup", stops: list[int]) -> None:
+    """On every rank but the first: help to train each run that the first rank broadcasts, until it sends None."""
     log.setLevel(logging.WARNING)
-    while order := team.broadcast(None):
+    while order := process_group.broadcast(None):
         study, root, run = order
-        _attempt(Workspace(study, root), run, team, lambda share: not stops)
+        _attempt(Workspace(study, root), run, process_group, lambda fraction: not stops)
 
 
 class DistributedRunner:
-    """Like a Pool, on the first rank."""
+    """Takes the place of a `Pool` on the first rank, with the same arguments but for the process group."""
 
     def __init__(
         self,
         workspace: Workspace,
-        team: "ProcessGroup",
-        listener: Listener,
+        process_group: "ProcessGroup",
+        listener: ProgressListener,
         seen: Mapping[str, int],
         allocation: Allocation | None = None,
     ) -> None:
-        self.workspace, self.team, self.listener = workspace, team, listener
+        self.workspace, self.process_group, self.listener = workspace, process_group, listener
         self.seen, self.allocation = seen, allocation
         self.endings: dict[str, Outcome] = {}
         self.progressed = False
 
     def run(self, tasks: Sequence[Task], stops: list[int], grace_seconds: float) -> None:
-        """Tasks come after their inputs. One that another process has, or waits for, is left out."""
+        """Run the tasks in order. One is skipped if another process is working on it or on one of its inputs."""
         for task in tasks:
             if stops:
                 return
@@ -89,14 +96,16 @@ class DistributedRunner:
                 continue
             ending = taken = claim_task(self.workspace, task, self.seen.get(task.id, 0), self.allocation)
             if isinstance(taken, Claim):
-                ending = Outcome(Cause.BLOCKED, missing[0].task.id) if missing else self._do(task, taken, stops)
+                ending = (
+                    Outcome(Cause.BLOCKED, missing[0].task.id) if missing else self._run_claimed(task, taken, stops)
+                )
                 taken.end(ending)
             if isinstance(ending, Outcome):
                 self.endings[task.id] = ending
                 self.listener.ended(task, ending)
 
-    def _do(self, task: Task, claim: Claim, stops: list[int]) -> Outcome:
-        def keep_going(share: float) -> bool:
+    def _run_claimed(self, task: Task, claim: Claim, stops: list[int]) -> Outcome:
+        def keep_going(fraction: float) -> bool:
             if claim.is_lost():
                 os._exit(1)  # the launcher ends the other ranks
             return not stops
@@ -104,10 +113,10 @@ class DistributedRunner:
         from prelowd_hpc.hardware.process_group import SINGLE_PROCESS
 
         self.listener.advanced(task, 0)
-        team = self.team if isinstance(task, Run) and task.config.variant.steps else SINGLE_PROCESS
+        process_group = self.process_group if isinstance(task, Run) and task.config.variant.steps else SINGLE_PROCESS
         with _logging_to(self.workspace, task):
-            team.broadcast((self.workspace.study, self.workspace.root, task))
-            ending = _attempt(self.workspace, task, team, keep_going)
+            process_group.broadcast((self.workspace.study, self.workspace.root, task))
+            ending = _attempt(self.workspace, task, process_group, keep_going)
         self.progressed |= ending.cause in (Cause.DONE, Cause.INTERRUPTED)
         return ending
 
@@ -119,28 +128,35 @@ def _logging_to(workspace: Workspace, task: Task) -> Iterator[None]:
         os.close(open_log(workspace, task))
         yield
     finally:
-        write_to(errors)
+        redirect_output(errors)
         os.dup2(output, 1)
         os.close(output)
         os.close(errors)
 
 
-def _attempt(workspace: Workspace, task: Task, team: "ProcessGroup", keep_going: Callable[[float], bool]) -> Outcome:
-    """All ranks stop or diverge together. Any other failure leaves them out of step, and so ends them all."""
+def _attempt(
+    workspace: Workspace, task: Task, process_group: "ProcessGroup", keep_going: Callable[[float], bool]
+) -> Outcome:
+    """Do this rank's part of a task, and return the outcome.
+
+    All ranks stop or diverge together. Any other failure would leave the rest waiting, so it ends the process.
+    """
     from prelowd_hpc.experiments.stages.run import execute
 
     try:
-        execute(workspace, task, keep_going, team) if isinstance(task, Run) else run_task(workspace, task, keep_going)
+        execute(workspace, task, keep_going, process_group) if isinstance(task, Run) else run_task(
+            workspace, task, keep_going
+        )
     except (StopRequested, DivergedError) as error:
-        return outcome_of(error) if team.is_root else Outcome(Cause.INTERRUPTED)
+        return outcome_of(error) if process_group.is_root else Outcome(Cause.INTERRUPTED)
     except Exception as error:
         ending = outcome_of(error)
-        if team.size == 1:
+        if process_group.size == 1:
             return ending
         try:
             last = read_attempts(folder := workspace.folder(task))[-1]
             if last.ending is None:
-                detail = f"rank {team.rank}: {ending.detail}"
+                detail = f"rank {process_group.rank}: {ending.detail}"
                 record_ending(folder, last, last.allocation, Outcome(ending.cause, detail))
         finally:
             os._exit(1)

@@ -1,4 +1,4 @@
-"""Generating datasets on all the ranks of an MPI world, under one claim each."""
+"""Generating datasets on all MPI ranks together. The first rank holds the claim on each."""
 
 import logging
 import os
@@ -7,10 +7,9 @@ import sys
 from pathlib import Path
 
 from prelowd_hpc.errors import InputError, StopRequested
-from prelowd_hpc.experiments.claims import Allocation, Cause, Claim, Outcome, read_attempts, record_ending
-from prelowd_hpc.experiments.local.failures import outcome_of
+from prelowd_hpc.experiments.claims import Allocation, Cause, Claim, Outcome, outcome_of, read_attempts, record_ending
 from prelowd_hpc.experiments.local.pool import claim_task
-from prelowd_hpc.experiments.local.signals import noting_signals
+from prelowd_hpc.experiments.local.signals import catching_stop_signals
 from prelowd_hpc.experiments.policy import check_disk
 from prelowd_hpc.experiments.stages.generate import generate
 from prelowd_hpc.experiments.stages.mpi import NO_MPI, MPIWorld
@@ -21,10 +20,22 @@ from prelowd_hpc.experiments.workspace import Workspace
 log = logging.getLogger(__name__)
 
 
-def generate_together(
+def generate_on_all_ranks(
     workspace: Workspace, task: DataTask, world: MPIWorld, stops: list[int], seen: int, allocation: Allocation | None
 ) -> Outcome | None:
-    """Called by every rank. Returns None if another process has the dataset. A failure on one rank ends them all."""
+    """Make one dataset. Every rank calls this, and a failure on one aborts them all.
+
+    Args:
+        workspace: Holds the dataset's folder.
+        task: The dataset.
+        world: The MPI ranks.
+        stops: The stop signals that have arrived.
+        seen: The task's number of attempts when it was chosen.
+        allocation: The Slurm job, if any.
+
+    Returns:
+        The outcome, or None if another process is making the dataset.
+    """
     folder, held = workspace.folder(task), None
     try:
         taken = claim_task(workspace, task, seen, allocation) if world.rank == 0 else None
@@ -32,7 +43,7 @@ def generate_together(
         ours, earlier = world.broadcast((held is not None, None if held else taken))
         if not ours:
             return earlier if isinstance(earlier, Outcome) else None
-        generate(task, folder, world, lambda share: not stops)
+        generate(task, folder, world, lambda fraction: not stops)
         ending = Outcome(Cause.DONE)
     except Exception as error:
         ending = outcome_of(error)
@@ -50,7 +61,7 @@ def generate_together(
 
 
 def prepare_generation(workspace: Workspace, tasks: list[DataTask], replace: bool) -> dict[str, int]:
-    """Refuse or store the request, and return each dataset's number of attempts so far."""
+    """Check the request and store it in the workspace. Returns each dataset's number of attempts so far, by id."""
     workspace.check_compatible(replace=replace)
     stored = [read_state(workspace, task) for task in tasks]
     check_disk([one for one in stored if not one.usable])
@@ -59,7 +70,7 @@ def prepare_generation(workspace: Workspace, tasks: list[DataTask], replace: boo
 
 
 def generate_all(workspace: Workspace, tasks: list[DataTask], world: MPIWorld, replace: bool) -> bool:
-    """Called by every rank. Returns whether no dataset failed."""
+    """Make these datasets one after another, as `prelowd generate` does. Every rank calls it. False if one failed."""
     prepared: dict[str, int] | Exception = {}
     if world.rank == 0:
         try:
@@ -71,9 +82,9 @@ def generate_all(workspace: Workspace, tasks: list[DataTask], world: MPIWorld, r
             return True  # rank 0 reports it, and sets the exit status
         raise prepared
     healthy = True
-    with noting_signals() as stops:
+    with catching_stop_signals() as stops:
         for number, task in enumerate(tasks, start=1):
-            ending = generate_together(workspace, task, world, stops, prepared[task.id], None)
+            ending = generate_on_all_ranks(workspace, task, world, stops, prepared[task.id], None)
             if world.rank == 0:
                 log.info("[%d/%d] %s: %s", number, len(tasks), task.id, ending or "another process is making it")
             if any(world.all_gather(bool(stops))):

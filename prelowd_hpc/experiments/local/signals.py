@@ -1,4 +1,4 @@
-"""Signals as a request to stop at the next safe point."""
+"""Handling the signals that ask for a stop, so that work is saved and no temporary file is left."""
 
 import contextlib
 import signal
@@ -10,8 +10,8 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2)
 
 
 @contextlib.contextmanager
-def noting_signals() -> Iterator[list[int]]:
-    """Inside the block, the signals that ask for a stop are only appended to the list."""
+def catching_stop_signals() -> Iterator[list[int]]:
+    """Yield a list. Inside the block, SIGINT, SIGTERM, SIGHUP and SIGUSR2 do nothing but append their number to it."""
     received: list[int] = []
     handlers = {}
     if threading.current_thread() is threading.main_thread():
@@ -27,7 +27,7 @@ def noting_signals() -> Iterator[list[int]]:
 
 @contextlib.contextmanager
 def exiting_on_signals() -> Iterator[None]:
-    """Inside the block, SIGTERM and its kin unwind the stack as Ctrl-C does, so that temporary files are removed."""
+    """Inside the block, the stop signals raise SystemExit, so that `finally` clauses remove temporary files."""
     handlers = {}
     if threading.current_thread() is threading.main_thread():
         for number in STOP_SIGNALS:
@@ -41,8 +41,8 @@ def exiting_on_signals() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def deferring_signals() -> Iterator[None]:
-    """A process that is started inside the block gets no stop signal until it calls `admit_signals`."""
+def blocking_stop_signals() -> Iterator[None]:
+    """Block the stop signals. A process started inside the block gets none until it calls `unblock_stop_signals`."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
@@ -50,5 +50,5 @@ def deferring_signals() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def admit_signals() -> None:
+def unblock_stop_signals() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)

@@ -1,6 +1,7 @@
 """The worker process of a pool. It runs tasks one after another, so they share start-up and compiled code.
 
-It receives an Order, or None to stop the present one. Of each task it sends shares of progress, warnings and an Ending.
+It receives a `WorkOrder`, or None to stop the current one. For each task it sends back the fraction that is done,
+warnings, and finally an `Outcome`.
 """
 
 import contextlib
@@ -19,9 +20,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from prelowd_hpc.errors import PrelowdError
-from prelowd_hpc.experiments.claims import Cause, Outcome
-from prelowd_hpc.experiments.local.failures import outcome_of
-from prelowd_hpc.experiments.local.signals import admit_signals, noting_signals
+from prelowd_hpc.experiments.claims import Cause, Outcome, outcome_of
+from prelowd_hpc.experiments.local.signals import catching_stop_signals, unblock_stop_signals
 from prelowd_hpc.experiments.study.schema import Study
 from prelowd_hpc.experiments.study.tasks import DataTask, ModelImport, Run, Task
 from prelowd_hpc.experiments.workspace import LOG, Workspace
@@ -36,19 +36,21 @@ def log_with_times() -> None:
 
 
 def open_log(workspace: Workspace, task: Task) -> int:
-    """A descriptor, to which all output goes from now on."""
+    """Redirect this process's output to the task's log.txt, and return that file's descriptor."""
     descriptor = os.open(workspace.folder(task) / LOG, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
-    write_to(descriptor)
+    redirect_output(descriptor)
     log.info("Starting %s in process %d on %s.", task.id, os.getpid(), socket.gethostname())
     return descriptor
 
 
-def write_to(descriptor: int) -> None:
+def redirect_output(descriptor: int) -> None:
+    """Send standard output and standard error, also of C libraries, to this file descriptor."""
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
 
 
 def prepare_to_train(threads: int, has_gpu: bool, needs_gpu: bool) -> None:
+    """Import torch and set its threads. An unusable GPU is an error with `needs_gpu`, and otherwise a warning."""
     gc.set_threshold(50_000)  # at the default, a fifth of torch's import goes into looking for garbage
     from prelowd_hpc.hardware.devices import prepare_process, why_gpu_is_unusable
 
@@ -60,6 +62,7 @@ def prepare_to_train(threads: int, has_gpu: bool, needs_gpu: bool) -> None:
 
 
 def run_task(workspace: Workspace, task: Task, keep_going: KeepGoing) -> None:
+    """Do one task of any kind in this process. The caller holds its claim."""
     if isinstance(task, DataTask):
         from prelowd_hpc.experiments.stages.generate import generate
         from prelowd_hpc.experiments.stages.mpi import MPIWorld
@@ -76,10 +79,12 @@ def run_task(workspace: Workspace, task: Task, keep_going: KeepGoing) -> None:
         execute(workspace, task, keep_going)
 
 
-Message = tuple[str, float | str | Outcome]  # with the id of its task
+Message = tuple[str, float | str | Outcome]  # a task's id, with the fraction done, a warning or its outcome
 
 
 class WorkOrder(NamedTuple):
+    """What the pool sends a worker to do."""
+
     study: Study
     root: Path
     tasks: list[Task]  # several only if they are runs that train together
@@ -87,17 +92,20 @@ class WorkOrder(NamedTuple):
     needs_gpu: bool
 
 
-class _Process(logging.Handler):
+class _Worker(logging.Handler):
+    """Carries out work orders. It is a logging handler too, in order to pass warnings on to the pool."""
+
     def __init__(self, connection: Connection, threads: int, stops: list[int]) -> None:
         super().__init__()
         self.connection, self.threads, self.stops = connection, threads, stops
         self.orders: queue.Queue[WorkOrder] = queue.Queue()
         self._logs: dict[str, int] = {}  # of the tasks that have not ended
         self._reported: dict[str, float] = {}
-        self._present = ""
+        self._current = ""
         self._is_prepared = False
 
     def listen(self) -> None:
+        """Receive orders and requests to stop, in a thread. The process exits when the pool has gone."""
         with contextlib.suppress(EOFError, OSError):
             while True:
                 if (order := self.connection.recv()) is None:
@@ -111,13 +119,13 @@ class _Process(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno == logging.WARNING:
-            self.connection.send((self._present, record.getMessage()))
+            self.connection.send((self._current, record.getMessage()))
 
-    def obey(self, order: WorkOrder) -> None:
+    def run_order(self, order: WorkOrder) -> None:
         workspace, self._reported = Workspace(order.study, order.root), {}
         for task in order.tasks:
             try:
-                self._present = task.id
+                self._current = task.id
                 self._logs[task.id] = open_log(workspace, task)
                 if isinstance(task, Run) and not self._is_prepared:
                     prepare_to_train(self.threads, order.has_gpu, order.needs_gpu)
@@ -127,9 +135,9 @@ class _Process(logging.Handler):
         if len(runs := [task for task in order.tasks if isinstance(task, Run) and task.id in self._logs]) > 1:
             from prelowd_hpc.experiments.stages.stacked import StackedTraining
 
-            StackedTraining(workspace, self._keep_going, self._attend, self._fail).train(runs)
+            StackedTraining(workspace, self._keep_going, self._switch_log, self._fail).train(runs)
         for task in (task for task in order.tasks if task.id in self._logs):
-            self._attend(task)
+            self._switch_log(task)
             try:
                 run_task(workspace, task, functools.partial(self._keep_going, task))
             except Exception as error:
@@ -137,14 +145,14 @@ class _Process(logging.Handler):
             else:
                 self._end(task, Outcome(Cause.DONE))
 
-    def _attend(self, task: Task) -> None:
-        if task.id != self._present:
-            self._present = task.id
-            write_to(self._logs[task.id])
+    def _switch_log(self, task: Task) -> None:
+        if task.id != self._current:
+            self._current = task.id
+            redirect_output(self._logs[task.id])
 
-    def _keep_going(self, task: Task, share: float) -> bool:
+    def _keep_going(self, task: Task, fraction: float) -> bool:
         if time.monotonic() - self._reported.get(task.id, 0) > 0.5:
-            self.connection.send((task.id, share))
+            self.connection.send((task.id, fraction))
             self._reported[task.id] = time.monotonic()
         return not self.stops
 
@@ -159,13 +167,13 @@ class _Process(logging.Handler):
 
 def main(descriptor: int, threads: int) -> None:
     log_with_times()
-    with noting_signals() as stops:
-        admit_signals()
-        process = _Process(Connection(descriptor), threads, stops)
+    with catching_stop_signals() as stops:
+        unblock_stop_signals()
+        process = _Worker(Connection(descriptor), threads, stops)
         log.addHandler(process)
         threading.Thread(target=process.listen, daemon=True).start()
         while True:
-            process.obey(process.orders.get())
+            process.run_order(process.orders.get())
 
 
 if __name__ == "__main__":

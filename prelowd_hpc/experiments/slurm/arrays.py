@@ -1,4 +1,4 @@
-"""Grouping tasks into packs, arrays and waves.
+"""Grouping tasks into job arrays. Each element of an array does a pack of tasks.
 
 Slurm's dependencies and its `%N` throttle hold for a whole array. So arrays run in waves, whose throttles add up to
 `max_parallel`, and each wave starts when the one before has ended, however it ended. A task checks its own inputs,
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from prelowd_hpc.experiments.policy import resources
 from prelowd_hpc.experiments.site import Site
-from prelowd_hpc.experiments.slurm.jobs import Batch
+from prelowd_hpc.experiments.slurm.jobs import ArrayRequest
 from prelowd_hpc.experiments.status import TaskStatus
 from prelowd_hpc.experiments.study.tasks import STAGES
 
@@ -19,13 +19,15 @@ from prelowd_hpc.experiments.study.tasks import STAGES
 _ROUNDS_PER_WAVE = 8
 
 
-class Array(NamedTuple):
-    batch: Batch
+class ThrottledArray(NamedTuple):
+    """A job array, with the most elements of it that may run at a time."""
+
+    batch: ArrayRequest
     throttle: int
 
 
-def pack(chosen: list[TaskStatus], site: Site) -> list[Batch]:
-    """One batch per stage and request for resources, earlier stages first."""
+def pack(chosen: list[TaskStatus], site: Site) -> list[ArrayRequest]:
+    """Group tasks into one array for each stage and amount of time and memory, earlier stages first."""
     groups: dict[tuple[int, int, float], list[str]] = {}
     for status in chosen:
         groups.setdefault((STAGES.index(status.task.stage), *resources(status, site)), []).append(status.task.id)
@@ -33,11 +35,20 @@ def pack(chosen: list[TaskStatus], site: Site) -> list[Batch]:
     for (stage, minutes, memory), names in sorted(groups.items()):
         # Everything waits for data and pretrainings, so those are spread out rather than packed.
         size = {"generate": 1, "pretrain": at_once, "finetune": site.pack}[STAGES[stage]]
-        batches.append(Batch(STAGES[stage], minutes, memory, [names[i : i + size] for i in range(0, len(names), size)]))
+        batches.append(
+            ArrayRequest(STAGES[stage], minutes, memory, [names[i : i + size] for i in range(0, len(names), size)])
+        )
     return batches
 
 
-def waves(batches: list[Batch], max_array_size: int, max_parallel: int | None) -> list[list[Array]]:
+def waves(batches: list[ArrayRequest], max_array_size: int, max_parallel: int | None) -> list[list[ThrottledArray]]:
+    """Cut the arrays to the cluster's size limit, and order them into waves that run one after another.
+
+    Args:
+        batches: From `pack`.
+        max_array_size: The most elements that an array may have.
+        max_parallel: The most elements that may run at a time, or None for any number.
+    """
     result = []
     for stage in STAGES:
         parts = [part for batch in batches if batch.stage == stage for part in _split(batch, max_array_size)]
@@ -50,7 +61,8 @@ def waves(batches: list[Batch], max_array_size: int, max_parallel: int | None) -
     return result
 
 
-def _split(batch: Batch, limit: int) -> list[Batch]:
+def _split(batch: ArrayRequest, limit: int) -> list[ArrayRequest]:
+    """Cut an array into the fewest equal parts of at most `limit` elements."""
     total = len(batch.elements)
     count = math.ceil(total / limit)
     return [
@@ -58,11 +70,11 @@ def _split(batch: Batch, limit: int) -> list[Batch]:
     ]
 
 
-def _throttled(parts: list[Batch], cap: int) -> list[Array]:
-    """Every array gets one slot, and each further slot goes to the array with the most elements per slot."""
+def _throttled(parts: list[ArrayRequest], cap: int) -> list[ThrottledArray]:
+    """Divide `cap` running elements among the arrays of a wave, in proportion to their sizes and at least one each."""
     sizes, slots = [len(part.elements) for part in parts], [1] * len(parts)
     if cap >= sum(sizes):
-        return [Array(part, size) for part, size in zip(parts, sizes, strict=True)]
+        return [ThrottledArray(part, size) for part, size in zip(parts, sizes, strict=True)]
     for _ in range(cap - len(parts)):
         slots[max(range(len(parts)), key=lambda i: sizes[i] / slots[i])] += 1
-    return [Array(part, throttle) for part, throttle in zip(parts, slots, strict=True)]
+    return [ThrottledArray(part, throttle) for part, throttle in zip(parts, slots, strict=True)]

@@ -1,4 +1,4 @@
-"""One look at a workspace's jobs: one `squeue`, and one `sacct` if a job has ended with work left."""
+"""The state of a workspace's Slurm jobs, from one `squeue`, and one `sacct` if a job has ended with work left."""
 
 import re
 from collections import defaultdict
@@ -8,22 +8,21 @@ from functools import cached_property
 from pathlib import Path
 
 from prelowd_hpc.errors import SchedulerError
-from prelowd_hpc.experiments.claims import Cause, Outcome
-from prelowd_hpc.experiments.local.failures import ON_THE_GPU
+from prelowd_hpc.experiments.claims import GPU_OUT_OF_MEMORY_PATTERN, Cause, Outcome
 from prelowd_hpc.experiments.site import Site
 from prelowd_hpc.experiments.slurm import queries
 from prelowd_hpc.experiments.slurm.jobs import Job, read_jobs
-from prelowd_hpc.experiments.slurm.queries import Entry
-from prelowd_hpc.experiments.slurm.stuck import Diagnosis, Stuck
+from prelowd_hpc.experiments.slurm.queries import QueueEntry
+from prelowd_hpc.experiments.slurm.stuck import StuckJob, StuckJobDetector
 from prelowd_hpc.io.files import tail
 
 # Lines that an element writes to its log.
 STARTED = "prelowd: element started"
 OUT_OF_TIME = "prelowd: out of time"
 
-# In order of precedence: a cause, the states that mean it, and what Slurm writes to the log.
-_SIGNS = [
-    (Cause.GPU_OUT_OF_MEMORY, set[str](), ON_THE_GPU),
+# In order of precedence: a cause, the job states that mean it, and a pattern for what Slurm writes to the log.
+_CAUSES = [
+    (Cause.GPU_OUT_OF_MEMORY, set[str](), GPU_OUT_OF_MEMORY_PATTERN),
     (
         Cause.OUT_OF_MEMORY,
         {"OUT_OF_MEMORY"},
@@ -34,53 +33,60 @@ _SIGNS = [
     (Cause.PREEMPTED, {"PREEMPTED"}, r"DUE TO PREEMPTION"),
     (Cause.CANCELLED, {"CANCELLED"}, r"\*\*\* JOB \S+ ON \S+ CANCELLED AT"),
 ]
-_IMPOSED = {state for _, states, _ in _SIGNS for state in states}
+_IMPOSED = {state for _, states, _ in _CAUSES for state in states}
 _STOPPED = "CANCELLED AT"
 
 
-class Cluster:
-    """The records are read before the queue, so a job that has an id and is not in the queue has ended."""
+class QueueSnapshot:
+    """A workspace's job records and, after `refresh`, their places in Slurm's queue.
+
+    The records are read before the queue, so a job that has an id and is not in the queue has ended.
+    """
 
     def __init__(self, root: Path) -> None:
         self.jobs = read_jobs(root)
         self.problem: str | None = None  # why the queue is unknown
-        self.twins: list[Job] = []  # live, and sent twice because the controller's answer was lost
+        self.duplicates: list[Job] = []  # live, and sent twice because the controller's answer was lost
         self.elsewhere: list[Job] = []  # live, and those of the workspace that this is a copy of
-        self._entries: dict[int, dict[int, Entry]] = defaultdict(dict)  # by job number and element
-        self.stuck: dict[tuple[int, int], Stuck] = {}  # likewise: what each element that cannot start waits for
-        self._verdicts: dict[tuple[int, int], Outcome | None] = {}
+        self._entries: dict[int, dict[int, QueueEntry]] = defaultdict(dict)  # by job number and element
+        self.stuck: dict[tuple[int, int], StuckJob] = {}  # likewise: what each element that cannot start waits for
+        self._outcomes: dict[tuple[int, int], Outcome | None] = {}
 
-    def ask(self) -> None:
+    def refresh(self) -> None:
+        """Ask Slurm for the queue. If it does not answer, `problem` says why."""
         self._entries.clear()
-        self.twins, self.elsewhere, self.stuck = [], [], {}
+        self.duplicates, self.elsewhere, self.stuck = [], [], {}
         try:
             for cluster, jobs in self._by_cluster(self.jobs).items():
                 named = {job.name: job for job in jobs}
                 entries = queries.queue(named, {job.origin.user for job in jobs}, cluster)
                 for entry in sorted(entries, key=lambda entry: (not entry.alive, int(entry.job_id))):
                     if job := named.get(entry.name):
-                        self._note(job, entry)
+                        self._add_entry(job, entry)
         except SchedulerError as error:
             self.problem = str(error)
         else:
             self._find_stuck()
 
     def _find_stuck(self) -> None:
-        """A job waits only for earlier ones, except that a closing job is sent before its arrays."""
-        by_id: dict[str, Stuck] = {}
-        diagnoses = {cluster: Diagnosis(cluster) for cluster in self._by_cluster(self.jobs)}
+        """Fill `stuck` with the elements that cannot start, and with those that depend on them.
+
+        A job depends only on earlier ones, except for a closing job, which is submitted before its arrays.
+        """
+        by_id: dict[str, StuckJob] = {}
+        diagnoses = {cluster: StuckJobDetector(cluster) for cluster in self._by_cluster(self.jobs)}
         for job in sorted(self.live_jobs(), key=lambda job: (job.frozen.number, job.closes, job.number)):
             if not job.submitted_from_here or self.is_abandoned(job):
                 continue
             for index, entry in self._entries[job.number].items():
                 ahead = next((by_id[name] for name in entry.after if name in by_id), None)
                 own = diagnoses[job.origin.cluster].of(entry, job.batch.minutes)
-                if entry.alive and (stuck := Stuck(job, *own) if own else ahead):
+                if entry.alive and (stuck := StuckJob(job, *own) if own else ahead):
                     self.stuck[job.number, index] = stuck
                     by_id.setdefault(entry.job_id, stuck)
 
     def cancel_stuck(self, site: Site) -> int:
-        """Cancel the waiting jobs that this profile may help, and return their number. What runs, runs on."""
+        """Cancel the pending stuck jobs that this profile may get going, and return their number."""
         helped = {stuck.job.number: stuck for stuck in self.stuck.values()}
         helped = {number: stuck for number, stuck in helped.items() if stuck.is_helped_by(site)}
         numbers = {number for (number, _), stuck in self.stuck.items() if stuck.job.number in helped}
@@ -91,17 +97,17 @@ class Cluster:
         for job in jobs:
             queries.call("scancel", "--state=PENDING", str(job.job_id), cluster=job.origin.cluster)
         if jobs:
-            self.ask()
+            self.refresh()
         return len(jobs)
 
-    def _note(self, job: Job, entry: Entry) -> None:
+    def _add_entry(self, job: Job, entry: QueueEntry) -> None:
         job.job_id = job.job_id or entry.job_id  # its submitter died before it could note the id
         if not (job.submitted_from_here or job.is_stranded):
             self.elsewhere += [job] * (entry.alive and all(job is not other for other in self.elsewhere))
         elif job.job_id == entry.job_id:
             self._entries[job.number].setdefault(entry.element, entry)
-        elif entry.alive and all(entry.job_id != twin.job_id for twin in self.twins):
-            self.twins.append(replace(job, job_id=entry.job_id))
+        elif entry.alive and all(entry.job_id != duplicate.job_id for duplicate in self.duplicates):
+            self.duplicates.append(replace(job, job_id=entry.job_id))
 
     @staticmethod
     def _by_cluster(jobs: Iterable[Job]) -> dict[str, list[Job]]:
@@ -114,8 +120,8 @@ class Cluster:
         for cluster, own in self._by_cluster(jobs).items():
             queries.call("scancel", *(str(job.job_id) for job in own), cluster=cluster)
 
-    def whereabouts(self) -> Iterator[str]:
-        """What a user must know of jobs that were submitted from another place."""
+    def relocation_warnings(self) -> Iterator[str]:
+        """Warn of live jobs that were submitted before the workspace was moved or copied."""
         if stranded := [job for job in self.live_jobs() if job.is_stranded]:
             yield (
                 f"This workspace was moved from {stranded[0].origin.root}, where its waiting jobs "
@@ -129,11 +135,12 @@ class Cluster:
             )
 
     def require_queue(self) -> None:
+        """Raise a SchedulerError if Slurm could not be asked."""
         if self.problem:
             raise SchedulerError(f"Slurm cannot be asked what is running, so nothing was changed. {self.problem}")
 
-    def entry(self, job: Job, index: int) -> Entry | None:
-        """The element's place in the queue, if it may still run."""
+    def entry(self, job: Job, index: int) -> QueueEntry | None:
+        """The queue's entry for an array element, or None if that has ended."""
         entry = self._entries[job.number].get(index)
         return entry if entry and entry.alive else None
 
@@ -141,12 +148,13 @@ class Cluster:
         return [job for job in self.jobs if any(entry.alive for entry in self._entries[job.number].values())]
 
     def is_abandoned(self, job: Job) -> bool:
-        """A closing job is held while its submitter works. If that died, it would wait for ever."""
+        """Whether this is a closing job that is still on hold, because its submitter died before releasing it."""
         entry = self.entry(job, 0)
         return job.closes and entry is not None and entry.reason == "JobHeldUser"
 
     @cached_property
     def _history(self) -> dict[tuple[str, int], set[str]]:
+        """The states that sacct has recorded, by job id and array index."""
         names = {job.job_id: job.name for job in self.jobs if job.job_id}
         entries = [
             entry
@@ -160,13 +168,13 @@ class Cluster:
                 states[entry.job_id, entry.element].add(entry.state)
         return states
 
-    def verdict(self, job: Job, index: int) -> Outcome | None:
-        """What Slurm did to an element that has ended, or None if the element ended by itself."""
-        if (job.number, index) not in self._verdicts:
-            self._verdicts[job.number, index] = self._judge(job, index)
-        return self._verdicts[job.number, index]
+    def outcome_from_slurm(self, job: Job, index: int) -> Outcome | None:
+        """Why Slurm ended an array element, such as its time limit. None if it exited by itself."""
+        if (job.number, index) not in self._outcomes:
+            self._outcomes[job.number, index] = self._infer_outcome(job, index)
+        return self._outcomes[job.number, index]
 
-    def _judge(self, job: Job, index: int) -> Outcome | None:
+    def _infer_outcome(self, job: Job, index: int) -> Outcome | None:
         states = set(self._history.get((str(job.job_id), index), ()))
         if entry := self._entries[job.number].get(index):
             states.add(entry.state)
@@ -175,7 +183,7 @@ class Cluster:
             return Outcome(Cause.CANCELLED)
         if "CANCELLED" in states or (job.cancelled and not states):  # perhaps while it waited after such a requeue
             log = re.sub("DUE TO (PREEMPTION|NODE FAILURE)", "", log)
-        for cause, meaning, words in _SIGNS:
+        for cause, meaning, words in _CAUSES:
             is_outranked = cause is Cause.GPU_OUT_OF_MEMORY and (job.cancelled or states & _IMPOSED or _STOPPED in log)
             if (states & meaning or re.search(words, log, flags=re.IGNORECASE)) and not is_outranked:
                 limit = {
@@ -187,8 +195,8 @@ class Cluster:
             return Outcome(Cause.CANCELLED)
         return None
 
-    def last_words(self, job: Job, index: int) -> Outcome:
-        """For an element that ended by itself without reaching any task: its set-up failed, or it was killed."""
+    def outcome_from_log(self, job: Job, index: int) -> Outcome:
+        """Why an element exited before it began any task: it was killed, or its `setup` or start-up failed."""
         log = tail(job.log(index))
         if re.search(r"\b(Killed|Terminated)\b", log) or not log.rpartition(STARTED)[2].strip():
             return Outcome(Cause.KILLED, "the job ended before it started a task")

@@ -14,8 +14,8 @@ from prelowd_hpc.experiments.plan import probe_path
 from prelowd_hpc.experiments.site import Site, Train, parse_minutes
 from prelowd_hpc.experiments.slurm import queries
 from prelowd_hpc.experiments.slurm.jobs import CLOSING
-from prelowd_hpc.experiments.slurm.sbatch import Script, check_path, outside_any_job, python_module, send
-from prelowd_hpc.experiments.slurm.stuck import Diagnosis
+from prelowd_hpc.experiments.slurm.sbatch import BatchScript, check_path, outside_any_job, python_module, submit_script
+from prelowd_hpc.experiments.slurm.stuck import StuckJobDetector
 from prelowd_hpc.experiments.study.documents import dump
 from prelowd_hpc.experiments.study.schema import Study
 from prelowd_hpc.experiments.study.tasks import STAGES
@@ -27,6 +27,8 @@ _PROBE_MINUTES = 15
 
 
 class Finding(NamedTuple):
+    """One line of the output of `prelowd doctor`."""
+
     level: str  # ok, warning or error
     text: str
 
@@ -50,6 +52,7 @@ def check_site(site: Site) -> Iterator[Finding]:
 
 
 def _check_stage(site: Site, name: str, partitions: dict[str, queries.Partition]) -> Iterator[Finding]:
+    """Check one stage's partition and time limit, and have `sbatch --test-only` judge its script."""
     stage = site.stage(name)
     defaults = [label for label, partition in partitions.items() if partition.is_default]
     for label in stage.partition.split(",") if stage.partition else defaults:
@@ -65,7 +68,7 @@ def _check_stage(site: Site, name: str, partitions: dict[str, queries.Partition]
             yield Finding("warning", f"`resume` may ask for more time than {label}'s {limit}. Lower limits.minutes.")
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "script.sh")
-        script.write_text(Script(Path(folder), "prelowd-doctor", stage, "true", PACKAGE.parent).text)
+        script.write_text(BatchScript(Path(folder), "prelowd-doctor", stage, "true", PACKAGE.parent).text)
         try:
             with outside_any_job(stage):
                 queries.call("sbatch", "--test-only", str(script))
@@ -94,13 +97,13 @@ def probe(site: Site, study: Study) -> Iterator[Finding]:
     try:
         for name, numbers in arguments.items():
             stage, command = site.stage(name), python_module("prelowd_hpc.bench.readiness", folder, name, *numbers)
-            script = Script(folder, f"{folder.name}-{name}", stage, command, PACKAGE.parent)
-            jobs[name] = send(script.ask_for(minutes[name], stage.gigabytes))
+            script = BatchScript(folder, f"{folder.name}-{name}", stage, command, PACKAGE.parent)
+            jobs[name] = submit_script(script.ask_for(minutes[name], stage.gigabytes))
         yield Finding("ok", f"waiting for the probe's jobs, {' and '.join(jobs.values())}")
         names = {f"{folder.name}-{name}": name for name in jobs}
         while alive := [entry for entry in queries.queue(names) if entry.alive]:
             for entry in alive:
-                if found := Diagnosis().of(entry, minutes[names[entry.name]]):
+                if found := StuckJobDetector().of(entry, minutes[names[entry.name]]):
                     raise SchedulerError(
                         f"The probe's {names[entry.name]} job can never start: Slurm says {found[0].reason}. "
                         "Change what the profile asks for in that stage."
@@ -118,6 +121,7 @@ def probe(site: Site, study: Study) -> Iterator[Finding]:
 
 
 def _read_report(folder: Path, name: str, job_id: str, timing: Path) -> list[Finding]:
+    """The findings of one of the probe's jobs. The speed that it measured is saved to `timing`, for `plan`."""
     try:
         report = read_record(folder / f"{name}.json")
     except FileNotFoundError:

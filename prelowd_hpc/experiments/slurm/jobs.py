@@ -26,8 +26,8 @@ _ORIGIN = "origin.json"
 
 
 @dataclass(frozen=True)
-class Batch:
-    """Array elements that ask for the same resources. Each is a pack of task ids."""
+class ArrayRequest:
+    """The elements of a job array, each a list of task ids, with the time and memory that each asks for."""
 
     stage: str
     minutes: int
@@ -36,18 +36,26 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Frozen:
-    """What a submission was made with. Its jobs use this, whatever happens to the user's files afterwards."""
+class Submission:
+    """The settings that one `submit` used. Its jobs run with these, whatever happens to the user's files afterwards.
 
-    number: int  # of the submission's first job
+    Attributes:
+        number: That of its first job.
+        study: The study, as JSON.
+        site: The site profile, as JSON.
+        code: The digest of the workspace's copy of the package, which the jobs run.
+        seen: By task id, how many attempts it had had by then.
+    """
+
+    number: int
     study: dict[str, Any]
     site: dict[str, Any]
-    code: str  # the digest of a copy of the package in the workspace
-    seen: dict[str, int]  # attempts of each task at that time
+    code: str
+    seen: dict[str, int]
 
 
 class Origin(NamedTuple):
-    """Where a job was submitted from, to which cluster, and by whom."""
+    """The workspace's path when a job was submitted, the value of SLURM_CLUSTERS, and the submitter's user id."""
 
     root: str | None
     cluster: str
@@ -56,20 +64,34 @@ class Origin(NamedTuple):
 
 @dataclass
 class Job:
+    """The record of one Slurm job: an array of tasks, or a submission's closing job.
+
+    Attributes:
+        root: The workspace.
+        number: Its place among the workspace's jobs, from 1.
+        name: Its name in Slurm, which is unique to the workspace's path.
+        batch: Its elements and what they ask for.
+        frozen: The settings that it runs with.
+        backlog: The arrays that did not fit under the submit limit, which a closing job will submit.
+        waits: How many closing jobs in a row have found no room for the backlog.
+        job_id: Slurm's id, once sbatch has answered.
+        cancelled: Whether `prelowd cancel` ended it.
+    """
+
     root: Path
     number: int
     name: str
-    batch: Batch
-    frozen: Frozen
-    backlog: list[Batch] = field(default_factory=list)  # what a closing job has yet to send
-    waits: int = 0  # closing jobs in a row that found no room
+    batch: ArrayRequest
+    frozen: Submission
+    backlog: list[ArrayRequest] = field(default_factory=list)
+    waits: int = 0
     job_id: str | None = None
     cancelled: bool = False
 
     @classmethod
-    def new(cls, root: Path, number: int, batch: Batch, frozen: Frozen) -> "Job":
+    def new(cls, root: Path, number: int, batch: ArrayRequest, frozen: Submission) -> "Job":
         label = re.sub(r"[^A-Za-z0-9]+", "-", frozen.study["name"]).strip("-")[:20] or "study"
-        return cls(root, number, f"{label}-{batch.stage}-{number}-{_place(root)}", batch, frozen)
+        return cls(root, number, f"{label}-{batch.stage}-{number}-{_folder_hash(root)}", batch, frozen)
 
     @property
     def folder(self) -> Path:
@@ -77,16 +99,17 @@ class Job:
 
     @property
     def closes(self) -> bool:
+        """Whether it is a closing job, which runs after a submission's arrays, submits the backlog and collates."""
         return self.batch.stage == CLOSING
 
     @property
     def submitted_from_here(self) -> bool:
-        """False in a copy of the workspace, whose records name the original's jobs."""
-        return self.name.endswith(_place(self.root))
+        """Whether it was submitted from this very folder, and not from where that was copied or moved from."""
+        return self.name.endswith(_folder_hash(self.root))
 
     @cached_property
     def origin(self) -> Origin:
-        """It is written once, beside the record. Without that file, the job is taken for one of this cluster."""
+        """Where it was submitted from. If that record is missing, it is taken for a job of the current cluster."""
         try:
             return Origin(**read_record(self.folder / _ORIGIN))
         except (FileNotFoundError, DamagedError):
@@ -104,6 +127,7 @@ class Job:
         return False
 
     def element_id(self, index: int) -> str:
+        """Slurm's id of one element, such as `1234_7`."""
         return f"{self.job_id}" if self.closes else f"{self.job_id}_{index}"
 
     def log(self, index: int) -> Path:
@@ -120,19 +144,19 @@ class Job:
         write_record(self.folder / RECORD, values)
 
     def forget(self) -> None:
-        """Its tasks count as never submitted. The folder stays, so that its number is not used again."""
+        """Delete the record, so that its tasks count as never submitted. The folder stays, to keep its number taken."""
         (self.folder / RECORD).unlink()
 
 
 def read_job(folder: Path) -> Job:
     values = read_record(folder / RECORD)
-    values |= {"batch": Batch(**values["batch"]), "frozen": Frozen(**values["frozen"])}
-    values["backlog"] = [Batch(**batch) for batch in values["backlog"]]
+    values |= {"batch": ArrayRequest(**values["batch"]), "frozen": Submission(**values["frozen"])}
+    values["backlog"] = [ArrayRequest(**batch) for batch in values["backlog"]]
     return Job(root=folder.parents[1], **values)
 
 
 def read_jobs(root: Path) -> list[Job]:
-    """Oldest first."""
+    """The workspace's jobs, oldest first. A damaged record is skipped with a warning."""
     jobs = []
     for number in _numbers(root):
         try:
@@ -149,6 +173,7 @@ def next_number(root: Path) -> int:
 
 
 def code_digest() -> str:
+    """A digest of this package's files, which names its copy in a workspace."""
     return digest_of(source_files())
 
 
@@ -167,5 +192,5 @@ def _numbers(root: Path) -> list[int]:
     return sorted(int(name) for name in names_in(root / "slurm") if name.isdecimal())
 
 
-def _place(root: Path) -> str:
+def _folder_hash(root: Path) -> str:
     return short_hash(str(root))[:6]

@@ -1,4 +1,4 @@
-"""Slurm's commands and the parsers of their replies."""
+"""Calling Slurm's commands, such as squeue, sacct and sinfo, and parsing their replies."""
 
 import os
 import re
@@ -16,16 +16,23 @@ _ENDED = frozenset(
 DEFAULT_ARRAY_SIZE = 1001
 
 
-class Entry(NamedTuple):
-    """A job, or one element of an array. A plain job has index 0."""
+class QueueEntry(NamedTuple):
+    """A line of squeue or sacct: a job, or one element of an array.
+
+    Attributes:
+        element: The array index, or 0 for a plain job.
+        reason: Why it is pending.
+        partition: One name, or several with commas.
+        after: The ids of the jobs that it still depends on.
+    """
 
     name: str
     job_id: str
     element: int
     state: str
     reason: str = ""
-    partition: str = ""  # or several, with commas
-    after: tuple[str, ...] = ()  # ids of the jobs that it still waits for
+    partition: str = ""
+    after: tuple[str, ...] = ()
 
     @property
     def alive(self) -> bool:
@@ -33,6 +40,8 @@ class Entry(NamedTuple):
 
 
 class Partition(NamedTuple):
+    """What sinfo says of a partition."""
+
     time_limit: str = "infinite"  # or a Slurm time
     is_default: bool = False
     is_up: bool = True
@@ -42,7 +51,11 @@ class Partition(NamedTuple):
 
 
 def call(*command: str, cluster: str | None = None) -> str:
-    """Run one of Slurm's commands, free of the variables with which users set its filters and formats."""
+    """Run a Slurm command and return its output, or raise a SchedulerError.
+
+    Variables such as SQUEUE_FORMAT, by which users change the output, are hidden from it. `cluster` replaces
+    SLURM_CLUSTERS unless it is None.
+    """
     prefixes = ("SQUEUE_", "SINFO_", "SACCT_", "SCANCEL_", "SCONTROL_")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
     environment["SLURM_BITSTR_LEN"] = "0"  # by default a list of array indices is cut at 64 characters
@@ -63,14 +76,14 @@ def call(*command: str, cluster: str | None = None) -> str:
 
 
 def chosen_cluster() -> str:
-    """Empty for the one that this machine belongs to."""
+    """The cluster that Slurm's commands address: SLURM_CLUSTERS, or "" for this machine's own."""
     return os.environ.get("SLURM_CLUSTERS", "")
 
 
-def queue(names: Collection[str], users: Collection[int] = (), cluster: str | None = None) -> list[Entry]:
-    """All that the controller still knows of jobs with these names, of these users or else of oneself.
+def queue(names: Collection[str], users: Collection[int] = (), cluster: str | None = None) -> list[QueueEntry]:
+    """List the jobs with these names that squeue still knows, in any state. `users` are user ids, by default one's own.
 
-    Unlike an id, a purged name is no error.
+    Jobs are asked for by name because squeue fails on the id of a job that it has forgotten.
     """
     if not names:
         return []
@@ -79,8 +92,8 @@ def queue(names: Collection[str], users: Collection[int] = (), cluster: str | No
     return list(parse_queue(call("squeue", *options, cluster=cluster)))
 
 
-def history(job_ids: Collection[str], cluster: str = "") -> list[Entry]:
-    """What accounting knows of these jobs: nothing where there is none. sacct does not read SLURM_CLUSTERS."""
+def history(job_ids: Collection[str], cluster: str = "") -> list[QueueEntry]:
+    """List what sacct knows of these jobs, which is nothing on a cluster without accounting."""
     if not job_ids:
         return []
     options = ["--noheader", "--parsable2", "--format=JobID,JobName,State", *[f"--clusters={cluster}"] * bool(cluster)]
@@ -99,6 +112,7 @@ def is_being_preempted(job_id: str) -> bool:
 
 
 def max_array_size() -> int:
+    """The most elements that the cluster allows in a job array."""
     configuration = call("scontrol", "show", "config")
     sizes = re.findall(r"(?:^MaxArraySize\s*= *|\bmax_array_tasks=)(\d+)", configuration, flags=re.MULTILINE)
     size = min(map(int, sizes), default=DEFAULT_ARRAY_SIZE)
@@ -108,7 +122,7 @@ def max_array_size() -> int:
 
 
 def partitions(cluster: str | None = None) -> dict[str, Partition]:
-    """By name."""
+    """The cluster's partitions, by name."""
     listing = call("sinfo", "--all", "--noheader", "--format=%P|%l|%a", cluster=cluster)
     rows = [line.strip().split("|") for line in listing.splitlines() if line.count("|") == 2]
     return {name.rstrip("*"): Partition(limit, name.endswith("*"), state == "up") for name, limit, state in rows}
@@ -126,32 +140,33 @@ def exceeds_its_qos(job_id: str, cluster: str | None = None) -> bool:
 
 
 def _amounts(text: str) -> Iterator[tuple[str, float]]:
-    """From a list of resources such as `cpu=8,mem=1.50G,gres/gpu=2`."""
+    """Parse a list of trackable resources, such as `cpu=8,mem=1.50G,gres/gpu=2`, into names and amounts."""
     for name, number, unit in re.findall(r"([\w/:.-]+)=([\d.]+)([KMGTP]?)", text):
         yield name, float(number) * 1024 ** " KMGTP".index(unit or " ")
 
 
-def parse_queue(text: str) -> Iterator[Entry]:
+def parse_queue(text: str) -> Iterator[QueueEntry]:
+    """Parse the output of squeue in the format that `queue` asks for."""
     for line in text.splitlines():
         fields = line.strip().split("|")
         if len(fields) >= 7:
             name, job_id, indices, state, *reason, partition, dependencies = fields
             after = tuple(re.findall(r":(\d+)", dependencies))  # as in afterany:12_*(unfulfilled),afterany:13
             for index in parse_indices(indices):
-                yield Entry(name, job_id, index, state, "|".join(reason), partition, after)
+                yield QueueEntry(name, job_id, index, state, "|".join(reason), partition, after)
 
 
-def parse_history(text: str) -> Iterator[Entry]:
-    """Of a job's steps only one that ran out of memory is kept, since the job's own state may not say so."""
+def parse_history(text: str) -> Iterator[QueueEntry]:
+    """Parse the output of sacct. A job step is kept only if it ran out of memory, which its job's state may not say."""
     for line in text.splitlines():
         if match := re.fullmatch(r"(\d+)(?:_([^.|]+))?(\.[^|]+)?\|(.*)\|([A-Z_]+)[^|]*", line.strip()):
             job_id, indices, step, name, state = match.groups()
             if not step or state == "OUT_OF_MEMORY":
-                yield from (Entry(name, job_id, index, state) for index in parse_indices(indices or "0"))
+                yield from (QueueEntry(name, job_id, index, state) for index in parse_indices(indices or "0"))
 
 
 def parse_indices(text: str) -> list[int]:
-    """`7`, or a set such as `[2-4,6,8-20:2%3]`. `N/A` stands for a plain job."""
+    """Expand array indices as Slurm prints them: `7`, `[2-4,6,8-20:2%3]`, or `N/A` for a plain job."""
     if text == "N/A":
         return [0]
     indices: list[int] = []

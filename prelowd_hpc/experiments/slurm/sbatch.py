@@ -32,19 +32,28 @@ def warning_seconds(minutes: int) -> int:
 
 
 def python_module(module: str, *arguments: object) -> str:
+    """The shell command that runs a module with this interpreter."""
     return shlex.join([sys.executable, "-u", "-m", module, *map(str, arguments)])
 
 
 def check_path(folder: Path) -> None:
+    """Refuse a folder that #SBATCH lines cannot name."""
     if bad := re.search(r"[%\\\x00-\x1f]", str(folder)):
         raise InputError(f"Slurm cannot write logs to {folder}, because the path holds {bad[0]!r}. Use another --out.")
 
 
-class Script(submitit.SlurmExecutor):
-    """An executor that writes a script for one shell command rather than pickled functions.
+class BatchScript(submitit.SlurmExecutor):
+    """A batch script for one shell command, written by submitit.
 
-    submitit's own task runner checkpoints inside the signal handler, ignores SIGTERM, and writes its pickles only
-    after `sbatch`, so that a killed submitter leaves jobs that cannot run.
+    submitit's own task runner is not used. It checkpoints inside the signal handler, ignores SIGTERM, and writes its
+    pickles only after `sbatch`, so that a killed submitter leaves jobs that cannot run.
+
+    Args:
+        folder: For the script and the job's logs.
+        name: The job's name.
+        stage: What to ask Slurm for.
+        command: What to run.
+        code: The folder that holds the package to run.
     """
 
     def __init__(self, folder: Path, name: str, stage: Stage, command: str, code: Path) -> None:
@@ -55,9 +64,11 @@ class Script(submitit.SlurmExecutor):
         if isinstance(stage, Train) and stage.ranks > 1:  # the script runs on the node of the first rank
             port = shlex.join([sys.executable, "-c", _FREE_PORT])
             setup.append(f"export MASTER_ADDR=$(hostname) MASTER_PORT=$({port})")
-        self.update_parameters(job_name=name, setup=setup, stderr_to_stdout=True, wckey=None, **_shape(stage))
+        self.update_parameters(job_name=name, setup=setup, stderr_to_stdout=True, wckey=None, **_srun_parameters(stage))
         self.update_parameters(**{key: getattr(stage, key) for key in ("partition", "account", "qos", "constraint")})
-        self.options: dict[str, Any] = {key: True if value == "true" else value for key, value in stage.free.items()}
+        self.options: dict[str, Any] = {
+            key: True if value == "true" else value for key, value in stage.extra_options.items()
+        }
         if "no-requeue" not in self.options:
             self.options["requeue"] = True
         if isinstance(stage, Train) and stage.gpus and not stage.names_its_gpus:
@@ -68,10 +79,11 @@ class Script(submitit.SlurmExecutor):
     def affinity(cls) -> int:
         return 1  # a dry run needs no Slurm
 
-    def ask_for(self, minutes: int, memory_gb: float) -> "Script":
+    def ask_for(self, minutes: int, memory_gb: float) -> "BatchScript":
+        """Set the time limit, and the memory per node unless it is 0. A `mem-per-*` option is scaled in proportion."""
         as_typed = minutes == parse_minutes(self.stage.minutes)
         self.options["time"] = self.stage.minutes if as_typed else minutes
-        shares = {key: value for key, value in self.stage.free.items() if key.startswith("mem-per-")}
+        shares = {key: value for key, value in self.stage.extra_options.items() if key.startswith("mem-per-")}
         growth = memory_gb / self.stage.gigabytes if self.stage.gigabytes else 1
         for key, value in shares.items():
             self.options[key] = re.sub(r"^\d+", lambda size: str(math.ceil(int(size[0]) * growth)), value)
@@ -80,7 +92,8 @@ class Script(submitit.SlurmExecutor):
         self.options["signal"] = f"USR2@{warning_seconds(minutes)}"  # submitit would obey SUBMITIT_PREEMPT_SIGNAL
         return self
 
-    def as_array(self, size: int, throttle: int, after: Sequence[str]) -> "Script":
+    def as_array(self, size: int, throttle: int, after: Sequence[str]) -> "BatchScript":
+        """Make it an array of `size` elements, `throttle` at a time, that starts once the jobs `after` have ended."""
         self.parameters |= {"map_count": size, "array_parallelism": throttle}
         if after:
             self.options["dependency"] = "afterany:" + ":".join(after)
@@ -95,8 +108,11 @@ class Script(submitit.SlurmExecutor):
         return text
 
 
-def _shape(stage: Stage) -> dict[str, Any]:
-    """Under `sbatch --export=NONE`, srun passes on what `setup` has loaded only if it is told to."""
+def _srun_parameters(stage: Stage) -> dict[str, Any]:
+    """submitit's parameters for a stage's nodes, ranks and cores.
+
+    srun gets --export=ALL, since under `sbatch --export=NONE` it would not pass on what `setup` has loaded.
+    """
     if isinstance(stage, Generate):
         mpi = stage.mpi if stage.ranks > 1 else "none"
         step = [f"--mpi={mpi}", "--kill-on-bad-exit=1", "--export=ALL"]
@@ -121,25 +137,26 @@ _CLUSTER_FULL = r"(unable to accept job|queue full), sleeping|MaxJobCount"  # sb
 _PAUSES = (2, 8, 30)
 
 
-class NoRoom(SchedulerError):
+class SubmitLimitError(SchedulerError):
     """The job would exceed a limit on submitted jobs."""
 
 
-class ClusterFull(NoRoom):
-    """The limit is that on everyone's jobs together."""
+class ClusterFullError(SubmitLimitError):
+    """The cluster holds as many jobs, of all users together, as its MaxJobCount allows."""
 
 
-def send(script: Script) -> str:
-    """Submit, waiting out a busy controller. Returns the job id."""
+def submit_script(script: BatchScript) -> str:
+    """Submit a batch script with sbatch, and return the job's id. A busy controller is tried again a few times."""
     path = Path(script.folder, f"{script.job_name}.sh")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(script.text)
-    job_id = _accepted(script, path)
+    job_id = _submit_with_retries(script, path)
     path.replace(path.with_name(f"{job_id}_submission.sh"))
     return job_id
 
 
-def _accepted(script: Script, path: Path) -> str:
+def _submit_with_retries(script: BatchScript, path: Path) -> str:
+    """Call sbatch until it succeeds. Before each retry the queue is searched, so that no job is sent twice."""
     is_in_doubt, reply = False, ""  # a request that timed out may still have been accepted
     for pause in (0, *_PAUSES):
         if pause:
@@ -155,16 +172,16 @@ def _accepted(script: Script, path: Path) -> str:
         if found := re.search(r"Submitted batch job (\d+)", reply):
             return found[1]
         if re.search(_CLUSTER_FULL, reply):
-            raise ClusterFull("The cluster holds as many jobs as its MaxJobCount allows.")
+            raise ClusterFullError("The cluster holds as many jobs as its MaxJobCount allows.")
         if re.search(_OWN_LIMIT, reply):
-            raise NoRoom(f"Slurm has no room for another job: {reply}")
+            raise SubmitLimitError(f"Slurm has no room for another job: {reply}")
         if not re.search(_BUSY, reply):
             break
     raise SchedulerError(f"Slurm did not accept the job {script.job_name}: {reply}")
 
 
 def _sbatch(path: Path, stage: Stage) -> str:
-    """All that it prints, on one line."""
+    """Call sbatch once, and return all that it printed as one line."""
     lines = []
     try:
         with outside_any_job(stage):
@@ -181,13 +198,13 @@ def _sbatch(path: Path, stage: Stage) -> str:
         for line in process.stdout or ():
             lines.append(line)
             if re.search(_CLUSTER_FULL, line):
-                _end(process.pid)
+                _kill_process_tree(process.pid)
                 break
     return " ".join("".join(lines).split())
 
 
-def _end(pid: int) -> None:
-    """With its children, since a site may have put a script in front of sbatch."""
+def _kill_process_tree(pid: int) -> None:
+    """Kill a process and its children, since a site may have wrapped sbatch in a script."""
     with contextlib.suppress(psutil.Error):
         for process in (parent := psutil.Process(pid), *parent.children(recursive=True)):
             process.kill()

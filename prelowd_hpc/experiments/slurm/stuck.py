@@ -15,7 +15,7 @@ from prelowd_hpc.errors import SchedulerError
 from prelowd_hpc.experiments.site import Site, parse_minutes
 from prelowd_hpc.experiments.slurm import queries
 from prelowd_hpc.experiments.slurm.jobs import Job
-from prelowd_hpc.experiments.slurm.queries import Entry
+from prelowd_hpc.experiments.slurm.queries import QueueEntry
 
 _HELD = r"JobHeld|JobHoldMaxRequeue|requeued[ _](held|in[ _]held|in[ _]special)"
 _AT_A_TIME = r"QOS(Max(Cpu|Mem|Memory|GRES|Node|Billing)PerUser|Grp(Cpu|Mem|Memory|GRES|Node|Billing)(Limit)?$)"
@@ -52,12 +52,12 @@ _REASONS = [
 ]
 
 
-def is_hold(entry: Entry) -> bool:
+def is_hold(entry: QueueEntry) -> bool:
     """Whether a person, or Slurm after failed launches, has put the job on hold."""
     return bool(re.search(_HELD, entry.reason))
 
 
-class Diagnosis:
+class StuckJobDetector:
     """Tells jobs that will wait until somebody changes something from those that only wait their turn.
 
     Slurm's reason does not always settle that. Then it is asked for more, once.
@@ -67,8 +67,17 @@ class Diagnosis:
         self._cluster = cluster
         self._exceeds_its_qos: dict[str, bool] = {}  # by job id
 
-    def of(self, entry: Entry, minutes: int) -> tuple[Entry, str] | None:
-        """For a job of this length that cannot start: the entry with its true reason, and any time limit it exceeds."""
+    def of(self, entry: QueueEntry, minutes: int) -> tuple[QueueEntry, str] | None:
+        """Decide whether a pending job can never start.
+
+        Args:
+            entry: The job in the queue.
+            minutes: Its time limit.
+
+        Returns:
+            None if it may start. Otherwise the entry with its true reason, and the partition's time limit if it exceeds
+                that.
+        """
         if not entry.alive or entry.state == "RUNNING":
             return None
         if is_hold(entry):
@@ -96,7 +105,7 @@ class Diagnosis:
             return queries.partitions(self._cluster)
         return {}
 
-    def _is_too_large(self, entry: Entry) -> bool:
+    def _is_too_large(self, entry: QueueEntry) -> bool:
         if entry.job_id not in self._exceeds_its_qos:
             self._exceeds_its_qos[entry.job_id] = False
             with contextlib.suppress(SchedulerError):
@@ -104,15 +113,15 @@ class Diagnosis:
         return self._exceeds_its_qos[entry.job_id]
 
 
-def _authority(entry: Entry) -> str:
-    """Whose limit the job has met."""
+def _authority(entry: QueueEntry) -> str:
+    """Whose limit the job has met, in words: its partition's, its QOS's or its account's."""
     if entry.reason.startswith("Partition"):
         return f"partition {entry.partition}"
     return "its QOS" if entry.reason.startswith("QOS") else "its account"
 
 
 @dataclass(frozen=True)
-class Stuck:
+class StuckJob:
     """A job that cannot start, and with it all that wait for it.
 
     Attributes:
@@ -122,17 +131,17 @@ class Stuck:
     """
 
     job: Job
-    entry: Entry
+    entry: QueueEntry
     time_limit: str = ""
 
     @property
     def why(self) -> str:
-        """Such as "job 12 asks for 60 min, more than partition main allows (PartitionTimeLimit: 30:00)"."""
+        """The cause, such as "job 12 asks for 60 min, more than partition main allows (PartitionTimeLimit: 30:00)"."""
         meaning = self._row[1].format(**self._words())
         return f"job {self.job.job_id} {meaning} ({self.entry.reason}{self.time_limit and ': '}{self.time_limit})"
 
     def way_out(self, folder: str) -> str:
-        """What to do, for the workspace that the user would type as `folder`."""
+        """What the user should do, with commands that name the workspace as `folder`."""
         if is_hold(self.entry):
             verb = "Ask an administrator to run" if self.entry.reason == "JobHeldAdmin" else "Run"
             return f"{verb} `scontrol release {self.job.job_id}`."
@@ -159,7 +168,7 @@ class Stuck:
         return next(row for row in _REASONS if re.search(row[0], self.entry.reason))
 
     def _words(self) -> dict[str, str]:
-        """The keys of the profile that set each part of this job's request."""
+        """The words for the blanks in `_REASONS`, mostly the profile's keys that set each part of the request."""
         site, batch = Site.model_validate(self.job.frozen.site), self.job.batch
         stage = site.stage(batch.stage)
         inherits = batch.stage == "finetune" or (batch.stage == "pretrain" and site.pretrain == site.train)

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prelowd_hpc.experiments.claims import Allocation, Cause, Outcome, claim
-from prelowd_hpc.experiments.policy import Retries, choose, resources
+from prelowd_hpc.experiments.policy import RetryPolicy, choose, resources
 from prelowd_hpc.experiments.site import Limits, Site
 from prelowd_hpc.experiments.slurm.arrays import waves
-from prelowd_hpc.experiments.slurm.cluster import STARTED, Cluster
-from prelowd_hpc.experiments.slurm.jobs import Batch, Frozen, Job
-from prelowd_hpc.experiments.slurm.queries import Entry, parse_history, parse_indices, parse_queue
-from prelowd_hpc.experiments.slurm.sbatch import Script
+from prelowd_hpc.experiments.slurm.cluster import STARTED, QueueSnapshot
+from prelowd_hpc.experiments.slurm.jobs import ArrayRequest, Job, Submission
+from prelowd_hpc.experiments.slurm.queries import QueueEntry, parse_history, parse_indices, parse_queue
+from prelowd_hpc.experiments.slurm.sbatch import BatchScript
 from prelowd_hpc.experiments.status import StudyStatus
 
 
@@ -47,16 +47,16 @@ def test_replies_of_squeue_and_sacct():
     ]
     history = "12_[0-1%2]|x|CANCELLED by 0\n12_2|x|FAILED\n12_2.batch|batch|FAILED\n12_2.0|python|OUT_OF_MEMORY\n"
     assert list(parse_history(history)) == [
-        Entry("x", "12", 0, "CANCELLED"),
-        Entry("x", "12", 1, "CANCELLED"),
-        Entry("x", "12", 2, "FAILED"),
-        Entry("python", "12", 2, "OUT_OF_MEMORY"),
+        QueueEntry("x", "12", 0, "CANCELLED"),
+        QueueEntry("x", "12", 1, "CANCELLED"),
+        QueueEntry("x", "12", 2, "FAILED"),
+        QueueEntry("python", "12", 2, "OUT_OF_MEMORY"),
     ]
 
 
 STATES = st.sampled_from(["PENDING", "RUNNING", "COMPLETED", "NODE_FAIL", "A_LATER_STATE"])
 FIELDS = st.tuples(st.just("a-1"), st.integers(1, 2**32).map(str), st.integers(0, 4 * 10**6), STATES)
-ENTRIES = st.lists(FIELDS.map(lambda fields: Entry(*fields)))
+ENTRIES = st.lists(FIELDS.map(lambda fields: QueueEntry(*fields)))
 NOISE = st.sampled_from(["", "\n", "CLUSTER: big\n", "Maintenance on Friday | see the wiki\n"])
 
 
@@ -82,11 +82,11 @@ def test_any_reply_gives_back_its_jobs_whatever_else_a_site_prints(entries, nois
 )
 def test_a_purged_jobs_cause_is_read_from_the_last_start_in_its_log(tmp_path, monkeypatch, line, cause):
     monkeypatch.setenv("PATH", "")
-    job = Job.new(tmp_path, 1, Batch("finetune", 5, 2, [["a"]]), Frozen(1, {"name": "x"}, {}, "", {}))
+    job = Job.new(tmp_path, 1, ArrayRequest("finetune", 5, 2, [["a"]]), Submission(1, {"name": "x"}, {}, "", {}))
     job.job_id = "5"
     job.save()
     job.log(0).write_text(f"{STARTED}\nExceeded job memory limit\n{STARTED}\n{line}\n")
-    assert Cluster(tmp_path).verdict(job, 0).cause is cause
+    assert QueueSnapshot(tmp_path).outcome_from_slurm(job, 0).cause is cause
 
 
 @given(
@@ -96,7 +96,7 @@ def test_a_purged_jobs_cause_is_read_from_the_last_start_in_its_log(tmp_path, mo
 )
 def test_waves_hold_every_element_once_in_stage_order_within_both_limits(sizes, limit, cap):
     stages = ["generate", "pretrain", "finetune", "finetune", "finetune"]
-    batches = [Batch(stages[b], b, 1, [[f"{b}.{i}"] for i in range(size)]) for b, size in enumerate(sizes)]
+    batches = [ArrayRequest(stages[b], b, 1, [[f"{b}.{i}"] for i in range(size)]) for b, size in enumerate(sizes)]
     plan = waves(batches, limit, cap)
     assert [e for wave in plan for array in wave for e in array.batch.elements] == [
         e for b in batches for e in b.elements
@@ -130,7 +130,7 @@ def test_free_options_for_other_resources_keep_the_gpus_and_grow_with_the_memory
     stage = Site(train={"gpus": 2, "memory_gb": 8}, sbatch={"gres": "lscratch:10", "mem-per-cpu": "3G"}).stage(
         "finetune"
     )
-    text = Script(tmp_path, "name", stage, "true", tmp_path).ask_for(60, 16).text
+    text = BatchScript(tmp_path, "name", stage, "true", tmp_path).ask_for(60, 16).text
     assert "--gres=lscratch:10,gpu:2\n" in text
     assert "--mem-per-cpu=6G\n" in text
     assert "--mem=" not in text
@@ -185,6 +185,6 @@ def test_attempts_are_bounded_and_a_watch_leaves_what_needs_a_person(pretrained)
     def chosen(retries):
         return [status.task for status in choose(StudyStatus(workspace), workspace.tasks, retries).chosen]
 
-    assert chosen(Retries()) == [a, b, c, d]
-    assert chosen(Retries(Limits(attempts=2))) == [b, c, d]
-    assert chosen(Retries(Limits(attempts=2), unattended=True)) == [d]
+    assert chosen(RetryPolicy()) == [a, b, c, d]
+    assert chosen(RetryPolicy(Limits(attempts=2))) == [b, c, d]
+    assert chosen(RetryPolicy(Limits(attempts=2), unattended=True)) == [d]

@@ -6,8 +6,8 @@ import pytest
 from cluster import USER
 from helpers import TINY, invoke, numbers, site, wait_for
 
-from prelowd_hpc.experiments.slurm.queries import Entry
-from prelowd_hpc.experiments.slurm.stuck import Diagnosis
+from prelowd_hpc.experiments.slurm.queries import QueueEntry
+from prelowd_hpc.experiments.slurm.stuck import StuckJobDetector
 
 SHORT = "main Nodes=node1 Default=YES State=UP MaxTime=30"
 LATER = {"begin": "now+1hour"}
@@ -144,5 +144,5 @@ def test_reasons_that_pass_by_themselves_are_told_from_those_that_last(monkeypat
         AssocMaxNodePerJobLimit QOSMaxBillingPerNode AssocGrpBillingMinutes QOSGrpWallLimit JobHoldMaxRequeue
         DependencyNeverSatisfied"""
     lasting = [*lasting.split(), "launch failed requeued held", "job requeued in held state"]
-    entries = [Entry("x", "1", 0, "PENDING", reason) for reason in [*passing.split(), *lasting]]
-    assert [entry.reason for entry in entries if Diagnosis().of(entry, 60)] == lasting
+    entries = [QueueEntry("x", "1", 0, "PENDING", reason) for reason in [*passing.split(), *lasting]]
+    assert [entry.reason for entry in entries if StuckJobDetector().of(entry, 60)] == lasting
