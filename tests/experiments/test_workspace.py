@@ -46,7 +46,7 @@ def test_a_claim_is_free_once_it_is_ended_or_its_process_is_dead(tmp_path):
     held = claim(tmp_path)
     assert claim(tmp_path) is None
     held.end(Outcome(Cause.INTERRUPTED))
-    code = "import pathlib, prelowd_hpc.workspace.claims as c; assert c.claim(pathlib.Path())"
+    code = "import pathlib, prelowd_hpc.experiments.claims as c; assert c.claim(pathlib.Path())"
     subprocess.run([sys.executable, "-c", code], check=True)
     assert claim(tmp_path).attempt.number == 3
 
