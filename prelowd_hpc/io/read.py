@@ -19,6 +19,7 @@ from prelowd_hpc.io import lazy
 from prelowd_hpc.io.axes import SPACE, Expected, are_equal_steps, checked_letters, coordinate_letter, dimension_letter
 from prelowd_hpc.io.formats import containers, solvers, tables
 from prelowd_hpc.io.naming import Request, named
+from prelowd_hpc.io.records import MANIFEST
 from prelowd_hpc.numerics.domain import BOUNDARIES
 from prelowd_hpc.settings.validation import did_you_mean
 
@@ -174,7 +175,7 @@ def open_file(path: Path) -> xr.Dataset:
         if frames := solvers.clawpack_frames(path):
             return solvers.open_clawpack(frames)
         if path.is_dir() and not containers.is_zarr(path):
-            raise InputError(f"{path} is a folder without a manifest.json. Name its files, as in {path / '*.h5'}.")
+            return solvers.open_shards(path)
         for opener in (containers.open_container, tables.open_table):
             if (file := opener(path)) is not None:
                 return file
@@ -186,6 +187,9 @@ def open_file(path: Path) -> xr.Dataset:
 
 def _read_files(paths: list[Path], request: Request, file_per_snapshot: bool) -> list[Part]:
     files: Iterable[Part]
+    imported = [path for path in paths if os.path.exists(path / MANIFEST)]
+    if imported and (request.fields or request.axes or file_per_snapshot):
+        raise InputError(f"{imported[0]} is imported already. Choose fields and axes when importing its files.")
     if all(frames := [[] if path.is_dir() else solvers.clawpack_frames(path) for path in paths]):
         runs = itertools.groupby(dict.fromkeys(frame for (frame,) in frames), lambda frame: frame.with_suffix(""))
         files = ((str(run), solvers.open_clawpack(list(own))) for run, own in runs)

@@ -16,10 +16,14 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from prelowd_hpc.errors import InputError
+from prelowd_hpc.errors import DamagedError, InputError
 from prelowd_hpc.io import lazy
 from prelowd_hpc.io.axes import AXES_OPTION, SPACE, shared_vector
 from prelowd_hpc.io.formats.containers import REVERSED, is_unnamed, open_hdf5, text, unnamed_dims
+from prelowd_hpc.io.records import MANIFEST
+from prelowd_hpc.io.shards import ShardedDataset, sha256
+from prelowd_hpc.numerics.data_info import DataInfo
+from prelowd_hpc.numerics.domain import default_names
 
 _PY_PDE_RANKS = {"ScalarField": 0, "VectorField": 1, "Tensor2Field": 2}
 _CLAWPACK_FRAME = re.compile(r"(.*)\.[qtb](\d{4,})")
@@ -247,6 +251,59 @@ def _dedalus(path: Path, file: xr.Dataset) -> xr.Dataset:
             task, ["time"], space, vector=task.ndim == len(space) + 2 and task.shape[1] >= len(space)
         )
     return _dataset("Dedalus", variables, fields=fields, continued=True)
+
+
+def open_shards(folder: Path) -> xr.Dataset:
+    """A folder of `prelowd data import`, or a dataset of a workspace, with what its manifest says of the grid."""
+    if not (folder / MANIFEST).exists():
+        raise InputError(f"{folder} is a folder without a {MANIFEST}. Name its files, as in {folder / '*.h5'}.")
+    shards = ShardedDataset(folder)
+    _, snapshots, channels, *grid = shards.shape
+    stated, space = shards.manifest.get("supplied", {}), SPACE[: len(grid)]
+    info, names = DataInfo.from_dict(stated.get("info") or {}), stated.get("channels") or default_names(channels)
+
+    @functools.cache
+    def verified(file: str, checksum: str) -> Path:
+        if not (path := folder / file).exists() or sha256(path) != checksum:
+            raise DamagedError(f"{path} is damaged or missing. Import or generate that dataset again.")
+        return path
+
+    def fetch(entry: dict[str, Any], index: lazy.Index) -> Any:
+        with open_hdf5(verified(entry["file"], entry["sha256"])) as file:
+            return file["u"][index]
+
+    dims = ["sample", "time", "channel", *space]
+    parts = [
+        lazy.fetched(dims, (entry["count"], *shards.shape[1:]), np.float32, functools.partial(fetch, entry))
+        for entry in shards.manifest["shards"]
+    ]
+    u, variables = lazy.concatenated(parts, "sample"), {}
+    for place, name in enumerate(names):
+        field = u.isel(channel=place)
+        field = field.isel(time=0) if name in (*stated.get("static", ()), *stated.get("parameters", ())) else field
+        field = field.isel(dict.fromkeys(space, 0)) if name in stated.get("parameters", ()) else field
+        if offset := info.offset_of(place):
+            field = lazy.mapped(field, functools.partial(np.add, offset, dtype=np.float64), np.float64)
+        field.attrs = {"units": units} if (units := info.units_of(place)) else {}
+        variables[name] = field
+    steps = [
+        (dim, np.arange(size) + 0.5, *info.spacing_of(axis))
+        for axis, (dim, size) in enumerate(zip(space, grid, strict=True))
+    ]
+    for dim, points, step, units in [("time", np.arange(snapshots), info.dt, info.time_units), *steps]:
+        if step:
+            variables[dim] = xr.Variable(dim, step * points, {"units": units} if units else {})
+    fixed: dict[str, dict[str, list[float]]] = {}
+    for axis, place, *ends in stated.get("fixed_values", ()):
+        fixed.setdefault(space[axis], {})[names[place]] = [end + info.offset_of(place) for end in ends]
+    attrs = {
+        "boundaries": " ".join(stated.get("boundaries", ())),
+        "vectors": "; ".join(" ".join(names[place] for place in vector) for vector in stated.get("vectors", ())),
+        "layout": f"prelowd's shards: u is read as ntc{space}, because shards have their axes so",
+    } | ({"fixed_values": json.dumps(fixed)} if fixed else {})
+    return _dataset(
+        "prelowd's shards", variables, attrs, fields=[name for name in names if "time" in variables[name].dims]
+    )
 
 
 # Clawpack and PyClaw write a frame as fort.t0003, with its time, and fort.q0003, with its grid and values.
