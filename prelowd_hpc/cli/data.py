@@ -6,7 +6,7 @@ import math
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -15,11 +15,11 @@ from prelowd_hpc.errors import DamagedError, InputError
 from prelowd_hpc.experiments.local.signals import exiting_on_signals
 
 if TYPE_CHECKING:
-    from prelowd_hpc.experiments.outside.reader import Reader
+    from prelowd_hpc.experiments.study.contents import OpenFiles
     from prelowd_hpc.experiments.study.files import Files
     from prelowd_hpc.experiments.workspace import Workspace
 
-_MEANINGS = {"n": "trajectories", "t": "time", "c": "channels"}
+_MOST_FILES, _MOST_ARRAYS = 3, 20  # that `inspect` lists
 
 
 @click.command()
@@ -48,6 +48,17 @@ def generate(workspace: Workspace, ranks: int | None, only: tuple[str, ...], rep
         raise click.exceptions.Exit(1)
 
 
+def _statements(command: options.Command) -> options.Command:
+    """The options that say what files leave unsaid."""
+    for option in (
+        click.option("--inputs", default="", metavar="NAMES", help="Parameters or static fields to add as channels."),
+        click.option("--vectors", multiple=True, metavar="NAMES", help="A vector's components, as in hu,hv."),
+        click.option("--boundaries", metavar="KINDS", help="periodic, wall, fixed or open: one, or one per axis."),
+    ):
+        command = option(command)
+    return command
+
+
 @click.group()
 def data() -> None:
     """Look into data files, import them, and check datasets."""
@@ -56,64 +67,59 @@ def data() -> None:
 @data.command()
 @click.argument("paths", metavar="FILE...", nargs=-1, required=True)
 @options.files
-def inspect(files: Files) -> None:
+@_statements
+def inspect(files: Files, **stated: Any) -> None:
     """Say what files hold, and how they would be read. Only `import` and studies check all the values."""
-    from prelowd_hpc.experiments.outside.opening import opened
-    from prelowd_hpc.experiments.outside.reader import Reader, is_imported
+    from prelowd_hpc.io.formats.containers import is_unnamed
+    from prelowd_hpc.io.read import open_file
 
-    for path in filter(lambda path: not is_imported(path), map(Path, files.path[:3])):
-        with opened(path) as file:
-            click.echo(f"{path} holds:")
-            for name, array in list(file.arrays.items())[:20]:
-                named = f" ({', '.join(file.dimensions[name])})" if name in file.dimensions else ""
-                click.echo(f"  {name or 'one array'}: {array.shape}, {array.dtype}{named}")
-            if len(file.arrays) > 20:
-                click.echo(f"  and {len(file.arrays) - 20:,} more")
-    _print_reading(Reader(files))
+    for path in map(Path, files.path[:_MOST_FILES]):
+        arrays = open_file(path).variables
+        click.echo(f"{path} holds:")
+        for name, array in list(arrays.items())[:_MOST_ARRAYS]:
+            dims = ["?" if is_unnamed(dim) else str(dim) for dim in array.dims]
+            named = f" ({', '.join(dims)})" if set(dims) - {"?"} else ""
+            click.echo(f"  {name}: {array.shape}, {array.dtype}{named}")
+        if len(arrays) > _MOST_ARRAYS:
+            click.echo(f"  and {len(arrays) - _MOST_ARRAYS:,} more")
+    _opened(files, **stated)
 
 
 @data.command("import")
 @click.argument("paths", metavar="FILE...", nargs=-1, required=True)
 @click.option("--out", "-o", metavar="DIR", required=True, type=click.Path(path_type=Path), help="A new folder.")
-@click.option("--inputs", default="", metavar="NAMES", help="Parameters or static fields to add as channels.")
 @options.files
+@_statements
+@options.overwrite
 @exiting_on_signals()
-def import_(files: Files, out: Path, inputs: str) -> None:
-    """Check files, and stream them into one dataset of shards, which a study can name."""
-    from prelowd_hpc.experiments.outside.importing import import_to
-    from prelowd_hpc.experiments.outside.reader import Reader
+def import_(files: Files, out: Path, overwrite: bool, **stated: Any) -> None:
+    """Check files, and stream them into one dataset of shards, which a study can name.
 
-    names = tuple(name.strip() for name in inputs.split(",") if name.strip())
-    reader = Reader(files.model_copy(update={"inputs": names}))
-    for name in set(names) - set(reader.supplied.channels):
-        raise InputError(
-            f"{files.path[0]} has no array or attribute {name!r}. `prelowd data inspect` lists its arrays."
-        )
-    _print_reading(reader)
-    import_to(reader, out)
+    An earlier import in DIR is replaced, unless the files that it was made from have gone.
+    """
+    from prelowd_hpc.experiments.stages.importing import import_to
+
+    import_to(files, _opened(files, **stated), out, overwrite)
     click.echo(f"Imported to {text.argument(out)}.")
 
 
-def _print_reading(reader: Reader) -> None:
-    count, snapshots, channels, *grid = reader.shape
-    fields, main = reader.first.fields, reader.first.fields[0]
-    listed = ", ".join(f"{field.name or 'the array'} as {field.axes}" for field in fields)
-    click.echo(f"Layout: {reader.layout}. Reading {listed}, because {reader.reason}:")
-    for place, (letter, size) in enumerate(zip(main.axes, main.array.shape, strict=True)):
-        called = f" ({main.labels[place]})" if main.labels else ""
-        click.echo(f"  axis {place}{called}, of {size:,}: {_MEANINGS.get(letter, f'space, as {letter}')}")
-    click.echo(
-        f"{count:,} trajectories of {snapshots:,} snapshots on a grid of {' x '.join(map(str, grid))}, with "
-        f"{channels} channel(s): {', '.join(reader.channels)}. "
-        f"As float32: {text.size(4 * math.prod(reader.shape) / 1e9)}."
-    )
-    names, boundaries = reader.supplied.channels, reader.supplied.boundaries
-    vectors = [f"[{', '.join(names[place] for place in vector)}]" for vector in reader.supplied.vectors]
-    stated = {"channels": names, "vectors": vectors, "boundaries": boundaries}
-    listed = ", ".join(f"{key}: [{', '.join(values)}]" for key, values in stated.items() if values)
+def _opened(files: Files, vectors: tuple[str, ...], **stated: Any) -> OpenFiles:
+    """Open the files, and print how they are read."""
+    from prelowd_hpc.experiments.study.contents import OpenFiles
+
+    opened = OpenFiles(files, vectors=";".join(vectors) or None, **stated)
+    data = opened.trajectories
+    click.echo(f"{data.dataset.attrs['layout']}.")
+    for line in data.summary():
+        click.echo(f"  {line}")
+    vectors = tuple(f"[{', '.join(vector)}]" for vector in data.domain.vectors)
+    words = {"channels": data.domain.channels, "vectors": vectors, "boundaries": opened.supplied.boundaries}
+    listed = ", ".join(f"{key}: [{', '.join(values)}]" for key, values in words.items() if values)
+    click.echo(f"As float32: {text.size(4 * math.prod(opened.shape) / 1e9)}.")
     click.echo(f"Unless a study says otherwise, it has {listed}.")
-    for warning in reader.warnings():
+    for warning in data.warnings:
         text.log.warning("%s", warning)
+    return opened
 
 
 @data.command()

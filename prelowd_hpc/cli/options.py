@@ -71,8 +71,8 @@ def files(command: Command) -> Command:
     @click.option("--file-per-snapshot", is_flag=True, help="Stack the files in time, by the numbers in their names.")
     @functools.wraps(command)
     def with_files(paths: tuple[str, ...], **options: Any) -> None:
-        from prelowd_hpc.experiments.outside.opening import matches
         from prelowd_hpc.experiments.study.files import READING, Files
+        from prelowd_hpc.io.read import matches
         from prelowd_hpc.settings.validation import validate
         from prelowd_hpc.settings.yaml_file import Document
 

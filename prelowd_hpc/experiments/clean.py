@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from prelowd_hpc.errors import PrelowdError
 from prelowd_hpc.experiments.claims import read_attempts
-from prelowd_hpc.experiments.outside.content import examine, imported_as_is
 from prelowd_hpc.experiments.slurm.jobs import Job
 from prelowd_hpc.experiments.status import StudyStatus
+from prelowd_hpc.experiments.study.contents import examine, imported_as_is
 from prelowd_hpc.experiments.study.documents import dump
 from prelowd_hpc.experiments.study.files import Files
 from prelowd_hpc.experiments.study.tasks import DataImport, ModelImport, Task
@@ -105,7 +105,7 @@ def _is_unchanged(files: Files) -> bool:
     try:
         if not files.are_there or ((dataset := imported_as_is(files)) and any(dataset.problems())):
             return False
-        return examine(files, aloud=True).content == files.known
+        return examine(files, anew=True).content == files.known
     except (PrelowdError, OSError):
         return False
 

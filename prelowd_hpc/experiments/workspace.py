@@ -12,7 +12,6 @@ from prelowd_hpc.errors import DamagedError, InputError
 from prelowd_hpc.experiments.site import Site, dump_site, load_site
 from prelowd_hpc.experiments.study.documents import ORIGIN, dump, read_study, relative_to
 from prelowd_hpc.experiments.study.expansion import grid_runs, tasks_for, with_inputs
-from prelowd_hpc.experiments.study.files import Supplied
 from prelowd_hpc.experiments.study.schema import Study, with_value
 from prelowd_hpc.experiments.study.tasks import Run, Task, short_hash
 from prelowd_hpc.io.files import write_text
@@ -37,35 +36,6 @@ def differences(old: Study, new: Study) -> Iterator[str]:
 
 def _comparable(value: Any) -> Any:
     return f"text {value.sha256[:8]}" if isinstance(value, Code) else value
-
-
-def continued(old: Study, new: Study) -> Study:
-    """Format 1 took no vectors or boundaries from files. Work that it began goes on that way, and keeps its ids."""
-    paths = {one.path: one.known for family in old.datasets for one in family.files.values() if one.is_of_format_1}
-    plain = {files.known for family in old.datasets for files in family.files.values() if files.is_of_format_1}
-    families = []
-    for family in new.datasets:
-        for role, files in family.files.items():
-            facts = files.supplied or Supplied()
-            if (before := paths.get(files.path)) and before != files.known:
-                log.warning(
-                    "%s gives other values than when this workspace began, so its runs are made anew. If it is the "
-                    "same file, its dimensions are now read by name; `axes: ntxy` or the like would keep the old runs.",
-                    files.path[0],
-                )
-            if (
-                files.known in plain
-                and (facts.vectors or facts.boundaries)
-                and not (family.vectors or family.boundaries)
-            ):
-                log.warning(
-                    "%s states vectors or boundaries, which this workspace's runs were made without. "
-                    "To use them, give --out another folder.",
-                    files.path[0],
-                )
-                family = family.model_copy(update={role: files.model_copy(update={"supplied": None})})
-        families.append(family)
-    return new.model_copy(update={"datasets": tuple(families)})
 
 
 def _with_former_defaults(study: Study, stored: Study, root: Path) -> Study:
@@ -120,7 +90,11 @@ class Workspace:
             stored = cls.open(new.root).study
         except InputError:
             return new
-        return cls(_with_former_defaults(continued(stored, study), stored, new.root), new.root)
+        if any(family.files for family in study.datasets):
+            from prelowd_hpc.experiments.study.describing import continued
+
+            study = continued(stored, study)
+        return cls(_with_former_defaults(study, stored, new.root), new.root)
 
     @cached_property
     def runs(self) -> list[Run]:

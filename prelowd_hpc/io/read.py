@@ -18,6 +18,7 @@ from prelowd_hpc.errors import InputError
 from prelowd_hpc.io import lazy
 from prelowd_hpc.io.axes import SPACE, Expected, are_equal_steps, checked_letters, coordinate_letter, dimension_letter
 from prelowd_hpc.io.formats import containers, solvers, tables
+from prelowd_hpc.io.grid import Coordinate
 from prelowd_hpc.io.naming import Request, named
 from prelowd_hpc.io.records import MANIFEST
 from prelowd_hpc.numerics.domain import BOUNDARIES
@@ -304,6 +305,8 @@ def _with_steps(where: str, part: xr.Dataset, spacing: Any, dt: float | None) ->
         values = float(step) * (np.arange(part.sizes[dim]) + (0 if dim == "time" else 0.5))
         if dim in part.coords and len(stated := part[dim].values) > 1:
             values = values[::-1] if stated[-1] < stated[0] else values
+            if (own := Coordinate.of(part, dim)).is_monotonic and not own.is_uniform:  # it must not pass for even
+                values = stated * (step / np.median(np.abs(np.diff(stated))))
             if part[dim].attrs.get("units") and are_equal_steps(np.diff(stated), np.diff(values), stated):
                 continue
         part = part.assign_coords({dim: values})

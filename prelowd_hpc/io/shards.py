@@ -134,7 +134,7 @@ class ShardedDataset:
         self.shape: tuple[int, ...] = tuple(self.manifest["shape"])  # (trajectories, snapshots, channels, *grid)
 
     def read(self, indices: Sequence[int]) -> Trajectories:
-        """These trajectories, in this order. A damaged shard is set aside, so that it is generated again."""
+        """These trajectories, in this order. A task's damaged shard is set aside, to be made again."""
         wanted = np.asarray(indices)
         if len(wanted) and not 0 <= wanted.min() <= wanted.max() < self.shape[0]:
             raise IndexError(f"{self.folder} holds trajectories 0 to {self.shape[0] - 1}.")
@@ -148,7 +148,7 @@ class ShardedDataset:
                 for place, values in zip(places, read(path, first, wanted[places] - first), strict=True):
                     out[place] = values
             except DamagedError:
-                set_aside(path)
+                self._set_aside(path)
                 raise
         return out
 
@@ -162,9 +162,14 @@ class ShardedDataset:
                     opened(self.folder / entry["file"], entry["first"], index - entry["first"], check)
                 )
             except DamagedError:
-                set_aside(self.folder / entry["file"])
+                self._set_aside(self.folder / entry["file"])
                 raise
             yield read
+
+    def _set_aside(self, shard: Path) -> None:
+        """Only in a task's own folder, where it is made again. Any other folder is the user's."""
+        if self.manifest.get("id") == self.folder.name:
+            set_aside(shard)
 
     def problems(self) -> Iterator[tuple[Path, str]]:
         """Every shard that differs from the manifest, and how."""

@@ -30,10 +30,11 @@ from prelowd_hpc.numerics.domain import Domain
 log = logging.getLogger(__name__)
 
 Indices = slice | range
-Offsets = Literal["auto", "if-lost"] | float | Sequence[float]
+Offsets = Literal["auto"] | float | Sequence[float]
 
-_BLOCK_VALUES = 2**22
-_COARSEST = {"auto": 1e-4, "if-lost": 1e-2}  # of a field's variation, that two values of float32 may lie apart
+_BLOCK_VALUES = 2**21
+# Of a field's variation, how far two values of float32 may lie apart: before an offset helps, and before it is needed.
+_COARSE, _TOO_COARSE = 1e-4, 1e-2
 _MOST_LOST = 0.01  # of a field's variation, in going from a stretched grid to a uniform one and back
 _STATE_THEM = "State them with --boundaries (`boundaries`): periodic, wall, fixed or open."
 
@@ -58,6 +59,7 @@ class Trajectories:
         info: Its spacing, time step, units and offsets, and the range of a sample of its values.
         variables: The Dataset's name for each channel.
         decisions: Sentences on what was decided or resampled.
+        undecided: The axes whose boundaries are left for later, whatever `domain` has there.
         warnings: Sentences on stated boundaries that the data does not fit.
     """
 
@@ -69,6 +71,7 @@ class Trajectories:
         self.dataset, self.name, self._training = dataset, name, training
         self.decisions: list[str] = []
         self.warnings: list[str] = []
+        self.undecided: list[int] = []
         self.variables: dict[str, str] = {}
         self._space = [dim for dim in "xyz" if dim in dataset.dims]
         self._count, self._time = dataset.sizes.get("sample", 1), Coordinate.of(dataset, "time")
@@ -97,6 +100,8 @@ class Trajectories:
         offsets: Offsets = "auto",
         regrid: bool = True,
         training: bool = True,
+        may_postpone: bool = False,
+        warns: bool = True,
         name: str | None = None,
     ) -> "Trajectories":
         """Put a Dataset on the models' grid. Values that need no change come out as their float32, bit for bit.
@@ -109,9 +114,12 @@ class Trajectories:
             static: Variables that have a time and yet are static fields.
             parameters: Variables that have a time or a grid and yet are parameters.
             offsets: Constants to subtract: one, or one for each field. "auto" subtracts the mean of a field if float32
-                would resolve its variation to less than four digits, and "if-lost" if rounding would leave two.
+                would resolve its variation to less than four digits. An empty sequence subtracts nothing, and refuses
+                a field of which rounding would leave less than two.
             regrid: If false, the values stay as they are stored and nothing is decided from them.
             training: Whether it needs two snapshots, and is refused if it ends in snapshots that are zero.
+            may_postpone: Whether an axis whose boundaries are unclear is listed in `undecided`, and not refused.
+            warns: Whether to log its `warnings`.
             name: Of the data, in messages. By default that of its first file.
 
         Raises:
@@ -126,14 +134,14 @@ class Trajectories:
                 "the axes and the time stride. For a file per snapshot, add --file-per-snapshot."
             )
         self._choose_channels(like, mapping, static, parameters)
-        self._choose_units(like, offsets)
+        self._choose_units(like, offsets, regrid)
         if regrid:
             self._stored.check_times()
             if self.times is not None and not self._time.is_uniform:
                 steps = np.diff(self.times)
                 self.decisions.append(f"Time steps from {steps.min():.4g} to {steps.max():.4g} are taken for equal.")
-        self._choose_boundaries(like, regrid)
-        for warning in self.warnings:
+        self._choose_boundaries(like, regrid, may_postpone)
+        for warning in self.warnings if warns else ():
             log.warning("%s", warning)
         return self
 
@@ -161,6 +169,7 @@ class Trajectories:
         lines = [f"{count} {'trajectory' if count == 1 else 'trajectories'} of {counted(snapshots, 'snapshot')}{step}"]
         for dim, axis, kind in zip(self._space, self._axes, self.domain.boundaries, strict=True):
             width = f" of {quantity(axis.spacing, axis.coordinate.units)}" if axis.spacing else ""
+            kind = "boundaries unknown" if self._space.index(dim) in self.undecided else kind
             lines.append(f"{self._label(dim)}: {axis.cells} cells{width}, {kind}")
         for place, (name, (low, high)) in enumerate(zip(self.variables, info.value_range, strict=True)):
             role = (
@@ -194,17 +203,17 @@ class Trajectories:
             values = axis.to_cells(values, place + 3, *self._symmetry(place))
         return np.ascontiguousarray(values, dtype)
 
-    def blocks(self) -> Iterator[Iterator[NDArray[np.float32]]]:
-        """For each trajectory, its snapshots in blocks of (times, channels, *grid) that take little memory."""
-        room = max(1, _BLOCK_VALUES // math.prod(self.shape[2:]))
-        for rows in _cut(range(self._count), max(1, room // self._time.size)):
-            if room >= self._time.size:
-                yield from (iter([one]) for one in self.read(rows))
+    def blocks(self, times: Indices = slice(None)) -> Iterator[Iterator[NDArray[np.float32]]]:
+        """For each trajectory, these snapshots in blocks of (times, channels, *grid) that take little memory."""
+        room, steps = max(1, _BLOCK_VALUES // math.prod(self.shape[2:])), _as_range(times, self._time.size)
+        for rows in _cut(range(self._count), max(1, room // len(steps))):
+            if room >= len(steps):
+                yield from (iter([one]) for one in self.read(rows, steps))
             else:
-                yield self._long_trajectory(rows, room)
+                yield self._long_trajectory(rows, _cut(steps, room))
 
-    def _long_trajectory(self, row: range, room: int) -> Iterator[NDArray[np.float32]]:
-        return (self.read(row, steps)[0] for steps in _cut(range(self._time.size), room))
+    def _long_trajectory(self, row: range, parts: list[range]) -> Iterator[NDArray[np.float32]]:
+        return (self.read(row, steps)[0] for steps in parts)
 
     def _channel(self, name: str) -> Channel:
         return self._stored.channels[self.domain.channels.index(name)]
@@ -252,7 +261,7 @@ class Trajectories:
                     "Name one for each axis."
                 )
 
-    def _choose_units(self, like: Described | None, offsets: Offsets) -> None:
+    def _choose_units(self, like: Described | None, offsets: Offsets, regrid: bool) -> None:
         known, names = like.data_info if like else None, self.domain.channels
         own = {name: self.dataset[source].attrs.get("units") or None for name, source in self.variables.items()}
         units, inherited, channels = [], [], []
@@ -278,8 +287,10 @@ class Trajectories:
                     f"{self.name}: the offsets {shifts} are not the {inherited} that it has to match. Leave --offset "
                     "(`offset`) out."
                 )
+            if regrid and not np.size(offsets):
+                self._check_resolved(sample)
         else:
-            shifts = inherited if like else [self._offset_for(name, sample, offsets) for name in names]
+            shifts = inherited if like else [self._offset_for(name, sample) for name in names]
         channels = [dataclasses.replace(one, shift=one.shift - by) for one, by in zip(channels, shifts, strict=True)]
         self._stored = dataclasses.replace(stored, channels=channels)
         dt = self._time.step if self._time.is_monotonic else None
@@ -299,25 +310,46 @@ class Trajectories:
         found = dict(zip(names, given * len(names) if len(given) == 1 else given, strict=False))
         return [float(found.get(name, 0.0)) for name in self.domain.channels]
 
-    def _offset_for(self, name: str, sample: Values, rule: str) -> float:
+    def _variation(self, name: str, sample: Values) -> tuple[float, float, float]:
+        """A channel's rounded mean, its variation, and the share of that by which float32's values lie apart there."""
         values = sample[:, :, self.domain.channels.index(name)]
-        mean, variation = float(values.mean()), values.reshape(len(values), -1).std(axis=1).max()
-        apart = float(np.spacing(np.float32(abs(mean))))
-        is_rounded = (values != values.astype(np.float32)).any()
-        if not 1e-13 * abs(mean) < variation < apart / _COARSEST[rule] or not (is_rounded or rule == "auto"):
-            return 0.0
-        if any(name in vector for vector in self.domain.vectors):  # components trade places, and change sign
-            if is_rounded and variation < apart / _COARSEST["if-lost"]:
-                raise InputError(
-                    f"{self.name}: {name} is {mean:.9g} and varies by {variation:.2g}, while float32 has steps of "
-                    f"{apart:.2g} there. Subtract the mean flow from the vector."
-                )
-            return 0.0
-        offset = round(mean, -math.ceil(math.log10(variation)))
-        self.decisions.append(f"{name} varies by only {variation:.2g}, so {offset:.15g} is subtracted before rounding.")
-        return offset
+        mean, variation = float(values.mean()), float(values.reshape(len(values), -1).std(axis=1).max())
+        if variation <= 1e-13 * abs(mean):
+            return mean, variation, 0.0
+        coarseness = float(np.spacing(np.float32(abs(mean)))) / variation
+        return round(mean, -math.ceil(math.log10(variation))), variation, coarseness
 
-    def _choose_boundaries(self, like: Described | None, regrid: bool) -> None:
+    def _is_lost(self, name: str, sample: Values) -> bool:
+        values = sample[:, :, self.domain.channels.index(name)]
+        return self._variation(name, sample)[2] > _TOO_COARSE and bool((values != values.astype(np.float32)).any())
+
+    def _offset_for(self, name: str, sample: Values) -> float:
+        mean, variation, coarseness = self._variation(name, sample)
+        is_component = any(name in vector for vector in self.domain.vectors)  # those trade places, and change sign
+        if is_component and self._is_lost(name, sample):
+            raise InputError(f"{self._loss_of(name, sample)} Subtract the mean flow from the vector.")
+        if is_component or coarseness <= _COARSE:
+            return 0.0
+        self.decisions.append(f"{name} varies by only {variation:.2g}, so {mean:.15g} is subtracted before rounding.")
+        return mean
+
+    def _check_resolved(self, sample: Values) -> None:
+        names = [name for name, _ in self._in_source_order()]
+        if lost := [name for name in names if self._is_lost(name, sample)]:
+            offsets = [f"{self._variation(name, sample)[0] * (name in lost):.15g}" for name in names]
+            raise InputError(
+                f"{self._loss_of(lost[0], sample)} Keep the variation by subtracting a constant first: --offset "
+                f"{','.join(offsets)} (in a study: `offset: [{', '.join(offsets)}]`). Give every file the same."
+            )
+
+    def _loss_of(self, name: str, sample: Values) -> str:
+        mean, variation, coarseness = self._variation(name, sample)
+        return (
+            f"{self.name}: {name} is about {mean:.9g} and varies by {variation:.2g}, while float32 has steps of "
+            f"{coarseness * variation:.2g} there."
+        )
+
+    def _choose_boundaries(self, like: Described | None, regrid: bool, may_postpone: bool) -> None:
         dims, words = len(self._axes), self.dataset.attrs.get("boundaries", "").split() or ["unknown"]
         if len(words) not in (1, dims) or not set(words) <= {*TOLERANCE, "unknown"}:
             raise InputError(f"{self.name} has {dims} axes, and the boundaries {' '.join(words)!r}. {_STATE_THEM}")
@@ -326,7 +358,17 @@ class Trajectories:
             stated = None if word == "unknown" else self._stated_boundary(word, place, prior)
             axis.boundary = stated or prior or Boundary("periodic")
             if axis.coordinate.size >= FEWEST_POINTS:
-                self._test_boundary(place, stated if regrid else axis.boundary, prior, regrid)
+                try:
+                    self._test_boundary(place, stated if regrid else axis.boundary, prior, regrid)
+                except UnclearBoundary as why:
+                    unclear = f"along {self._label(self._space[place])} are unclear: {why}."
+                    if not may_postpone:
+                        raise InputError(f"{self.name}: the boundaries {unclear} {_STATE_THEM}") from None
+                    axis.boundary = Boundary("open")
+                    self.undecided.append(place)
+                    self.decisions.append(f"The boundaries {unclear} They are left to be stated.")
+            elif may_postpone and not stated:
+                self.undecided.append(place)
             elif regrid and not stated:
                 self.decisions.append(
                     f"{self._label(self._space[place])} is taken as {axis.boundary.kind}: it has too few points."
@@ -387,12 +429,7 @@ class Trajectories:
                 )
             axis.boundary = found if regrid else stated
         else:
-            try:
-                axis.boundary, reason = infer_boundary(test, prior, axis.suggests_nodes, self._time.size == 1)
-            except UnclearBoundary as why:
-                raise InputError(
-                    f"{self.name}: the boundaries along {label} are unclear: {why}. {_STATE_THEM}"
-                ) from None
+            axis.boundary, reason = infer_boundary(test, prior, axis.suggests_nodes, self._time.size == 1)
             self.decisions.append(f"{label} is {self._in_words(axis.boundary)}: {reason}.")
         if axis.boundary.on_nodes and axis.boundary.kind == "periodic":
             self.decisions.append(f"The last point of {label} repeats the first, and is left out.")

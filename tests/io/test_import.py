@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 from helpers import flip_byte, flip_last_value, imported, invoke, snapshot, waves
 
-from prelowd_hpc.experiments.outside import content, numpy_files, reader
+from prelowd_hpc.experiments.study import contents
 from prelowd_hpc.experiments.study.files import Files
+from prelowd_hpc.io import read, trajectories
+from prelowd_hpc.io.formats import containers
 from prelowd_hpc.io.shards import ShardedDataset
 
 LINES, FIELDS = waves(6, 5, (16,)), waves(4, 5, (8, 12), channels=3)
@@ -97,8 +99,9 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("block", [2**22, 40])
 def test_every_layout_imports_to_its_values_and_is_left_untouched(case, block, monkeypatch, tmp_path):
-    monkeypatch.setattr(reader, "_BLOCK_VALUES", block)
-    monkeypatch.setattr(numpy_files, "_MAPPED_BYTES", block * 8)
+    monkeypatch.setattr(read, "_IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(trajectories, "_BLOCK_VALUES", block)
+    monkeypatch.setattr(containers, "_MAPPED_BYTES", block * 8)
     arguments, expected = CASES[case]()
     before = snapshot(tmp_path)
     np.testing.assert_array_equal(imported(*arguments), expected.astype(np.float32), strict=True)
@@ -220,16 +223,16 @@ def test_import_never_overwrites_and_a_damaged_import_is_not_read():
 
 
 def test_identity_follows_the_values_and_a_large_file_is_read_once(monkeypatch):
-    monkeypatch.setattr(content, "_WORTH_REMEMBERING", 0)
+    monkeypatch.setattr(contents, "_WORTH_REMEMBERING", 0)
     imported(npy(LINES))
 
     def describe(path):
-        return content.examine(Files(path=path), aloud=True).content
+        return contents.examine(Files(path=path), anew=True).content
 
     first = describe("a.npy")
     assert first == describe(hdf5(u=LINES[:, :, 0].astype(">f8"))) == describe("out")
     with monkeypatch.context() as patch:
-        patch.setattr(content, "Reader", None)
+        patch.setattr(contents, "OpenFiles", None)
         assert describe("a.npy") == first
     assert describe(npy(changed(LINES, (5, 4, 0, 15), 7).astype("f4"))) != first
 

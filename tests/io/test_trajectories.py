@@ -163,7 +163,7 @@ def test_a_small_variation_is_kept_by_an_offset():
     data = of(u)
     np.testing.assert_allclose(data.read()[:, :, 0] + (data.info.offsets[0] - 1e5), 1e-3 * runs(1), atol=1e-9)
     assert abs(back(data)["u"] - u).max() < 1e-9
-    assert of(300 + 0.1 * runs(1), offsets="if-lost").info.offsets == (0,)
+    assert of(300 + 0.1 * runs(1), offsets=()).info.offsets == (0,)
 
 
 def test_fields_get_the_models_names_order_units_and_offsets():

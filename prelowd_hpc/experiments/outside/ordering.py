@@ -33,7 +33,7 @@ def order_of(file: Opened, name: str, reading: Files, wanted: tuple[int, int] | 
     array, where = file.arrays[name], str(file.path)
     if reading.axes:
         return Order("t" * (reading.file_per_snapshot and "t" not in reading.axes) + reading.axes, "you named them")
-    if not reading.is_of_format_1 and (named := _by_names(file, name, wanted, counts)):
+    if not reading.as_stored and (named := _by_names(file, name, wanted, counts)):
         return named
     if "MATLAB_class" in file.attributes(name):
         raise InputError(
@@ -42,9 +42,9 @@ def order_of(file: Opened, name: str, reading: Files, wanted: tuple[int, int] | 
     if found := _by_coordinates(file, name):
         return found
     likely = axes.usual(array.shape, wanted, counts)
-    if not reading.is_of_format_1 and (timed := _by_times(file, name, likely, wanted)):
+    if not reading.as_stored and (timed := _by_times(file, name, likely, wanted)):
         return Order(axes.the_only(timed, where, array.shape, wanted), f"`{times_in(file)}` has as many times")
-    if len(likely) == 1 and not reading.is_of_format_1:
+    if len(likely) == 1 and not reading.as_stored:
         others = doubts.rivals(array, likely[0])
         likely += axes.fitting(others, array.shape, wanted) if wanted else others
     reason = "that is the usual order, and neither sizes nor values suggest another"

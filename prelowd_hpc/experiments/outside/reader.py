@@ -86,7 +86,7 @@ class Reader:
             if not self._dropped:
                 raise InputError(f"{first.where} repeats its first point on no axis. Leave out {seams.DROP_END_POINT}.")
         is_rounded = any(field.array.dtype.itemsize > 4 or field.array.dtype.kind != "f" for field in first.fields)
-        if is_rounded and not (self.files.is_of_format_1 or offset):
+        if is_rounded and not (self.files.as_stored or offset):
             checks.check_resolved(first.where, self._sample(first), first.channels)
 
     def _sample(self, stack: Stack) -> NDArray[Any]:
@@ -99,7 +99,11 @@ class Reader:
         return stack.read({"n": rows, "t": times} | grid, self._offset, np.float64)
 
     def _times_of(self, stack: Stack) -> range:
-        if not (times := range(stack.sizes["t"])[self.files.kept_snapshots][:: self.files.time_stride]):
+        if not (
+            times := range(stack.sizes["t"])[
+                slice(*(int(e) if e.strip("-") else None for e in (self.files.snapshots or ":").split(":")))
+            ][:: self.files.time_stride]
+        ):
             raise InputError(f"{stack.where} has {stack.sizes['t']} snapshots, and {self.files.snapshots} keeps none.")
         return times
 
@@ -117,7 +121,7 @@ class Reader:
 
     def _check_times(self, layout: Layout) -> None:
         times, where = self._times_in(layout), layout.stacks[0].where
-        if times is None or times.shape[-1] < 2 or self.files.uneven_times or self.files.is_of_format_1:
+        if times is None or times.shape[-1] < 2 or self.files.uneven_times or self.files.as_stored:
             return
         with contextlib.suppress(InputError):
             return self._check_steps(where, times)

@@ -21,7 +21,7 @@ _PY_PDE_RANKS = {"ScalarField": 0, "VectorField": 1, "Tensor2Field": 2}
 def recognised(file: Opened, reading: Files) -> Layout | None:
     if file.hdf5 and {"dimensions", "t0_fields", "t1_fields"} <= file.hdf5.keys() and not reading.axes:
         return _well(file, reading.fields, reading.inputs)
-    if file.hdf5 and "field_attributes" in file.hdf5.attrs and not (reading.axes or reading.is_of_format_1):
+    if file.hdf5 and "field_attributes" in file.hdf5.attrs and not (reading.axes or reading.as_stored):
         return _py_pde(file, json.loads(file.hdf5.attrs["field_attributes"]), reading.fields)
     samples = [name for name in file.arrays if name.endswith("/data") and name.partition("/")[0].isdecimal()]
     return (

@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 from prelowd_hpc.equations.initial_conditions import RandomInitialCondition, RandomStreams
 from prelowd_hpc.equations.problem import Doubles, Problem
 from prelowd_hpc.errors import DivergedError, InputError, StopRequested
-from prelowd_hpc.experiments.outside.importing import run_import
+from prelowd_hpc.experiments.stages.importing import run_import
 from prelowd_hpc.experiments.stages.mpi import MPIWorld
 from prelowd_hpc.experiments.study.tasks import DataTask, Generation
 from prelowd_hpc.io import shards

@@ -18,6 +18,7 @@ from prelowd_hpc.experiments.stages.compile_cache import compile_cache
 from prelowd_hpc.experiments.study.cost import work
 from prelowd_hpc.experiments.study.domains import saved_domain
 from prelowd_hpc.experiments.study.leaks import seed_digests
+from prelowd_hpc.experiments.study.spacing import info_of
 from prelowd_hpc.experiments.study.tasks import Generation, Run
 from prelowd_hpc.experiments.workspace import BOARD, CHECKPOINT, HISTORY, MODEL, Workspace
 from prelowd_hpc.hardware.devices import device_name
@@ -154,6 +155,7 @@ class RunTraining(FitHooks):
         record = {"id": run.id, **summary, **self.metadata.so_far(self._trainer)}
         if self._rows and isinstance(run.data, Generation):
             set_training_data(model, training_data(model) + TrainingData((seed_digests(run.data, self._rows),)))
+        model.data_info = dataclasses.replace(info_of(run.data), value_range=_value_range(run, self.fit.spec))
         if self._group.is_root:
             self._save_history(summary["steps"])
             save_with_history(model, self._folder / MODEL, record)
@@ -213,6 +215,20 @@ def fit_spec(run: Run, source_models: list[Operator], trajectories: torch.Tensor
     )
 
 
+def _value_range(run: Run, spec: FitSpec) -> tuple[tuple[float, float], ...]:
+    """The lowest and highest value of each channel that the run or its sources have trained on, with its offset."""
+    info, seen = info_of(run.data), dict[str, list[float]]()
+    for model, _, domain in spec.sources:
+        for name, ends in zip(domain.channels, model.data_info.value_range if model.data_info else (), strict=False):
+            for component in run.domain.vector_of(name):
+                seen.setdefault(component, []).extend(ends)
+    for trajectory in spec.trajectories:
+        for name, ends in zip(run.domain.channels, info.with_range_of(trajectory[None]).value_range, strict=True):
+            seen.setdefault(name, []).extend(ends)
+    is_known = seen.keys() >= set(run.domain.channels)
+    return tuple((min(seen[name]), max(seen[name])) for name in run.domain.channels) if is_known else ()
+
+
 def _as_source_of(run: Run, source: Operator) -> Operator:
     """The model with the study's names for its channels, which may be others than when it was saved."""
     saved, target = source.domain, run.domain
@@ -230,6 +246,7 @@ def _as_source_of(run: Run, source: Operator) -> Operator:
         return source
     renamed = copy_for(source, domain, weights_of(source))
     set_training_data(renamed, training_data(source))
+    renamed.data_info = source.data_info
     return renamed
 
 

@@ -10,7 +10,7 @@ from prelowd_hpc.experiments.study.cases import Case, cases_of
 from prelowd_hpc.experiments.study.datasets import LEAVE_ONE_OUT
 from prelowd_hpc.experiments.study.files import SavedModel
 from prelowd_hpc.experiments.study.schema import Study
-from prelowd_hpc.experiments.study.spacing import grid_scaling_of, is_assumed, steps_of
+from prelowd_hpc.experiments.study.spacing import grid_scaling_of, is_assumed, source_difference, steps_of
 from prelowd_hpc.experiments.study.tasks import DataImport, DataTask, Generation
 from prelowd_hpc.numerics.domain import Domain
 from prelowd_hpc.plugins.architecture import SHARED_SETTINGS
@@ -327,10 +327,13 @@ def _cautions(case: Case, config: MethodConfig) -> Iterator[str]:
             )
     if method.pretrains and case.test and case.test[0].grid != case.target.grid:
         yield "will take the test files for a domain of another size, with the target's spacing."
-    if method.traits.source and not method.pretrains and case.source:
-        ours, theirs = steps_of(case.target), steps_of(case.source)
-        if ours.knows_dt == theirs.knows_dt and not math.isclose(ours.dt, theirs.dt):
-            yield "will start from a model of another time step than the target's. R0 and R1 allow for that."
+    if method.traits.source and not method.pretrains:
+        ours, theirs = steps_of(case.target), steps_of(case.source or case.target)
+        why = source_difference(case)
+        if not (why or ours.knows_dt or theirs.knows_dt) and ours.dt != theirs.dt:
+            why = f"the target has a time stride of {ours.dt:g}, and the source of {theirs.dt:g}"
+        if why:
+            yield f"will start from a model of another time step or box: {why}. R0 and R1 allow for that."
 
 
 def _ignored(case: Case) -> list[str]:

@@ -3,15 +3,14 @@
 import logging
 from pathlib import Path
 
-from prelowd_hpc.experiments.outside import seams
-from prelowd_hpc.experiments.outside.content import Examined, examine
-from prelowd_hpc.experiments.outside.findings import Findings
-from prelowd_hpc.experiments.study.cases import cases_of
+from prelowd_hpc.experiments.study.cases import Case, cases_of
+from prelowd_hpc.experiments.study.contents import Findings, examine
 from prelowd_hpc.experiments.study.expansion import grid_runs
 from prelowd_hpc.experiments.study.files import Files
 from prelowd_hpc.experiments.study.leaks import Leaks, recorded_in
 from prelowd_hpc.experiments.study.schema import Study
-from prelowd_hpc.numerics.domain import Domain
+from prelowd_hpc.experiments.study.spacing import check_steps
+from prelowd_hpc.numerics.domain import Domain, default_names
 from prelowd_hpc.settings.validation import SettingsConflict
 
 log = logging.getLogger(__name__)
@@ -25,8 +24,9 @@ def check_data(study: Study) -> None:
         for role, files in case.family.files.items():
             domain = case.source_domain if role == "source" else case.domain
             if domain and files.are_there:
-                found = examine(files)
-                notes += _check_channels(files, role, found.findings, domain) + _edge_notes(files, found, domain)
+                notes += [*_check_channels(files, role, examine(files).findings, domain), *files.own.warnings]
+        _check_names(case)
+        check_steps(case)
         if (saved := case.family.pretrained) and saved.dims == case.target.dims:
             record = recorded_in(Path(saved.path))
             if record and not record.complete:
@@ -41,12 +41,7 @@ def check_data(study: Study) -> None:
 
 
 def _check_channels(files: Files, role: str, findings: Findings, domain: Domain) -> list[str]:
-    notes, own = [], files.supplied.channels if files.supplied else ()
-    if own != domain.channels and sorted(own) == sorted(domain.channels):
-        notes.append(
-            f"{files.path[0]} is read as {', '.join(own)}, which are taken for {', '.join(domain.channels)}, in that "
-            "order. If that is not meant, reorder its `fields`."
-        )
+    notes = []
     for name, changes, varies in zip(domain.channels, findings.changes, findings.varies, strict=True):
         if name not in domain.predicted and changes:
             raise SettingsConflict(
@@ -74,7 +69,22 @@ def _check_channels(files: Files, role: str, findings: Findings, domain: Domain)
     return notes
 
 
-def _edge_notes(files: Files, found: Examined, domain: Domain) -> list[str]:
-    if domain.is_periodic and not found.periodic:
-        return [f"{files.path[0]} holds problems that are not periodic. {seams.NOT_PERIODIC}"]
-    return [f"{files.path[0]} {words}" for words in [seams.misfit(found.findings.sample, domain)] if words]
+def _check_names(case: Case) -> None:
+    """Refuse to match fields by their order where both files have names of their own, and these differ."""
+    family, target = case.family, case.family.target
+    for role, files in family.files.items() if target and not (family.channels or family.pde) else ():
+        assert target
+        ours, theirs = files.own.channels, target.own.channels
+        if files.channels or files.fields or default_names(len(ours)) == ours or default_names(len(theirs)) == theirs:
+            continue
+        if len(set(ours) - set(theirs)) > 1 and (role != "source" or case.transfers):
+            way_out = (
+                f"Give the target's name for each, as in `source: {{path: ..., channels: [{', '.join(theirs)}]}}`."
+                if role == "source"
+                else "List its `fields` in the target's order."
+            )
+            raise SettingsConflict(
+                f"{files.path[0]} has the fields {', '.join(ours)}, and the target {', '.join(theirs)}, so which is "
+                f"which cannot be known.\n{way_out}",
+                "datasets",
+            )

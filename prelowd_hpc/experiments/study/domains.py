@@ -11,8 +11,8 @@ from prelowd_hpc.settings.validation import SettingsConflict, did_you_mean
 
 def target_domain(family: DatasetConfig, grid: Sequence[int]) -> Domain:
     facts, dims, files = family.traits, len(grid), family.target
-    supplied = (files and files.supplied) or Supplied()
-    static = facts.static if family.static is None else family.static
+    supplied = files.own if files else Supplied()
+    static, varying = facts.static if family.static is None else family.static, family.varying
     own = Domain((), facts.channels, vectors=facts.vectors)
     channels = family.channels or own.along(dims)
     if family.channels and facts.channels:
@@ -22,16 +22,21 @@ def target_domain(family: DatasetConfig, grid: Sequence[int]) -> Domain:
             )
         own = own.reduced(0, own.along(dims)).renamed(family.channels[: len(own.along(dims))])
     if files:
-        channels = _named(files, channels or supplied.channels, (*family.varying, *static))
+        inputs = (*varying, *static, *supplied.static, *supplied.parameters)
+        channels = _named(files, channels or supplied.channels, inputs)
+        pairs = zip(supplied.channels, channels, strict=False)
+        unlisted = {own: name for own, name in pairs if name not in (*varying, *static)}
+        static += tuple(unlisted[own] for own in supplied.static if own in unlisted)
+        varying += tuple(unlisted[own] for own in supplied.parameters if own in unlisted)
     else:
         channels = _with(channels or default_names(1), (*static, *family.varying))
     vectors = family.vectors
     if vectors is None:
         vectors = tuple(tuple(channels[place] for place in vector) for vector in supplied.vectors)
         vectors = vectors or tuple(vector[:dims] for vector in own.vectors)
-    domain = Domain(("periodic",) * dims, channels, tuple(grid), vectors, family.varying, static)
+    domain = Domain(("periodic",) * dims, channels, tuple(grid), vectors, varying, static)
     _check_names(domain)
-    return _bounded(domain, family.boundaries or supplied.boundaries)
+    return _bounded(domain, family.boundaries) if family.boundaries else _as_supplied(domain, supplied)
 
 
 def source_domain(files: Files, target: Domain, targets_own: Supplied | None) -> Domain:
@@ -40,7 +45,7 @@ def source_domain(files: Files, target: Domain, targets_own: Supplied | None) ->
     renamed = (
         dict(zip(targets_own.channels, target.channels, strict=True)) if targets_own and targets_own.channels else {}
     )
-    own = files.supplied.channels if files.supplied else ()
+    own = files.own.channels
     own = () if own == default_names(count) else tuple(renamed.get(name, name) for name in own)
     channels = _named(files, files.channels, inputs) if files.channels else _matched(own, count, len(grid), target)
     if channels is None:
@@ -57,7 +62,7 @@ def source_domain(files: Files, target: Domain, targets_own: Supplied | None) ->
         if not set((vector := target.vector_of(name))[: vector.index(name)]) <= set(channels):
             raise _conflict(f"the source has {name} without {vector[0]}.\nIts line is the target's first axis.")
     domain = target.reduced(len(grid), channels, grid)
-    return _bounded(domain, files.boundaries or (files.supplied.boundaries if files.supplied else ()))
+    return _bounded(domain, files.boundaries) if files.boundaries else _as_supplied(domain, files.own)
 
 
 def saved_domain(saved: Domain, target: Domain) -> Domain | None:
@@ -71,12 +76,15 @@ def saved_domain(saved: Domain, target: Domain) -> Domain | None:
 
 
 def _matched(own: tuple[str, ...], count: int, dims: int, target: Domain) -> tuple[str, ...] | None:
-    """A source's channels: by its own names, or else all of the target's, or all but the components across its axes.
+    """A source's channels by their names, of which one may be left to elimination.
 
-    With as many plain channels as the target it goes by position, as in format 1.
+    Otherwise they are all of the target's in order, or all but the components across its axes.
     """
-    if own and set(own) <= set(target.channels) and (count < len(target.channels) or target.identity()):
+    if own and set(own) <= set(target.channels):
         return own
+    for names in (target.channels, target.along(dims)):
+        if len(own) == len(names) and len(spare := set(names) - set(own)) == 1:
+            return tuple(name if name in names else min(spare) for name in own)
     return next((names for names in (target.channels, target.along(dims)) if len(names) == count), None)
 
 
@@ -84,7 +92,7 @@ def _named(files: Files, names: tuple[str, ...], inputs: Sequence[str]) -> tuple
     count = files.known.shape[2]
     if not names:
         return default_names(count)
-    appended = [name for name in (files.supplied.channels if files.supplied else ()) if name in inputs]
+    appended = [name for name in files.own.channels if name in inputs]
     whole = names if len(names) == count else _with(names, appended)
     if len(whole) != count:
         raise _conflict(
@@ -123,9 +131,17 @@ def _check_names(domain: Domain) -> None:
         raise _conflict("every channel is static or a parameter.\nLeave one to predict.")
 
 
+def _as_supplied(domain: Domain, supplied: Supplied) -> Domain:
+    """With the boundaries that its files state, or that were decided from them."""
+    pairs = list(zip(domain.boundaries, supplied.boundaries or ["unknown"] * domain.dims, strict=False))
+    values = [entry for entry in domain.fixed_values if pairs[entry[0]][1] == "unknown"]
+    values += [(axis, domain.channels[place], low, high) for axis, place, low, high in supplied.fixed_values]
+    kinds = tuple(ours if theirs == "unknown" else theirs for ours, theirs in pairs)
+    return dataclasses.replace(domain, boundaries=kinds, fixed_values=tuple(values))
+
+
 def _bounded(domain: Domain, given: Sequence[str | Fixed]) -> Domain:
-    if not given:
-        return domain
+    """With the boundaries that a study states: one entry, or one for each axis."""
     if len(given) not in (1, domain.dims):
         raise _conflict(f"boundaries has {len(given)} entries for {domain.dims} axes.\nGive one, or one per axis.")
     entries, values = [*given] * (domain.dims // len(given)), []

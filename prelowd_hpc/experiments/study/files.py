@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, model_validator
 
+from prelowd_hpc.migrations.files import upgrade_files
+from prelowd_hpc.numerics.data_info import DataInfo
 from prelowd_hpc.numerics.domain import BOUNDARIES, Domain
 from prelowd_hpc.settings.validation import AtPath, Count, Positive, Real, Settings, as_list, filled_list, one_of
 
@@ -115,15 +117,39 @@ class Content(Settings):
 
 
 class Supplied(Settings):
-    """What files say of their own channels and edges. The study's own words come first."""
+    """What files say of their own channels and grid, and what was decided in reading them."""
 
     channels: tuple[str, ...] = ()
     vectors: tuple[tuple[int, ...], ...] = ()  # by the places of their components
-    boundaries: tuple[str, ...] = ()
+    static: tuple[str, ...] = ()  # these two are the channels that have no time, and no grid
+    parameters: tuple[str, ...] = ()
+    boundaries: tuple[str, ...] = ()  # for each axis, perhaps "unknown"
+    fixed_values: tuple[tuple[int, int, float, float], ...] = ()  # as in `Domain`, with channels by their places
+    info: DataInfo = DataInfo()
+    decisions: tuple[str, ...] = ()  # these two are sentences
+    warnings: tuple[str, ...] = ()
+
+
+class Wanted(Settings):
+    """What a study asks of its files. It is the `like` of `Trajectories.of`.
+
+    Attributes:
+        domain: Their channels by their own names, in the order that is wanted, with the study's vectors and inputs.
+        states_boundaries: Whether the domain's boundaries hold. Otherwise they only settle what the data leaves open.
+        units: Of each channel, to convert it to.
+    """
+
+    domain: Domain
+    states_boundaries: bool = False
+    units: tuple[str | None, ...] = ()
+
+    @property
+    def data_info(self) -> DataInfo:
+        return DataInfo(field_units=self.units)
 
 
 class Files(AtPath):
-    """Outside data, and how to read it."""
+    """The user's data files, and how to read them. The keys from `inputs` on are filled in when a study is loaded."""
 
     path: Annotated[tuple[str, ...], BeforeValidator(as_list), Field(min_length=1)]
     fields: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
@@ -142,32 +168,35 @@ class Files(AtPath):
     inputs: tuple[str, ...] = ()  # arrays that become further channels, where the files have them
     names: tuple[str, ...] = ()  # of the channels, to find among several arrays those that are meant
     counts: tuple[Count, ...] = ()  # of channels that the dataset's names allow, to settle an array's axes
+    wanted: Wanted | None = None
+    windows: Count | None = None  # into how many spans of time a single trajectory is cut
+    as_stored: bool | None = None  # whether coordinates are ignored, and the values are taken in their stored order
     content: Content | None = None
     supplied: Supplied | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgraded(cls, values: Any) -> Any:
+        return upgrade_files(values) if isinstance(values, dict) else values
 
     @property
     def are_there(self) -> bool:
         return all(Path(path).exists() for path in self.path)
 
     @property
-    def kept_snapshots(self) -> slice:
-        return slice(*(int(end) if end.strip("-") else None for end in (self.snapshots or ":").split(":")))
-
-    @property
-    def is_of_format_1(self) -> bool:
-        """That took nothing from files but their values, by position. Work that it began is read that way still."""
-        return self.content is not None and self.supplied is None
-
-    @property
     def reading(self) -> "Files":
         """Just what decides the values that are read."""
-        dropped = ("channels", "boundaries", "spacing", "dt", "supplied", *["content"] * (not self.is_of_format_1))
-        return self.model_copy(update=dict.fromkeys(dropped))
+        return self.model_copy(update=dict.fromkeys(("channels", "boundaries", "content", "supplied")))
 
     @property
     def known(self) -> Content:
         assert self.content, "load_study describes every file"
         return self.content
+
+    @property
+    def own(self) -> Supplied:
+        """`supplied`, or nothing where it was not recorded."""
+        return self.supplied or Supplied()
 
 
 class SavedModel(AtPath):
@@ -176,3 +205,5 @@ class SavedModel(AtPath):
     dims: Count | None = None  # these two if the file's header states them
     channels: Count | None = None
     domain: Domain | None = None  # if it has names or boundaries of its own
+    info: DataInfo | None = None  # these two of the data that it was fitted to, if it knows them
+    grid: tuple[Count, ...] | None = None

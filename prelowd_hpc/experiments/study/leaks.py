@@ -11,7 +11,7 @@ import numpy as np
 import safetensors
 
 from prelowd_hpc.errors import DamagedError, InputError
-from prelowd_hpc.experiments.outside.content import examine
+from prelowd_hpc.experiments.study.contents import examine
 from prelowd_hpc.experiments.study.tasks import DataImport, DataTask, EvalSpec, Generation, ModelImport, Run
 from prelowd_hpc.experiments.task_state import read_state
 from prelowd_hpc.experiments.workspace import MODEL, Workspace

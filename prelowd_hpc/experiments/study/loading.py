@@ -3,7 +3,7 @@
 import hashlib
 import importlib.util
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,9 @@ import safetensors
 
 from prelowd_hpc.errors import InputError
 from prelowd_hpc.experiments.study import cases
-from prelowd_hpc.experiments.study.datasets import LEAVE_ONE_OUT, DatasetConfig, TermSource, equation_name
+from prelowd_hpc.experiments.study.datasets import LEAVE_ONE_OUT, DatasetConfig, equation_name
 from prelowd_hpc.experiments.study.documents import StudySource, checked, is_name, read_document
-from prelowd_hpc.experiments.study.files import READING, Files, SavedModel
+from prelowd_hpc.experiments.study.files import Files, SavedModel
 from prelowd_hpc.experiments.study.schema import Data, Evaluation, Grid, Study
 from prelowd_hpc.io.model_description import ModelDescription, read_description
 from prelowd_hpc.numerics.domain import Domain
@@ -88,7 +88,7 @@ def describe_model(path: str) -> tuple[SavedModel, dict[str, Any]]:
         raise InputError(f"{path} cannot be read: {error.strerror}. Paths are relative to the study file.") from error
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            found = ModelDescription.of(read_description(file.metadata(), Path(path)), Path(path))
+            found = ModelDescription.of(about := read_description(file.metadata(), Path(path)), Path(path))
     except safetensors.SafetensorError:
         return SavedModel(path=path, sha256=digest), {"readout": "branch"}  # the authors' files have no header
     if found.source or (found.kind in Method.built_in() and not found.code):
@@ -98,7 +98,8 @@ def describe_model(path: str) -> tuple[SavedModel, dict[str, Any]]:
     model = {"kind": found.kind, "scale": found.scale, "predicts": found.predicts, "options": own, **shared}
     domain, count = found.domain, len(found.domain.channels)
     own_words = None if domain == Domain.plain(domain.dims, count, domain.grid) else domain
-    return SavedModel(path=path, sha256=digest, dims=domain.dims, channels=count, domain=own_words), model
+    fitted = {"info": about["data_info"], "grid": domain.grid} if about.get("data_info") else {}
+    return SavedModel(path=path, sha256=digest, dims=domain.dims, channels=count, domain=own_words, **fitted), model
 
 
 _FEW = 10  # trajectories, below which each takes its turn as the validation set
@@ -123,89 +124,27 @@ def complete(document: Document) -> None:
 def _completed(document: Document, index: int) -> DatasetConfig:
     entries, key = document.values["datasets"], ("datasets", index)
     family = validate(DatasetConfig, document, key)
-    for role, value in family:
-        described: Files | SavedModel | None = None
+    if family.pretrained:
         try:
-            if isinstance(value, Files):
-                described = _described_files(value, family, role)
-            elif isinstance(value, SavedModel):
-                described = _described_model(value, document.values)
+            entries[index] = entries[index] | {"pretrained": _described_model(family.pretrained, document.values)}
         except InputError as error:
-            raise SettingError(document.place((*key, role)), error) from error
-        if described:
-            entries[index] = entries[index] | {role: described}
-    if family.rates:
-        entries[index] = entries[index] | {"rates": list(_described_rates(family, document, key))}
+            raise SettingError(document.place((*key, "pretrained")), error) from error
+    if family.has_files:
+        from prelowd_hpc.experiments.study.describing import described_files
+
+        entries[index] = entries[index] | described_files(family, document, key)
     family = validate(DatasetConfig, document, key)
     if family.target:
         entries[index] |= _sizes(family, family.target.known.shape[0], document)
     return validate(DatasetConfig, document, key)
 
 
-def _described_rates(family: DatasetConfig, document: Document, key: Key) -> Iterator[TermSource]:
-    for number, lines in enumerate(family.rates or ()):
-        try:
-            described = lines.source and _described_files(lines.source, family, "source")
-        except InputError as error:
-            raise SettingError(document.place((*key, "rates", number)), error) from error
-        yield lines.model_copy(update={"source": described}) if described else lines
-
-
-def _described_files(files: Files, family: DatasetConfig, role: str) -> Files | None:
-    """A description that a stored study carries stands in for files that have gone."""
-    from prelowd_hpc.experiments.outside.content import examine
-    from prelowd_hpc.experiments.outside.opening import matches
-
-    if role != "source" and (files.channels or files.boundaries):
-        raise InputError(f"channels and boundaries belong to the dataset, not to its {role}. Move them up a level.")
-    if role in ("validation", "test") and (files.spacing or files.dt):
-        raise InputError(f"the {role} files have the target's spacing and dt. State them there.")
-    if role in ("validation", "test") and family.target:
-        files = _read_like(files, family.target)
-    inputs = (*(family.static or ()), *family.varying)
-    in_order = dict.fromkeys([*(name for name in files.channels or family.channels or () if name in inputs), *inputs])
-    files = files.model_copy(
-        update={
-            "path": tuple(match for path in files.path for match in matches(path)),
-            "inputs": tuple(in_order),
-            "names": files.channels or family.channels or (),
-            "counts": _counts(files, family, role),
-        }
-    )
-    if files.content and not files.are_there:
-        return None
-    content, supplied, *_ = examine(files, aloud=True)
-    of_format_1 = files.is_of_format_1 and files.content == content
-    return files.model_copy(update={"content": content, "supplied": None if of_format_1 else supplied})
-
-
-def _counts(files: Files, family: DatasetConfig, role: str) -> tuple[int, ...]:
-    """A source that does not name its channels may lack one or two components of each vector, and so may an
-    equation's channels, which are those of 3D.
-    """
-    if not (names := files.channels or family.channels or family.traits.channels):
-        return ()
-    is_open = not files.channels and (role == "source" or not family.channels)
-    lacking, vectors = range(3 if is_open else 1), family.vectors or family.traits.vectors
-    counts = {len({*names, *family.varying, *(family.static or ())}) - k * len(vectors) for k in lacking}
-    return tuple(sorted(count for count in counts if count > 0))
-
-
-def _described_model(saved: SavedModel, study: dict[str, Any]) -> SavedModel | None:
-
+def _described_model(saved: SavedModel, study: dict[str, Any]) -> SavedModel:
     if saved.sha256 and not Path(saved.path).exists():
-        return None
+        return saved
     saved, implied = describe_model(saved.path)
     _suggest(study, "model", **implied)
     return saved
-
-
-def _read_like(files: Files, model: Files) -> Files:
-    """With the reading options of `model` that it does not set itself. An imported folder has been read already."""
-    from prelowd_hpc.experiments.outside.reader import is_imported
-
-    keys = set(READING) - files.model_fields_set
-    return files if is_imported(Path(files.path[0])) else files.model_copy(update={k: getattr(model, k) for k in keys})
 
 
 def _sizes(family: DatasetConfig, trajectories: int, document: Document) -> dict[str, Any]:

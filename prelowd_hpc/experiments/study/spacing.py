@@ -1,16 +1,23 @@
-"""The spacing and the time step of a case's source, against those of its target."""
+"""The spacing and the time step of a case's source, and of its held-out files, against those of its target."""
 
+import dataclasses
+import math
+from pathlib import Path
 from typing import NamedTuple
 
 from prelowd_hpc.experiments.study.cases import Case
 from prelowd_hpc.experiments.study.files import Files
-from prelowd_hpc.experiments.study.tasks import DataTask, Generation
+from prelowd_hpc.experiments.study.tasks import DataImport, DataTask, Generation
+from prelowd_hpc.numerics.data_info import DataInfo, quantity, unit_conversion
 from prelowd_hpc.plugins.method import GridScaling
 from prelowd_hpc.settings.validation import SettingsConflict
 
+_TOLERANCE = 1e-3  # within which two boxes or two time steps are the same to a network
+_ROUNDING = 1e-6  # of coordinates in float32
+
 
 class GridSteps(NamedTuple):
-    """Of data as it is read, so after any strides. Where files do not state them, their own count as 1."""
+    """Of data as it is read, so after any strides. Where neither files nor study state them, the files' count as 1."""
 
     spacing: tuple[float, ...]
     dt: float
@@ -18,32 +25,51 @@ class GridSteps(NamedTuple):
     knows_dt: bool
 
 
-def steps_of(data: DataTask) -> GridSteps:
+def info_of(data: DataTask) -> DataInfo:
+    """The spacing, time step, units and offsets that a model of this data records."""
     if isinstance(data, Generation):
-        return GridSteps(tuple(1 / points for points in data.grid), data.dt, True, True)
+        return DataInfo(tuple(1 / points for points in data.grid), data.dt)
+    return data.parts[-1].own.info
+
+
+def steps_of(data: DataTask) -> GridSteps:
+    info = info_of(data)
+    spacing, dt = tuple(filter(None, info.spacing)), info.dt
+    if isinstance(data, Generation):
+        return GridSteps(spacing, data.dt, True, True)
     files = data.parts[-1]
     if len(given := files.spacing or (1.0,)) not in (1, data.dims):
         raise SettingsConflict(
             f"{files.path[0]} has {len(given)} spacings for {data.dims} axes.\nGive one, or one per axis.", "datasets"
         )
-    spacing = tuple(one * files.space_stride for one in given) * (data.dims // len(given))
-    return GridSteps(spacing, (files.dt or 1.0) * files.time_stride, bool(files.spacing), bool(files.dt))
+    knows_spacing, knows_dt = bool(files.spacing) or len(spacing) == data.dims, bool(files.dt or dt)
+    if files.spacing or not knows_spacing:
+        spacing = tuple(one * files.space_stride for one in given) * (data.dims // len(given))
+    if files.dt or not dt:
+        dt = (files.dt or 1.0) * files.time_stride
+    return GridSteps(spacing, dt, knows_spacing, knows_dt)
 
 
 def grid_scaling_of(case: Case) -> GridScaling:
-    """What neither side states is equal in both."""
+    """The target's spacing and time step over the source's. What one side leaves unknown is equal, but for strides."""
     assert case.source
     ours, theirs, dims = steps_of(case.target), steps_of(case.source), case.target.dims
-    spacing, time = tuple(one / theirs.spacing[0] for one in ours.spacing), ours.dt / theirs.dt
-    both_files = case.family.source and case.family.target
+    here, there = info_of(case.target), info_of(case.source)
+    lengths = [unit_conversion(here.spacing_of(a)[1], there.spacing_of(0)[1], "The spacing")[0] for a in range(dims)]
+    spacing = tuple(one * unit / theirs.spacing[0] for one, unit in zip(ours.spacing, lengths, strict=True))
+    time = ours.dt * unit_conversion(here.time_units, there.time_units, "The time step")[0] / theirs.dt
+    source, target = case.family.source, case.family.target
     if ours.knows_spacing != theirs.knows_spacing:
-        if both_files or set(case.target.grid) != set(case.source.grid):
-            raise _one_sided("spacing", case.family.source if ours.knows_spacing else case.family.target)
-        spacing = (1.0,) * dims
+        if source and target and not (source.spacing or target.spacing):
+            spacing = (target.space_stride / source.space_stride,) * dims
+        elif (source and target) or set(case.target.grid) != set(case.source.grid):
+            raise _one_sided("spacing", source if ours.knows_spacing else target)
+        else:
+            spacing = (1.0,) * dims
     if ours.knows_dt != theirs.knows_dt:
-        if both_files:
-            raise _one_sided("dt", case.family.source if ours.knows_dt else case.family.target)
-        time = 1 / theirs.dt if ours.knows_dt else ours.dt  # a stride
+        if source and target and (source.dt or target.dt):
+            raise _one_sided("dt", source if ours.knows_dt else target)
+        time = (target.time_stride if target else 1) / (source.time_stride if source else 1)
     if beyond := [axis for axis in case.axes or () if axis >= dims]:
         raise SettingsConflict(f"a rate is for axis {beyond[0]}, and the target has {dims}.\nCount from 0.", "datasets")
     return GridScaling(case.axes or tuple(range(dims)), tuple(map(_rounded, spacing)), _rounded(time))
@@ -52,7 +78,8 @@ def grid_scaling_of(case: Case) -> GridScaling:
 def is_assumed(case: Case) -> bool:
     """Whether grids of different sizes are taken to have one spacing."""
     assert case.source
-    return not steps_of(case.target).knows_spacing and case.source.grid[0] != case.target.grid[0]
+    is_known = steps_of(case.target).knows_spacing and steps_of(case.source).knows_spacing
+    return not is_known and case.source.grid[0] != case.target.grid[0]
 
 
 def _one_sided(key: str, files: Files | None) -> SettingsConflict:
@@ -65,5 +92,97 @@ def _one_sided(key: str, files: Files | None) -> SettingsConflict:
 
 
 def _rounded(ratio: float) -> float:
-    """So that 0.3 / 0.1 is 3."""
-    return float(f"{ratio:.9g}")
+    """So that 0.3 / 0.1 is 3, and equal coordinates give 1 in whatever precision they were saved."""
+    return 1.0 if math.isclose(ratio, 1, rel_tol=_ROUNDING) else float(f"{ratio:.9g}")
+
+
+class Grid(NamedTuple):
+    """What a model was fitted to, or is used on."""
+
+    name: str  # in messages
+    info: DataInfo
+    cells: tuple[int, ...]
+
+    @classmethod
+    def of(cls, data: DataTask, role: str) -> "Grid":
+        name = Path(data.parts[-1].path[0]).name if isinstance(data, DataImport) else "generated"
+        return cls(f"the {role} ({name})", info_of(data), data.grid)
+
+
+def difference(ours: Grid, theirs: Grid, *, keeps_box: bool) -> str | None:
+    """Say why a model of `theirs` cannot step `ours`, with the two values. What either leaves unknown is equal.
+
+    Args:
+        ours: The data.
+        theirs: The model's. Axes that it lacks are like its first.
+        keeps_box: Whether the model takes any resolution of its box, as a network does. A fitted equation takes any
+            box with its spacing.
+    """
+    here, there = ours.info, theirs.info
+    if not math.isclose(here.dt_ratio(there) or 1, 1, rel_tol=_TOLERANCE):
+        steps = [quantity(one.dt or 0, one.time_units) for one in (here, there)]
+        return f"{ours.name} has a time step of {steps[0]}, and {theirs.name} of {steps[1]}"
+    for axis, ratio in enumerate(here.spacing_ratios(there, len(ours.cells)) if theirs.cells else ()):
+        cells = [one.cells[axis if axis < len(one.cells) else 0] if keeps_box else 1 for one in (ours, theirs)]
+        if ratio and not math.isclose(ratio * cells[0], cells[1], rel_tol=_TOLERANCE):
+            each = zip(cells, (here.spacing_of(axis), there.spacing_of(axis)), strict=True)
+            sizes = [quantity(count * (spacing or 0), units) for count, (spacing, units) in each]
+            what = f"a box of {sizes[0]}" if keeps_box else f"a spacing of {sizes[0]}"
+            return f"{ours.name} has {what} along {'xyz'[axis]}, and {theirs.name} of {sizes[1]}"
+    return None
+
+
+def source_difference(case: Case) -> str | None:
+    """Why a network of the case's source data, or its saved model, does not step the target as it is."""
+    target, saved = Grid.of(case.target, "target"), case.family.pretrained
+    if saved and saved.info:
+        return difference(
+            target, Grid(f"the model {Path(saved.path).name}", saved.info, saved.grid or ()), keeps_box=True
+        )
+    return difference(target, Grid.of(case.source, "source"), keeps_box=True) if case.source else None
+
+
+def check_steps(case: Case) -> None:
+    """Refuse to score a model on a time step, a box or an offset that it was not made for."""
+    if case.within:
+        return
+    for config in case.configs:
+        is_zero_shot = config.method.traits.source and not (config.method.pretrains or config.variant.samples)
+        if is_zero_shot and (why := source_difference(case) or _offset_difference(case)):
+            raise SettingsConflict(
+                f"{why}.\n{config.name} applies the source's network as it is. Make them equal, or leave it out of "
+                "grid.configs: R0 takes any time step and box, and fine-tuning learns them.",
+                "datasets",
+            )
+    target = Grid.of(case.target, "target")
+    for role, files in case.family.files.items():
+        if role not in ("validation", "test") or not case.family.target:
+            continue
+        held_out, given = Grid.of(DataImport(files), f"{role} data"), case.family.target
+        # What the study states for the target holds for these files too.
+        info = dataclasses.replace(held_out.info, spacing=()) if given.spacing else held_out.info
+        held_out = held_out._replace(info=dataclasses.replace(info, dt=None) if given.dt else info)
+        for keeps_box in {not config.method.pretrains for config in case.configs}:
+            if why := difference(held_out, target, keeps_box=keeps_box):
+                raise SettingsConflict(f"{why}.\nMake them equal, with strides if need be.", "datasets")
+        offsets = [[one.info.offset_of(place) for place in range(case.target.channels)] for one in (held_out, target)]
+        if offsets[0] != offsets[1]:
+            raise SettingsConflict(
+                f"{held_out.name} has the offsets {offsets[0]}, and {target.name} {offsets[1]}.\nGive both the same.",
+                "datasets",
+            )
+
+
+def _offset_difference(case: Case) -> str | None:
+    """Of a saved model, whose offsets and units the user may never have seen."""
+    saved, domain, info = case.family.pretrained, case.source_domain, info_of(case.target)
+    if not (saved and saved.info and domain):
+        return None
+    for own, place in enumerate(case.domain.indices(domain.channels)):
+        name, ours, theirs = domain.channels[own], info.units_of(place), saved.info.units_of(own)
+        if unit_conversion(ours, theirs, name) != (1, 0):
+            return f"{name} is in {ours} in the target, and in {theirs} in the saved model"
+        if info.offset_of(place) != saved.info.offset_of(own):
+            offsets = f"{info.offset_of(place):.15g} in the target, and {saved.info.offset_of(own):.15g}"
+            return f"{name} has an `offset` of {offsets} in the saved model"
+    return None

@@ -22,6 +22,7 @@ from prelowd_hpc.io.axes import AXES_OPTION, SPACE, shared_vector
 from prelowd_hpc.io.formats.containers import REVERSED, is_unnamed, open_hdf5, text, unnamed_dims
 from prelowd_hpc.io.records import MANIFEST
 from prelowd_hpc.io.shards import ShardedDataset, sha256
+from prelowd_hpc.migrations.files import supplied_by
 from prelowd_hpc.numerics.data_info import DataInfo
 from prelowd_hpc.numerics.domain import default_names
 
@@ -259,8 +260,8 @@ def open_shards(folder: Path) -> xr.Dataset:
         raise InputError(f"{folder} is a folder without a {MANIFEST}. Name its files, as in {folder / '*.h5'}.")
     shards = ShardedDataset(folder)
     _, snapshots, channels, *grid = shards.shape
-    stated, space = shards.manifest.get("supplied", {}), SPACE[: len(grid)]
-    info, names = DataInfo.from_dict(stated.get("info") or {}), stated.get("channels") or default_names(channels)
+    stated, space = supplied_by(shards.manifest), SPACE[: len(grid)]
+    info, names = DataInfo.from_dict(stated["info"]), stated.get("channels") or default_names(channels)
 
     @functools.cache
     def verified(file: str, checksum: str) -> Path:

@@ -1,0 +1,181 @@
+"""Reading a dataset's files when a study is loaded: the target by the study's words, and the others like the target."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from prelowd_hpc.errors import InputError
+from prelowd_hpc.experiments.study import domains
+from prelowd_hpc.experiments.study.contents import described, examine, outline
+from prelowd_hpc.experiments.study.datasets import DatasetConfig
+from prelowd_hpc.experiments.study.files import READING, Files, Wanted
+from prelowd_hpc.experiments.study.schema import Study, Target
+from prelowd_hpc.io.records import MANIFEST
+from prelowd_hpc.migrations.files import continued_dataset
+from prelowd_hpc.numerics.domain import Domain
+from prelowd_hpc.settings.validation import SettingsConflict, validate
+from prelowd_hpc.settings.yaml_file import Document, Key, SettingError
+
+log = logging.getLogger(__name__)
+
+_WINDOWS = 5  # that a source of one trajectory is cut into, so that one can be held out
+
+
+def described_files(family: DatasetConfig, document: Document, key: Key) -> dict[str, Any]:
+    """Read and check the files of the dataset at `key`.
+
+    Returns:
+        Its keys that name files, with what these hold. A description that a stored study carries stands in for files
+        that have gone.
+    """
+
+    @contextlib.contextmanager
+    def blaming(*place: str | int) -> Iterator[None]:
+        try:
+            yield
+        except SettingsConflict as conflict:
+            raise conflict.located(document) from None
+        except InputError as error:
+            raise SettingError(document.place((*key, *place)), error) from error
+
+    found: dict[str, Any] = {}
+    typed = family
+    if family.target:
+        with blaming("target"):
+            found["target"] = _target(family, family.target)
+        family = family.model_copy(update=found)
+    with blaming():
+        side = validate(Target, document, ("target",)) if document.values.get("target") else Target()
+        grid = family.target.known.shape[3:] if family.target else (side.resolution,) * side.dims
+        target = domains.target_domain(family, grid)
+    for role, files in typed.files.items():
+        with blaming(role):
+            if role == "source":
+                found[role] = _source(family, files, target)
+            elif role != "target":
+                found[role] = _held_out(family, files, role, target)
+    for number, lines in enumerate(family.rates or ()):
+        with blaming("rates", number):
+            turned = target.turned(lines.axes[0]) if lines.axes and lines.axes[0] < target.dims else target
+            source = lines.source and _source(family, lines.source, turned)
+        found.setdefault("rates", []).append(lines.model_copy(update={"source": source}))
+    return found
+
+
+def _target(family: DatasetConfig, files: Files) -> Files:
+    if not (found := _outline(family, files, "target")):
+        return files
+    domain = domains.target_domain(family.model_copy(update={"target": found}), found.known.shape[3:])
+    return _read_as(found, domain, states_boundaries=bool(family.boundaries))
+
+
+def _held_out(family: DatasetConfig, files: Files, role: str, target: Domain) -> Files:
+    """Validation and test files have the target's channels, units and boundaries, and by default its options."""
+    assert family.target
+    if files.spacing or files.dt:
+        raise InputError(f"the {role} files have the target's spacing and dt. State them there.")
+    if not _is_imported(files):
+        files = files.model_copy(update={k: getattr(family.target, k) for k in set(READING) - files.model_fields_set})
+    if not (found := _outline(family, files, role)):
+        return files
+    own, theirs = found.own.channels, family.target.own.channels
+    if (len(own), len(found.known.shape) - 3) != (len(target.channels), target.dims):
+        return described(found)  # the study's checks say what differs
+    spare = (name for name in own if name not in theirs)
+    order = tuple(name if name in own else next(spare) for name in theirs) if theirs else own
+    domain = dataclasses.replace(target, grid=()).renamed(order)
+    wanted = Wanted(domain=domain, states_boundaries=True, units=family.target.own.info.field_units)
+    return described(found.model_copy(update={"wanted": wanted}))
+
+
+def _source(family: DatasetConfig, files: Files, target: Domain) -> Files:
+    if not (found := _outline(family, files, "source")):
+        return files
+    count, snapshots, _, *grid = found.known.shape
+    if count == 1 and snapshots > 2:
+        found = found.model_copy(update={"windows": min(_WINDOWS, snapshots - 1)})
+    # The study's words for the target hold for its source too, unless the file has its own. An import only inferred.
+    inherits = bool(family.boundaries) and (_is_imported(found) or not found.own.boundaries)
+    if inherits:
+        found = found.model_copy(update={"supplied": found.own.model_copy(update={"boundaries": ()})})
+    try:
+        domain = domains.source_domain(found, target, family.target.supplied if family.target else None)
+    except SettingsConflict:
+        domain = None
+    if domain is None or len(grid) > target.dims:
+        return described(found)  # the study's checks say what differs, if any of its methods needs the source
+    info = family.target.own.info if family.target else None
+    places = target.indices(domain.channels)
+    units = tuple(map(info.units_of, places)) if info else ()
+    return _read_as(found, domain, states_boundaries=inherits or bool(found.boundaries), units=units)
+
+
+def _read_as(files: Files, domain: Domain, **wanted: Any) -> Files:
+    own = dataclasses.replace(domain, grid=()).renamed(files.own.channels)
+    return described(files.model_copy(update={"wanted": Wanted(domain=own, **wanted)}))
+
+
+def _outline(family: DatasetConfig, files: Files, role: str) -> Files | None:
+    """The files' names and stored shape, or None if they have gone and were described before."""
+    from prelowd_hpc.io.read import matches
+
+    if role != "source" and (files.channels or files.boundaries):
+        raise InputError(f"channels and boundaries belong to the dataset, not to its {role}. Move them up a level.")
+    if files.content and not files.are_there:
+        return None
+    inputs, names = (*(family.static or ()), *family.varying), files.channels or family.channels or ()
+    update = {
+        "path": tuple(match for path in files.path for match in matches(path)),
+        "inputs": tuple(dict.fromkeys([*(name for name in names if name in inputs), *inputs])),
+        "names": names,
+        "counts": _counts(files, family, role),
+    }
+    return outline(files.model_copy(update=update | dict.fromkeys(("wanted", "windows", "as_stored"))))
+
+
+def _counts(files: Files, family: DatasetConfig, role: str) -> tuple[int, ...]:
+    """The numbers of channels that an array may have.
+
+    A source that does not name its channels may lack one or two components of each vector, and so may an equation's
+    channels, which are those of 3D. Inputs may be channels, or arrays of their own.
+    """
+    if not (names := files.channels or family.channels or family.traits.channels):
+        return ()
+    is_open = not files.channels and (role == "source" or not family.channels)
+    lacking, vectors = range(3 if is_open else 1), family.vectors or family.traits.vectors
+    inputs = {*family.varying, *(family.static or ())}
+    counts = {len({*names, *inputs}) - k * len(vectors) - apart for k in lacking for apart in range(len(inputs) + 1)}
+    return tuple(sorted(count for count in counts if count > 0))
+
+
+def _is_imported(files: Files) -> bool:
+    return Path(files.path[0], MANIFEST).is_file()
+
+
+def continued(old: Study, new: Study) -> Study:
+    """The study that was just loaded, as it goes on in the workspace that stores `old`."""
+    families = []
+    for family in new.datasets:
+        before = next((one for one in old.datasets if _has_same_files(one, family)), None)
+        entries = [one.model_dump(mode="json", exclude_none=True) for one in (before or family, family)]
+        if (entry := continued_dataset(*entries)) and _are_unchanged(kept := DatasetConfig.model_validate(entry)):
+            family = kept
+        families.append(family)
+    return new.model_copy(update={"datasets": tuple(families)})
+
+
+def _has_same_files(old: DatasetConfig, new: DatasetConfig) -> bool:
+    def options(family: DatasetConfig) -> dict[str, Any]:
+        return {role: [getattr(files, key) for key in ("path", *READING)] for role, files in family.files.items()}
+
+    return options(old) == options(new)
+
+
+def _are_unchanged(family: DatasetConfig) -> bool:
+    try:
+        return all(examine(one).content == one.known for one in family.files.values() if one.are_there)
+    except InputError:
+        return False
