@@ -20,6 +20,7 @@ from prelowd_hpc.numerics.domain import Domain
 
 SPACE = "xyz"
 AXES_OPTION = "--axes (in Python and in a study: `axes`)"
+BY_DEFAULT = "that is the default order, and nothing names the axes"  # a reason in the attribute `layout`
 SMALLEST_GRID = 8  # a shorter axis that nothing names may well be channels
 DROPPED = "-"  # the letter of an axis of one point that is neither trajectories, time nor channels
 

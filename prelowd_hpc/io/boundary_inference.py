@@ -78,7 +78,7 @@ def infer_boundary(
     tied = [boundary for boundary, misfit in fitting if misfit <= least + test.resolution]
     # Ends that are held at one value meet, and may have like slopes by chance. That this value is zero is no chance.
     if [boundary.kind for boundary in tied[-2:]] == ["periodic", "fixed"] and tied[0].kind == "periodic":
-        tied = tied[-1:] if test.is_smoother(tied[-1], tied[0], 3 * np.any(tied[-1].values or 0)) else tied
+        tied = tied[-1:] if test.is_smoother(tied[-1], tied[0], 3 * bool(np.any(tied[-1].values or 0))) else tied
     others = ", ".join(dict.fromkeys(boundary.kind for boundary in tied[1:] if boundary.kind != tied[0].kind))
     if is_one_snapshot and first:
         if max(fits[0][1]) <= TOLERANCE["wall"] or (tied and tied[0] is fits[0][0]):
@@ -126,7 +126,7 @@ class BoundaryTest:
         given, other = (self._with_values(replace(boundary, on_nodes=boundary.on_nodes != flip)) for flip in (0, 1))
         best = other if self.is_smoother(other, given) else given
         errors = zip(self._fields, self._errors(best), self._signs(best), strict=True)
-        return best, [field.misfit(*rest) for field, *rest in errors]
+        return best, [field.misfit(own, sign) for field, own, sign in errors]
 
     def is_smoother(self, other: Boundary, given: Boundary, deviations: float = 3) -> bool:
         """A paired test over the lines. What `other` gains must also exceed what it leaves unexplained."""

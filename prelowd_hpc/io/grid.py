@@ -42,7 +42,7 @@ class Coordinate:
 
     @classmethod
     def of(cls, dataset: xr.Dataset, dim: str) -> "Coordinate":
-        size = dataset.sizes.get(dim, 1)
+        size = int(dataset.sizes.get(dim, 1))
         if dim not in dataset.coords or dataset[dim].dtype.kind not in "fiu" or dataset[dim].size != size:
             return cls(size)
         stored, units = np.ravel(dataset[dim].values), dataset[dim].attrs.get("units") or None

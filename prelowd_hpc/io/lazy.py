@@ -38,7 +38,7 @@ def fetched(
     attrs: Mapping[Any, Any] | None = None,
 ) -> xr.Variable:
     """A variable whose values at an index are `fetch(index)`."""
-    array = indexing.LazilyIndexedArray(_FetchedArray(shape, dtype, fetch))
+    array: Any = indexing.LazilyIndexedArray(_FetchedArray(shape, dtype, fetch))
     return xr.Variable(dims, indexing.CopyOnWriteArray(array), attrs)
 
 

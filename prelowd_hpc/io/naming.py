@@ -28,7 +28,7 @@ _LARGEST_MESH = 2**24  # values, of an array that may be a coordinate repeated o
 
 
 @dataclass(frozen=True)
-class Request:
+class FileOptions:
     """The options of `read` that bear on a single file."""
 
     fields: tuple[str, ...] = ()
@@ -46,7 +46,7 @@ class _Coordinate:
     mesh: tuple[Shape, int] | None = None  # if it was stored repeated: in which shape, and along which axis it runs
 
 
-def named(where: str, file: xr.Dataset, request: Request) -> xr.Dataset:
+def named(where: str, file: xr.Dataset, request: FileOptions) -> xr.Dataset:
     """The file's fields in the form that `read` returns. `where` names the file in messages."""
     arrays = {str(name): variable.to_base_variable() for name, variable in file.variables.items()}
     wanted_inputs = dict.fromkeys([*request.expected.inputs, *request.parameters, *file.encoding.get("static", ())])
@@ -110,7 +110,7 @@ class _Naming:
         file: xr.Dataset,
         arrays: dict[str, xr.Variable],
         coordinates: dict[str, _Coordinate],
-        request: Request,
+        request: FileOptions,
     ) -> None:
         self.where, self.file, self.arrays, self.coordinates, self.request = where, file, arrays, coordinates, request
         self.lengths = {letter: one.variable.shape[-1] for letter, one in coordinates.items()}
@@ -231,8 +231,11 @@ class _Naming:
         step = -1 if REVERSED in array.attrs else 1
         shape = array.shape[::step]
         has_starts = any(one.shape[::step] == shape[:-1] for one in self.arrays.values())
+        lengths = dict(self.lengths)
+        if "t-coordinate" in self.arrays and lengths.get("t", 0) - 1 in shape[-len(lengths) :][:1]:
+            lengths["t"] -= 1  # PDEBench lists one time more than it has snapshots
         try:
-            found = axes.by_lengths(where, shape, self.lengths, expected, has_starts=has_starts)
+            found = axes.by_lengths(where, shape, lengths, expected, has_starts=has_starts)
         except InputError:
             if step == 1:
                 raise
@@ -250,7 +253,7 @@ class _Naming:
                 f"{where} has shape {array.shape}: MATLAB stores axes in reverse. "
                 f"Name them in this order with {AXES_OPTION}."
             )
-        return axes.by_default(where, shape, expected), "that is the default order, and nothing names the axes"
+        return axes.by_default(where, shape, expected), axes.BY_DEFAULT
 
     def order_like(self, name: str, main: str, order: str) -> str:
         """The letters of another field: the main field's, perhaps with components or without time."""

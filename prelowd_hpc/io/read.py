@@ -19,7 +19,7 @@ from prelowd_hpc.io import lazy
 from prelowd_hpc.io.axes import SPACE, Expected, are_equal_steps, checked_letters, coordinate_letter, dimension_letter
 from prelowd_hpc.io.formats import containers, solvers, tables
 from prelowd_hpc.io.grid import Coordinate
-from prelowd_hpc.io.naming import Request, named
+from prelowd_hpc.io.naming import FileOptions, named
 from prelowd_hpc.io.records import MANIFEST
 from prelowd_hpc.numerics.domain import BOUNDARIES
 from prelowd_hpc.settings.validation import did_you_mean
@@ -90,7 +90,7 @@ def read(
     expected = expected or Expected(dims=len(spacing) if isinstance(spacing, Sequence) and spacing[1:] else None)
     expected = dataclasses.replace(expected, inputs=tuple(dict.fromkeys([*expected.inputs, *_names(inputs)])))
     letters = checked_letters(axes) if axes else None
-    request = Request(_names(fields), letters, expected, parameters or {}, uneven_times)
+    request = FileOptions(_names(fields), letters, expected, parameters or {}, uneven_times)
     if paths := paths_in(source):
         parts = _read_files(paths, request, file_per_snapshot)
     else:
@@ -186,7 +186,7 @@ def open_file(path: Path) -> xr.Dataset:
     )
 
 
-def _read_files(paths: list[Path], request: Request, file_per_snapshot: bool) -> list[Part]:
+def _read_files(paths: list[Path], request: FileOptions, file_per_snapshot: bool) -> list[Part]:
     files: Iterable[Part]
     imported = [path for path in paths if os.path.exists(path / MANIFEST)]
     if imported and (request.fields or request.axes or file_per_snapshot):

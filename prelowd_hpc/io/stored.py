@@ -76,7 +76,7 @@ class StoredFields:
             # In NumPy, since xarray's lazy transposition is slow.
             values = values.transpose([variable.dims.index(dim) for dim in wanted if dim in variable.dims])
             values = values.reshape([len(wanted[dim]) if dim in variable.dims else 1 for dim in wanted])
-            values = np.flip(values, [list(wanted).index(dim) for dim in flipped])
+            values = np.flip(values, tuple(map(list(wanted).index, flipped)))
             with np.errstate(over="ignore", invalid="ignore"):  # it shows as infinity, which `check_values` reports
                 is_plain = (channel.scale, channel.shift) == (1, 0)
                 block[:, :, place] = values if is_plain else values.astype(float) * channel.scale + channel.shift

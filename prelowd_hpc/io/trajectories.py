@@ -12,6 +12,7 @@ import xarray as xr
 from numpy.typing import DTypeLike, NDArray
 
 from prelowd_hpc.errors import InputError, counted
+from prelowd_hpc.io.axes import AXES_OPTION, BY_DEFAULT
 from prelowd_hpc.io.boundary_inference import (
     FEWEST_POINTS,
     TOLERANCE,
@@ -74,7 +75,7 @@ class Trajectories:
         self.undecided: list[int] = []
         self.variables: dict[str, str] = {}
         self._space = [dim for dim in "xyz" if dim in dataset.dims]
-        self._count, self._time = dataset.sizes.get("sample", 1), Coordinate.of(dataset, "time")
+        self._count, self._time = int(dataset.sizes.get("sample", 1)), Coordinate.of(dataset, "time")
         if not self._space or not dataset.data_vars:
             raise InputError(f"{name} has no field that varies in space. Name its axes with --axes (`axes`).")
         coordinates = [Coordinate.of(dataset, dim) for dim in self._space]
@@ -430,11 +431,22 @@ class Trajectories:
             axis.boundary = found if regrid else stated
         else:
             axis.boundary, reason = infer_boundary(test, prior, axis.suggests_nodes, self._time.size == 1)
+            if axis.boundary.kind == "open" and not (prior and prior.kind == "open"):
+                self._check_is_space(label)
             self.decisions.append(f"{label} is {self._in_words(axis.boundary)}: {reason}.")
         if axis.boundary.on_nodes and axis.boundary.kind == "periodic":
             self.decisions.append(f"The last point of {label} repeats the first, and is left out.")
         elif axis.boundary.on_nodes:
             self.decisions.append(f"The points of {label} lie on its boundaries, and are moved to the cell centres.")
+
+    def _check_is_space(self, label: str) -> None:
+        """An axis of time or of trajectories has no boundary condition either, so only the user can tell them apart."""
+        if (layout := self.dataset.attrs.get("layout", "")).endswith(BY_DEFAULT):
+            raise InputError(
+                f"{self.name}: {layout}. But {label} is then neither periodic, nor mirrored, nor fixed at its ends. If "
+                f"it is no axis of space, give the order with {AXES_OPTION}. If it is, say so with --boundaries open "
+                "(`boundaries`)."
+            )
 
     def _in_words(self, boundary: Boundary) -> str:
         if boundary.kind != "fixed":

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from helpers import flip_byte, flip_last_value, imported, invoke, snapshot, waves
 
+from prelowd_hpc.errors import DamagedError
 from prelowd_hpc.experiments.study import contents
 from prelowd_hpc.experiments.study.files import Files
 from prelowd_hpc.io import read, trajectories
@@ -123,12 +124,12 @@ def test_a_file_of_the_well_imports_to_what_its_own_reader_gives():
             trajectory[..., :2], np.concatenate([sample["input_fields"], sample["output_fields"]])
         )
         np.testing.assert_array_equal(trajectory[7, ..., 2:], sample["constant_fields"])
-    assert "2 channel(s): field[0], field[1]" in invoke("data", "inspect", "well/a.hdf5").stdout
+    assert "channels: [field_x, field_y]" in invoke("data", "inspect", "well/a.hdf5").stdout
 
     with h5py.File("well/a.hdf5", "a") as file:
         file["boundary_conditions/x_periodic"].attrs["bc_type"] = "WALL"
     stated = invoke("data", "inspect", "well/a.hdf5").stdout
-    assert "vectors: [[field_x, field_y]], boundaries: [wall, periodic]" in stated
+    assert "vectors: [[field_x, field_y]], boundaries: [open, periodic]" in stated
 
 
 def changed(array, index, value):
@@ -172,19 +173,19 @@ BAD = {
     "a.h5 is cut short": lambda: [cut_short(hdf5(u=FIELDS))],
     "a.npz is cut short": lambda: [cut_short(npz(np.savez, u=LINES))],
     "a.npy is an object array": lambda: [npy(np.array([LINES[0], LINES[0, :2]], dtype=object))],
-    "a.npy holds complex64": lambda: [npy(LINES * 1j)],
+    "a.npy: u holds <U1": lambda: [npy(np.full(LINES.shape, "a"))],
     "a.npy is empty": lambda: [npy(LINES[:0])],
     "ambiguous. Settle it with --axes": lambda: [npy(np.ones((10, 21, 64, 2)))],
     "txy: 21 snapshots, on a grid of 16 x 16": lambda: [npy(np.ones((21, 16, 16)))],
     "nxyt: 3 trajectories, 20 snapshots": lambda: [npy(np.ones((3, 16, 16, 20)))],
     "MATLAB stores axes in reverse": lambda: [with_attributes(hdf5(u=LINES), MATLAB_class="single")],
-    "lengths of its coordinates": lambda: [hdf5(u=LINES[:, :, 0].swapaxes(1, 2), **coordinates(5, 16))],
+    "lengths of its coordinates": lambda: [hdf5(u=LINES[:, :, 0], **coordinates(5, 17))],
     "has a group per sample": lambda: [hdf5(**{"0/data": FIELDS[0, :, 0]})],
     "It has pressure, Vx": lambda: [hdf5(density=LINES, Vx=LINES), hdf5("b.h5", pressure=LINES, Vx=LINES)],
     "a.h5, trajectory 0, snapshot 3: NaN": lambda: [
         with_attributes(hdf5(u=changed(LINES, (0, 3, 0, 1), -9)), _FillValue=-9)
     ],
-    "u.npy does not match its checksum": lambda: [flipped(npz(np.savez, u=waves(99)))],
+    "Bad CRC-32 for file 'u.npy'": lambda: [flipped(npz(np.savez, u=waves(99)))],
     "holds no arrays": lambda: [hdf5(u=h5py.Empty("f"))],
     "does not fit the axes ntx": lambda: [npy(LINES), "--axes", "ntx"],
     "Give one letter per axis": lambda: [npy(LINES), "--axes", "ntq"],
@@ -204,22 +205,53 @@ def test_a_bad_file_is_named_with_its_trajectory_and_nothing_is_left(words, tmp_
     assert set(tmp_path.iterdir()) == before
 
 
-def test_inspect_says_how_a_file_is_read_and_warns_if_its_ends_do_not_meet():
+def test_inspect_says_how_a_file_is_read_and_warns_if_its_stated_boundaries_do_not_fit():
     done = invoke("data", "inspect", hdf5(tensor=LINES[:, :, 0], **coordinates(6, 16)))
     assert "tensor: (6, 5, 16), float32" in done.stdout
-    assert "PDEBench. Reading tensor as ntx" in done.stdout
-    assert "6 trajectories of 5 snapshots on a grid of 16" in done.stdout
+    assert "tensor is read as ntx" in done.stdout
+    assert "6 trajectories of 5 snapshots" in done.stdout
+    assert "x is periodic: decided from the data" in done.stdout
     assert not done.stderr
-    ramp = FIELDS[:, :, 0] + np.linspace(0, 9, 12)
-    assert "not look periodic along y" in invoke("data", "inspect", npy(ramp)).stderr
+    ramp = npy(FIELDS[:, :, 0] + np.linspace(0, 9, 12))
+    assert "not look periodic along y" in invoke("data", "inspect", ramp, "--boundaries", "periodic").stderr
 
 
-def test_import_never_overwrites_and_a_damaged_import_is_not_read():
+def contents_of(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def test_importing_again_replaces_the_earlier_import_and_keeps_the_users_files():
     imported(npy(LINES))
-    assert "exists already" in invoke("data", "import", "a.npy", "-o", "out", expect=2).stderr
+    first = contents_of("out")
+    imported("a.npy")
+    assert contents_of("out") == first
+    Path("out/notes.txt").write_text("mine")
+    np.testing.assert_array_equal(imported(npy(LINES[:2])), LINES[:2])
+    assert sorted(contents_of("out")) == ["findings.npz", "manifest.json", "notes.txt", *sorted(first)[2:4]]
+
+
+def test_an_import_is_kept_if_it_is_the_last_copy_or_the_new_files_are_bad():
+    imported(npy(LINES))
+    before = contents_of("out")
+    npy(changed(LINES, (5, 4, 0, 0), np.nan))
+    assert "NaN" in invoke("data", "import", "a.npy", "-o", "out", expect=2).stderr
+    os.remove("a.npy")
+    assert "the last copy" in invoke("data", "import", npy(2 * LINES, "b.npy"), "-o", "out", expect=2).stderr
+    assert "would change an input" in invoke("data", "import", "out", "-o", "out", "--overwrite", expect=2).stderr
+    assert contents_of("out") == before
+    np.testing.assert_array_equal(imported("b.npy", "--overwrite"), 2 * LINES)
+    assert "no import wrote" in invoke("data", "import", "b.npy", "-o", ".", expect=2).stderr
+
+
+def test_a_damaged_import_is_not_read_and_its_shards_keep_their_names():
+    imported(npy(LINES))
     assert "is imported already" in invoke("data", "inspect", "out", "--fields", "u", expect=2).stderr
     flip_last_value(Path("out/shard-00001.h5"))
+    before = contents_of("out")
     assert "shard-00001.h5 is damaged" in invoke("data", "import", "out", "-o", "again", expect=1).stderr
+    with pytest.raises(DamagedError):
+        ShardedDataset(Path("out")).read([1])
+    assert contents_of("out") == before
 
 
 def test_identity_follows_the_values_and_a_large_file_is_read_once(monkeypatch):

@@ -15,9 +15,9 @@ from layouts import LAYOUTS, waves
 from prelowd_hpc.io.shards import ShardedDataset
 
 REFUSED = {  # what the message must hold, and the options that it leads to
-    "pdebench_device_axis_npy": (["nntx", "ntxy"], ["--axes", "nntx"]),
+    "pdebench_device_axis_npy": (["--axes", "ntxy"], ["--axes", "nntx"]),
     "time_last": (["nxyt"], ["--axes", "nxyt"]),
-    "time_last_oblong": (["nxyt", "ntxy"], ["--axes", "nxyt"]),
+    "time_last_oblong": (["--axes", "ntxy"], ["--axes", "nxyt"]),
     "apebench_2d": (["ntcxy"], ["--axes", "ntcxy"]),
     "uneven_times": (["--uneven-times"], ["--uneven-times"]),
     "large_offset": (["--offset"], ["--offset", "1e5"]),
@@ -25,7 +25,7 @@ REFUSED = {  # what the message must hold, and the options that it leads to
 }
 
 
-@pytest.mark.parametrize("name", sorted(LAYOUTS.keys() - {"blosc", "repeated_end_point"}))
+@pytest.mark.parametrize("name", sorted(LAYOUTS.keys() - {"blosc"}))
 def test_a_layout_gives_its_values_or_a_refusal_that_leads_to_them(name, tmp_path):
     path, truth = LAYOUTS[name](tmp_path)
     words, options = REFUSED.get(name, ([], []))
@@ -49,17 +49,16 @@ def test_a_filter_of_a_plugin_is_read_and_without_the_extra_that_is_named(tmp_pa
     np.testing.assert_array_equal(ShardedDataset(Path("out")).read(range(3)), np.round(waves() * 16))
 
 
-def test_a_repeated_end_point_is_noticed_and_can_be_dropped(tmp_path):
+def test_a_repeated_end_point_is_left_out_with_or_without_the_flag(tmp_path):
     path, truth = LAYOUTS["repeated_end_point"](tmp_path)
-    assert "--drop-end-point" in invoke("data", "inspect", path).stderr
-    assert "--drop-end-point" in invoke("data", "inspect", path, "--space-stride", 2, expect=2).stderr
-    np.testing.assert_array_equal(imported(path, "--drop-end-point", "--space-stride", 2), truth[..., ::2, ::2])
+    assert "The last point of y repeats the first" in invoke("data", "inspect", path).stdout
+    for flag in ([], ["--drop-end-point"]):
+        np.testing.assert_array_equal(imported(path, *flag, "--space-stride", 2), truth[..., ::2, ::2])
 
 
 def test_inspect_says_what_it_took_each_axis_for_and_why(tmp_path):
     said = invoke("data", "inspect", LAYOUTS["netcdf4_time_first"](tmp_path)[0]).stdout
-    assert "axis 0 (time), of 10: time\n  axis 1 (sample), of 3: trajectories" in said
-    assert "because" in said
+    assert "u is read as tnxy, because its dimensions are called time, sample, x, y" in said
 
 
 def test_snapshots_that_a_dead_job_never_wrote_are_named_as_such():

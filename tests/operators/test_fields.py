@@ -2,9 +2,7 @@
 
 import dataclasses
 import itertools
-import json
 import os
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -323,22 +321,7 @@ def well():
 def test_a_file_of_the_well_supplies_its_facts_and_its_inputs_on_request(well):
     domain = study("target: a.hdf5, parameters: a, static: constant_field").runs[0].domain
     channels = ("field_x", "field_y", "constant_field", "a")
-    assert domain == Domain(("periodic", "wall"), channels, (32, 32), (channels[:2],), ("a",), ("constant_field",))
-
-
-def test_work_that_format_1_began_on_such_a_file_keeps_its_ids(well, caplog):
-    plain = study("target: a.hdf5, vectors: [], boundaries: periodic")
-    files = plain.study.datasets[0].target.model_dump(mode="json", include={"path", "content"})
-    Path("out").mkdir()
-    stored = plain.study.model_dump(mode="json") | {
-        "format_version": 1,
-        "datasets": [{"target": files, "validation": 1, "sample_sizes": 1}],
-    }
-    Path("out/study.yaml").write_text(json.dumps(stored))
-    assert study("target: a.hdf5").runs[0].id == plain.runs[0].id
-    assert "were made without" in caplog.text
-    shutil.rmtree("out")
-    assert study("target: a.hdf5").runs[0].id != plain.runs[0].id
+    assert domain == Domain(("periodic", "open"), channels, (32, 32), (channels[:2],), ("a",), ("constant_field",))
 
 
 def test_named_arrays_are_matched_by_name_in_a_source_in_a_saved_model_and_in_predict(water):

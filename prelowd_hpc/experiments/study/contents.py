@@ -272,8 +272,9 @@ def _of_imported(files: Files) -> Examined | None:
         converts = any(ours and theirs and ours != theirs for ours, theirs in units)
         if domain.channels != supplied.channels or converts or not is_decided or (wanted.states_boundaries and differs):
             return None
-    findings = Findings.load(dataset.folder / FINDINGS, dataset.shape)
-    return findings and Examined(Content(sha256=dataset.manifest["sha256"], shape=dataset.shape), supplied, findings)
+    if not (findings := Findings.load(dataset.folder / FINDINGS, dataset.shape)):
+        return None
+    return Examined(Content(sha256=dataset.manifest["sha256"], shape=dataset.shape), supplied, findings)
 
 
 def _examine(files: Files) -> Examined:

@@ -140,7 +140,7 @@ def _pdebench_incompressible(file: xr.Dataset) -> xr.Dataset:
 def _pdearena(file: xr.Dataset, group: str) -> xr.Dataset:
     """One group. Navier-Stokes has u, vx and vy; Maxwell's equations have two vectors with their components last."""
     variables = {str(name).removeprefix(f"{group}/"): one for name, one in file.variables.items()}
-    fields = [name for name in ("u", "vx", "vy", "d_field", "h_field") if name in variables]
+    fields: list[str] = [name for name in ("u", "vx", "vy", "d_field", "h_field") if name in variables]
     for name in fields:
         is_vector = name.endswith("_field")
         space = SPACE[: variables[name].ndim - 2 - is_vector]

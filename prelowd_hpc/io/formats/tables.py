@@ -132,7 +132,8 @@ def _long_form(path: Path, heading: tuple[int, list[str]], rows: Rows) -> xr.Dat
     """A row for each point of the grid and each time, in any order."""
     rows = [row for row in rows if row[1] != heading[1]]  # tables that were appended repeat it
     _width(path, rows, heading[1])
-    columns, attrs, letters = {}, {}, {}
+    columns: dict[str, NDArray[Any]] = {}
+    attrs, letters = {}, {}
     for place, (name, own) in enumerate(map(_parts, heading[1])):
         if name in columns:
             raise InputError(f"{path}, line {heading[0]}: two columns are called {name!r}. Rename one.")
