@@ -48,15 +48,7 @@ def generate(workspace: Workspace, ranks: int | None, only: tuple[str, ...], rep
         raise click.exceptions.Exit(1)
 
 
-def _statements(command: options.Command) -> options.Command:
-    """The options that say what files leave unsaid."""
-    for option in (
-        click.option("--inputs", default="", metavar="NAMES", help="Parameters or static fields to add as channels."),
-        click.option("--vectors", multiple=True, metavar="NAMES", help="A vector's components, as in hu,hv."),
-        click.option("--boundaries", metavar="KINDS", help="periodic, wall, fixed or open: one, or one per axis."),
-    ):
-        command = option(command)
-    return command
+_inputs = click.option("--inputs", default="", metavar="NAMES", help="Parameters or static fields to add as channels.")
 
 
 @click.group()
@@ -67,8 +59,9 @@ def data() -> None:
 @data.command()
 @click.argument("paths", metavar="FILE...", nargs=-1, required=True)
 @options.files
-@_statements
-def inspect(files: Files, **stated: Any) -> None:
+@options.grid
+@_inputs
+def inspect(files: Files, grid: dict[str, Any], inputs: str) -> None:
     """Say what files hold, and how they would be read. Only `import` and studies check all the values."""
     from prelowd_hpc.io.formats.containers import is_unnamed
     from prelowd_hpc.io.read import open_file
@@ -82,32 +75,33 @@ def inspect(files: Files, **stated: Any) -> None:
             click.echo(f"  {name}: {array.shape}, {array.dtype}{named}")
         if len(arrays) > _MOST_ARRAYS:
             click.echo(f"  and {len(arrays) - _MOST_ARRAYS:,} more")
-    _opened(files, **stated)
+    _opened(files, grid | {"inputs": inputs})
 
 
 @data.command("import")
 @click.argument("paths", metavar="FILE...", nargs=-1, required=True)
 @click.option("--out", "-o", metavar="DIR", required=True, type=click.Path(path_type=Path), help="A new folder.")
 @options.files
-@_statements
+@options.grid
+@_inputs
 @options.overwrite
 @exiting_on_signals()
-def import_(files: Files, out: Path, overwrite: bool, **stated: Any) -> None:
+def import_(files: Files, out: Path, overwrite: bool, grid: dict[str, Any], inputs: str) -> None:
     """Check files, and stream them into one dataset of shards, which a study can name.
 
     An earlier import in DIR is replaced, unless the files that it was made from have gone.
     """
     from prelowd_hpc.experiments.stages.importing import import_to
 
-    import_to(files, _opened(files, **stated), out, overwrite)
+    import_to(files, _opened(files, grid | {"inputs": inputs}), out, overwrite)
     click.echo(f"Imported to {text.argument(out)}.")
 
 
-def _opened(files: Files, vectors: tuple[str, ...], **stated: Any) -> OpenFiles:
+def _opened(files: Files, stated: dict[str, Any]) -> OpenFiles:
     """Open the files, and print how they are read."""
     from prelowd_hpc.experiments.study.contents import OpenFiles
 
-    opened = OpenFiles(files, vectors=";".join(vectors) or None, **stated)
+    opened = OpenFiles(files, **stated)
     data = opened.trajectories
     click.echo(f"{data.dataset.attrs['layout']}.")
     for line in data.summary():

@@ -69,8 +69,8 @@ def read(
         vectors: The components of each vector in the order of the axes, as in [["hu", "hv"]].
         inputs: Static fields and parameters to read too, from arrays or attributes of these names.
         parameters: Values of parameters that the source lacks, as in {"nu": 0.01}.
-        space_stride: Keep every so-manieth point on each axis.
-        time_stride: Keep every so-manieth snapshot.
+        space_stride: Keep every n-th point on each axis.
+        time_stride: Keep every n-th snapshot.
         snapshots: Keep only these, before the stride: a slice, or text such as ":50".
         drop_end_point: Leave out a last point that repeats the first.
         uneven_times: Take unequal time steps for equal.

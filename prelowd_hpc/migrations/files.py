@@ -7,12 +7,13 @@ a study or a file of The Well named others. Format 1 did not record a file's cha
 from typing import Any
 
 
-def upgrade_files(entry: dict[str, Any]) -> dict[str, Any]:
-    """Mark a study's entry for data files as `as_stored` if it was described in that way. It then keeps its ids."""
-    supplied = entry.get("supplied")
-    is_current = isinstance(supplied, dict) and "info" in supplied
-    is_stored = isinstance(entry.get("content"), dict) and isinstance(supplied, dict | None)
-    return entry | {"as_stored": True} if is_stored and not is_current else entry
+def upgrade_datasets(datasets: list[dict[str, Any]]) -> None:
+    """Mark the files that a stored study has described as `as_stored`, in place. Its tasks then keep their ids."""
+    for dataset in datasets:
+        for entry in (dataset, *(dataset.get("rates") or ())):
+            for files in (entry.get(role) for role in ("source", "target", "validation", "test")):
+                if isinstance(files, dict) and "content" in files:
+                    files["as_stored"] = True
 
 
 def supplied_by(manifest: dict[str, Any]) -> dict[str, Any]:

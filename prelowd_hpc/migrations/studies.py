@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from prelowd_hpc.migrations.files import upgrade_datasets
+
 # Settings that a later release added, by section, each with the value that does what the releases before it did.
 # A stored study that lacks one gets this value, whatever the default is now, and this value never enters a task's id.
 # `training` stands for `pretraining` too. An entry, once released, must not change.
@@ -53,6 +55,7 @@ def upgrade_study(values: dict[str, Any], version: int) -> None:
     """
     if version >= 3 or not values.keys() >= _ALWAYS_STORED:
         return
+    upgrade_datasets(values.get("datasets") or [])
     for section, added in ADDED_SETTINGS.items():
         if isinstance(stated := values.get(section, {}), dict):
             values[section] = added | stated  # `pretraining` inherits from `training`

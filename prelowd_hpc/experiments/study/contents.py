@@ -98,7 +98,7 @@ def _dataset(files: Files, **stated: Any) -> xr.Dataset:
 
     options = {key: getattr(files, key) for key in (*READING, "spacing", "dt") if key != "offset"}
     expected = Expected(None, files.counts, files.names, files.inputs, bool(files.as_stored))
-    dataset = read(files.path, expected=expected, **options, **stated)
+    dataset = read(files.path, expected=expected, **options | stated)
     if files.as_stored:
         return dataset.drop_vars(set(dataset.encoding["static"]) - set(files.inputs))
     return dataset

@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, model_validator
 
-from prelowd_hpc.migrations.files import upgrade_files
 from prelowd_hpc.numerics.data_info import DataInfo
 from prelowd_hpc.numerics.domain import BOUNDARIES, Domain
 from prelowd_hpc.settings.validation import AtPath, Count, Positive, Real, Settings, as_list, filled_list, one_of
@@ -173,11 +172,6 @@ class Files(AtPath):
     as_stored: bool | None = None  # whether coordinates are ignored, and the values are taken in their stored order
     content: Content | None = None
     supplied: Supplied | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _upgraded(cls, values: Any) -> Any:
-        return upgrade_files(values) if isinstance(values, dict) else values
 
     @property
     def are_there(self) -> bool:
