@@ -128,7 +128,7 @@ class Axis:
 
     @property
     def cells(self) -> int:
-        return self.coordinate.size - self.boundary.on_nodes
+        return self.coordinate.size - int(self.boundary.on_nodes)
 
     @property
     def spacing(self) -> float | None:
@@ -137,7 +137,7 @@ class Axis:
     @property
     def suggests_nodes(self) -> bool:
         """Whether the coordinates would have a wall pass through the outermost points: they start at zero."""
-        return bool(self.stretching) or (self.coordinate.values is not None and self.coordinate.values[0] == 0)
+        return bool(self.stretching or (self.coordinate.values is not None and self.coordinate.values[0] == 0))
 
     @property
     def interpolates(self) -> bool:

@@ -12,6 +12,7 @@ import xarray
 from helpers import imported, invoke, results, run_in_process, tiny
 from layouts import LAYOUTS, waves
 
+import prelowd_hpc as pl
 from prelowd_hpc.io.shards import ShardedDataset
 
 REFUSED = {  # what the message must hold, and the options that it leads to
@@ -81,8 +82,10 @@ def test_a_flow_that_starts_from_rest_trains_and_scores(loss, tmp_path):
 
 
 @pytest.fixture
-def model(finished):
-    return next(finished.glob("tasks/*C1*/model.safetensors"))
+def model():
+    """It knows no grid, so it takes any."""
+    pl.save_model(pl.FFNO(2, width=4, layers=1, modes=3), "model.safetensors")
+    return "model.safetensors"
 
 
 @pytest.mark.parametrize("name", ["netcdf4_time_first", "netcdf3", "zarr_store"])

@@ -221,7 +221,7 @@ def test_renaming_channels_trains_nothing_again(water, monkeypatch):
 @pytest.mark.parametrize(
     ("dataset", "words"),
     [
-        ("channels: [h, hu, hv], source: {path: lines.npy, axes: ntcx}", "list the target's `vectors`"),
+        ("channels: [h, hu, hv], boundaries: open, source: {path: lines.npy, axes: ntcx}", "list the target's `vectors`"),
         ("channels: [h, hu], target: {path: basins.npy, axes: ntcxy}", "2 names, h, hu, but"),
         ("channels: [h, h, hv]", "a name of its own"),
         ("channels: [h, hu, hv], vectors: [[hu, hw]]", "Did you mean|Valid: h, hu, hv"),
@@ -243,7 +243,7 @@ def test_fields_that_do_not_fit_are_explained(water, dataset, words):
 
 @pytest.mark.parametrize(
     ("boundaries", "words"),
-    [("periodic", "not look periodic"), ("fixed", "should be 0 and 0"), ("{fixed: [3, 5]}", None), ("open", None)],
+    [("periodic", "not look periodic"), ("fixed", "does not fit the boundary `fixed`"), ("{fixed: [3, 5]}", None), ("open", None)],
 )
 def test_data_that_does_not_fit_its_boundaries_gets_a_warning(boundaries, words, caplog):
     x = (np.arange(32) + 0.5) / 32
@@ -341,8 +341,8 @@ def test_named_arrays_are_matched_by_name_in_a_source_in_a_saved_model_and_in_pr
         np.testing.assert_allclose(np.load("p.npy")[:, 0], water[:, 0], rtol=1e-6)
     workspace.remember([])
     assert Workspace.open("out").study == workspace.study
-    with pytest.raises(InputError, match="each needs the source's boundary, periodic"):
-        study(f"pretrained: {saved}, {target}, boundaries: wall", "grid.configs=S0")
+    with pytest.raises(InputError, match="each needs the source's boundary, wall"):
+        study(f"pretrained: {saved}, {target}, boundaries: periodic", "grid.configs=S0")
 
 
 def test_splitting_takes_fixed_values_of_a_vector_only_if_they_turn_with_the_axes(water):

@@ -195,7 +195,7 @@ def _the_well(path: Path, file: xr.Dataset) -> xr.Dataset:
                 variables[obstacles[-1]] = on_the_grid(mask.astype(np.float32))
             # A wall along y also touches both ends of x, at the corners, without being a boundary of x.
             faces = {dim: {other: slice(1, -1) for other in dims} | {dim: [0, -1]} for dim in dims}
-            dims = [dim for dim in dims if mask.isel(faces[dim]).any()]
+            dims = [dim for dim in dims if mask.isel(faces[dim]).any() or not mask.any()]
         for dim in dims:
             kinds[dim].add(kind)
     # WALL does not say which condition holds there, and `open` is the boundary that assumes none.
