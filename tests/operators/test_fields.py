@@ -221,7 +221,10 @@ def test_renaming_channels_trains_nothing_again(water, monkeypatch):
 @pytest.mark.parametrize(
     ("dataset", "words"),
     [
-        ("channels: [h, hu, hv], boundaries: open, source: {path: lines.npy, axes: ntcx}", "list the target's `vectors`"),
+        (
+            "channels: [h, hu, hv], boundaries: open, source: {path: lines.npy, axes: ntcx}",
+            "list the target's `vectors`",
+        ),
         ("channels: [h, hu], target: {path: basins.npy, axes: ntcxy}", "2 names, h, hu, but"),
         ("channels: [h, h, hv]", "a name of its own"),
         ("channels: [h, hu, hv], vectors: [[hu, hw]]", "Did you mean|Valid: h, hu, hv"),
@@ -243,7 +246,12 @@ def test_fields_that_do_not_fit_are_explained(water, dataset, words):
 
 @pytest.mark.parametrize(
     ("boundaries", "words"),
-    [("periodic", "not look periodic"), ("fixed", "does not fit the boundary `fixed`"), ("{fixed: [3, 5]}", None), ("open", None)],
+    [
+        ("periodic", "not look periodic"),
+        ("fixed", "does not fit the boundary `fixed`"),
+        ("{fixed: [3, 5]}", None),
+        ("open", None),
+    ],
 )
 def test_data_that_does_not_fit_its_boundaries_gets_a_warning(boundaries, words, caplog):
     x = (np.arange(32) + 0.5) / 32

@@ -70,7 +70,9 @@ def _replaceable(files: Files, folder: Path, overwrite: bool) -> list[str]:
     if overwrite or not names:
         return listed or []
     if listed is None or any(name.startswith("shard-") for name in names - set(listed)):
-        raise InTheWayError(f"{folder} holds files that no import wrote. Give -o a new folder, or add --overwrite.")
+        raise InTheWayError(
+            f"{folder} exists already, with files that no import wrote. Give -o a new folder, or add --overwrite."
+        )
     for path in itertools.filterfalse(os.path.exists, manifest["parameters"]["path"]):
         raise InTheWayError(
             f"{folder} was imported from {path}, which has gone, so it may be the last copy. Give -o a new folder, or "

@@ -138,7 +138,7 @@ class Digest:
     """The SHA-256 of a dataset's shape and float32 values. Task ids hold it, so what goes into it must never change."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
-        self.shape, self._hash = shape, hashlib.sha256(str(list(shape)).encode())
+        self.shape, self._hash = shape, hashlib.sha256(str(list(map(int, shape))).encode())
 
     def passing(self, trajectories: Iterable[Blocks]) -> Iterator[Blocks]:
         """Yield the trajectories, and digest them as they are used."""
