@@ -11,7 +11,7 @@ from prelowd_hpc.version import __version__
 
 if TYPE_CHECKING:
     from prelowd_hpc.api.discover import discover
-    from prelowd_hpc.api.forecast import evaluate, rollout
+    from prelowd_hpc.api.rollout import evaluate, rollout
     from prelowd_hpc.api.train import train
     from prelowd_hpc.architectures.ffno.ffno import FFNO
     from prelowd_hpc.errors import PrelowdError
@@ -43,11 +43,11 @@ _HOMES = {
     "PrelowdError": "errors",
     "collate": "study_api",
     "discover": "api.discover",
-    "evaluate": "api.forecast",
+    "evaluate": "api.rollout",
     "load_model": "operators.model_files",
     "load_study": "experiments.study.loading",
     "read": "io.read",
-    "rollout": "api.forecast",
+    "rollout": "api.rollout",
     "run": "study_api",
     "save_model": "operators.model_files",
     "train": "api.train",

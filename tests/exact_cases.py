@@ -49,7 +49,7 @@ def runs(
                     sum(ka * (xa - c * time) for ka, xa in zip(k, grid, strict=True)) + rng.uniform(0, 2 * np.pi)
                 )
             run += rng.normal() / 5 * np.exp(-nu * (k @ k) * time) * mode
-    axes = "xy"[:dims]
+    axes = "xyz"[:dims]
     coords = {"time": ("time", t, {"units": "s"})} | {a: (a, x, {"units": "m"}) for a in axes}
     return xr.DataArray(u, dims=("sample", "time", *axes), coords=coords, name="u")
 

@@ -1,4 +1,4 @@
-"""`pl.rollout` and `pl.evaluate`, and the `Forecast` that they share with `prelowd predict` and `prelowd score`."""
+"""`Forecast`: a model matched to a start, stepped and scored in constant memory, and returned on the start's grid."""
 
 import contextlib
 import copy
@@ -7,14 +7,12 @@ import functools
 import itertools
 import logging
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 import xarray as xr
 from numpy.typing import NDArray
@@ -24,21 +22,17 @@ from prelowd_hpc.api.inputs import Options, as_operator
 from prelowd_hpc.errors import InputError, counted
 from prelowd_hpc.evaluation.errors import ErrorAccumulator, max_magnitudes
 from prelowd_hpc.evaluation.rollouts import predictor, roll
+from prelowd_hpc.evaluation.trained_on import trained_rows
 from prelowd_hpc.hardware.devices import default_device, exact_float32
-from prelowd_hpc.hardware.host import check_memory
-from prelowd_hpc.io.digests import Digests, hash_snapshots
+from prelowd_hpc.io.axes import AXES_OPTION
 from prelowd_hpc.io.files import check_room_for_file
-from prelowd_hpc.io.outputs import OutputFile
-from prelowd_hpc.io.read import paths_in
-from prelowd_hpc.io.write import forecast_writer, with_source_names
+from prelowd_hpc.io.trajectories import Trajectories, cut
+from prelowd_hpc.io.write import forecast_writer
 from prelowd_hpc.numerics.data_info import DataInfo, quantity, unit_conversion
 from prelowd_hpc.numerics.domain import default_names
-from prelowd_hpc.operators.model_files import training_data
 from prelowd_hpc.operators.operator import Operator
-from prelowd_hpc.plugins.code import Code
 from prelowd_hpc.plugins.metric import Metric
 from prelowd_hpc.progress import progress_bar
-from prelowd_hpc.settings.validation import did_you_mean
 
 log = logging.getLogger(__name__)
 
@@ -49,126 +43,6 @@ OnBlock = Callable[[range, range, Values], None]
 _BLOCK_VALUES = 2**20  # that are read, or handed on, at once
 _ROOM_TO_GROW = 10  # on top of the usual bound, where neither a truth nor the training data gives a size
 _FAR = 0.5  # of the width of a field's training range, by which a start may lie outside it without a warning
-
-
-def rollout(
-    model: Operator | str | Path,
-    start: Any,
-    steps: int,
-    *,
-    dt: float | None = None,
-    from_snapshot: int = 0,
-    out: str | Path | None = None,
-    overwrite: bool = False,
-    **options: Any,
-) -> xr.Dataset:
-    """Forecast from each trajectory of `start`.
-
-    An equation is solved on the start's grid and boundaries, in steps of any length. A neural operator takes another
-    resolution only of its own box, and whole steps of its own. A 1D model is lifted to a start in 2D or 3D. A start
-    far outside the range of the training data, and a forecast that explodes, are logged as warnings.
-
-    Args:
-        model: From `pl.discover`, `pl.train` or `pl.load_model`, or the path of a saved one.
-        start: One snapshot, or trajectories: anything that `pl.read` takes, in 1D, 2D or 3D.
-        steps: How many snapshots to predict.
-        dt: The time between them, in the start's unit of time, or the model's if the start has dates or no unit. By
-            default it is the start's own time step, or else the model's. If the start has no times, it also says
-            how far apart its snapshots are, as in `pl.read`.
-        from_snapshot: The snapshot to start from. -1 is the last.
-        out: A .nc file to stream the forecast to, for one that is too large for the memory.
-        overwrite: Whether `out` may replace a file that this package did not write.
-        **options: Those of `pl.read`, such as `axes`, `spacing` and `boundaries`. Also `mapping`, the start's name for
-            each of the model's fields if they differ, as in {"p": "pressure"}, or "order".
-
-    Returns:
-        The start and `steps` further snapshots, with the start's variables, dimensions, coordinates and units. With
-        `out` it is read lazily from there. Its attribute `comment` says what was decided or assumed.
-
-    Raises:
-        PrelowdError: If the model cannot step this data. The message has the model's value and the data's.
-    """
-    if out is not None and Path(out).suffix.lower() != ".nc":
-        raise InputError(f"pl.rollout: out is {out}. End its name in .nc.")
-    _check_count("steps", steps, "pl.rollout")
-    output = None if out is None else OutputFile(Path(out), overwrite, paths_in(start))
-    forecast = Forecast(model, start, steps, dt=dt, from_snapshot=from_snapshot, **options)
-    if output:
-        forecast.check_room(output.path)
-        with output.writing() as temporary, forecast.writer(temporary, output.suffix) as write:
-            outcome = forecast.run(write)
-        dataset = xr.open_dataset(output.path, engine="h5netcdf")
-    else:
-        check_memory(3 * forecast.size, "The forecast", "Take fewer steps, or stream it to a file with out='NAME.nc'.")
-        values = np.empty(forecast.shape, np.float32)
-
-        def keep(rows: range, numbers: range, block: Values) -> None:
-            values[rows.start : rows.stop, numbers.start : numbers.stop] = block
-
-        outcome = forecast.run(keep)
-        dataset = forecast.as_dataset(forecast.rows, range(steps + 1), values)
-        has_durations = isinstance(start, xr.Dataset | xr.DataArray) and any(
-            one.dtype.kind == "m" for one in start.coords.values()
-        )
-        if has_durations or " since " in dataset["time"].attrs.get("units", ""):
-            times = xr.decode_cf(dataset[["time"]], decode_timedelta=has_durations)
-            dataset = dataset.assign_coords(time=times["time"].variable)
-        dataset = with_source_names(dataset)
-    if outcome.exploded:
-        log.warning("%s", outcome.explosion())
-    return dataset
-
-
-def evaluate(
-    model: Operator | str | Path,
-    truth: Any,
-    steps: int | None = None,
-    *,
-    from_snapshot: int = 0,
-    metrics: str | Sequence[str | Path] = (),
-    **options: Any,
-) -> pd.DataFrame:
-    """Roll a model out from each trajectory of `truth`, and measure its error beside that of persistence.
-
-    Trajectories that the model or its source has trained on are left out, with a warning.
-
-    Args:
-        model: From `pl.discover`, `pl.train` or `pl.load_model`, or the path of a saved one.
-        truth: Trajectories: anything that `pl.read` takes, in 1D, 2D or 3D.
-        steps: How many steps to score. By default all that `truth` has.
-        from_snapshot: The snapshot to start from.
-        metrics: Further ones: "vrmse", "max", "drift", "spectral", or the path of your own Python file.
-        **options: Those of `pl.read`, such as `axes`, `spacing` and `dt`, and `mapping` as in `pl.rollout`.
-
-    Returns:
-        A row for each field and step, with the columns `field`, `step`, `time`, `error` and `persistence`. `error` is
-        |forecast - truth| / |truth| in the L2 norm, as a fraction, averaged over the trajectories. `persistence` is
-        the same for a forecast that stays at the start. A further metric adds `NAME` and `NAME_persistence`, in the
-        model's units. `attrs["left_out"]` lists the trajectories that were trained on.
-
-    Raises:
-        PrelowdError: If the model cannot step this data, or has trained on all of it.
-    """
-    names = metrics.split(",") if isinstance(metrics, str) else metrics
-    chosen = dict.fromkeys(map(_metric, ("nrmse", *names)))
-    forecast = Forecast.of_truth(model, truth, steps, from_snapshot=from_snapshot, **options)
-    outcome = forecast.run(metrics=list(chosen))
-    if outcome.exploded:
-        log.warning("%s", outcome.explosion())
-    assert outcome.errors
-    numbers, fields = range(1, forecast.steps + 1), forecast.fields
-    columns = {
-        "field": np.repeat(fields, len(numbers)),
-        "step": np.tile(numbers, len(fields)),
-        "time": np.tile(forecast.times(numbers).values, len(fields)),
-    }
-    for name in (name for name in outcome.errors.sums if not name.startswith("/")):
-        means = outcome.errors.means(name).reshape(2, len(numbers), -1).expand(-1, -1, len(fields))
-        labels = ("error", "persistence") if name == "nrmse" else (name, f"{name}_persistence")
-        columns |= dict(zip(labels, means.mT.flatten(1).numpy(), strict=True))
-    frame = pd.DataFrame(columns)
-    frame.attrs["left_out"] = forecast.trained_rows
-    return frame
 
 
 @dataclass
@@ -226,7 +100,7 @@ class Forecast:
         **options: Any,
     ) -> None:
         self.model = as_operator(model, "The forecast")
-        self.data = Options("The forecast", options).trajectories(start, self.model, training=False)
+        self.data, self._source = _read_start(start, self.model, options), (start, options)
         self.notes, (count, snapshots) = list(self.data.decisions), self.data.shape[:2]
         if not isinstance(from_snapshot, int | np.integer) or not -snapshots <= from_snapshot < snapshots:
             raise InputError(
@@ -248,11 +122,10 @@ class Forecast:
         cls, model: Operator | str | Path, truth: Any, steps: int | None, *, from_snapshot: int = 0, **options: Any
     ) -> "Forecast":
         """A forecast that is only scored: each step needs its truth, and `dt` is that of `read`."""
-        if steps is not None:
-            _check_count("steps", steps, "pl.evaluate")
         model = as_operator(model, "pl.evaluate")
         data = Options("pl.evaluate", options).trajectories(truth, model, training=False)
         self = cls(model, data, steps, from_snapshot=from_snapshot)
+        self._source = truth, options
         if not 1 <= self.steps <= self.compared:
             raise InputError(
                 f"{data.name} has {counted(self.compared, 'snapshot')} after the start. Lower --steps or --start "
@@ -357,28 +230,11 @@ class Forecast:
     @functools.cached_property
     def trained_rows(self) -> list[int]:
         """Those of `rows` that the model or a source has trained on. Finding them reads all the data once."""
-        record, data = training_data(self.model), self.data
-        if not record.complete:
-            log.warning("The model does not record all that it has trained on. Make sure that this data was held out.")
-        if not record.datasets or data.domain.dims != self.model.domain.dims:
-            return []
-        try:
-            hashes = self._hashes(range(data.shape[1]))
-        except InputError:  # later snapshots are unfit to read, as after a blow-up
-            hashes = self._hashes(range(self.first, self.first + self.compared + 1))
-        return [self.rows[place] for place in record.rows_in(Digests.from_hashes(hashes))]
-
-    def _hashes(self, times: range) -> NDArray[np.uint64]:
-        """Of each snapshot, (trajectories, times). A finer grid is thinned as `space_stride` would have done."""
-        grid, own = self.data.domain.grid, self.model.domain.grid or self.data.domain.grid
-        points = [slice(None, None, 1 if n % ours else n // ours) for n, ours in zip(grid, own, strict=True)]
-        hashes = np.empty((len(self.rows), len(times)), np.uint64)
-        room = max(1, _BLOCK_VALUES // math.prod(self.shape[2:]))
-        for rows in _cut(range(len(self.rows)), max(1, room // len(times))):
-            for part in _cut(range(len(times)), room):
-                block = self.data.read(self.rows[rows.start : rows.stop], times[part.start : part.stop])
-                hashes[np.ix_(rows, part)] = [hash_snapshots(one[(..., *points)]) for one in block]
-        return hashes
+        data, (source, options) = self.data, self._source
+        if options.get("space_stride", 1) > 1 and data.domain.grid != self.model.domain.grid:
+            whole = Options("pl.evaluate", options | {"space_stride": 1})  # the model may have seen other points of it
+            data = whole.trajectories(source, self.model, training=False, quiet=True)
+        return trained_rows(self.model, data, self.rows, range(self.first, self.first + self.compared + 1))
 
     def _trained_on(self) -> str:
         rows = self.trained_rows
@@ -438,11 +294,11 @@ class Forecast:
         size = max(1, _BLOCK_VALUES // 4 // math.prod(self.shape[2:]))
         for is_trained, alike in itertools.groupby(self.rows, trained.__contains__):
             rows = list(alike)
-            yield from ((batch, is_trained) for batch in _cut(range(rows[0], rows[-1] + 1), size))
+            yield from ((batch, is_trained) for batch in cut(range(rows[0], rows[-1] + 1), size))
 
     def _truths(self, rows: range, count: int, length: int, device: torch.device) -> Iterator[Tensor | None]:
         """An entry for each step: the truth for the first `count`, read `length` at a time, and then None."""
-        for times in _cut(range(self.first + 1, self.first + count + 1), length):
+        for times in cut(range(self.first + 1, self.first + count + 1), length):
             yield from torch.from_numpy(self.data.read(rows, times)).to(device).unbind(1)
         yield from itertools.repeat(None, self.steps - count)
 
@@ -476,6 +332,11 @@ class Forecast:
     def as_dataset(self, rows: range, numbers: range, values: Values) -> xr.Dataset:
         """A block from `run` in the data's own variables, points and units, with the dimensions' names of `read`."""
         dataset = self.data.to_dataset(values, self.times(numbers), rows)
+        for axis, (dim, cells) in enumerate(zip("xyz", self.data.domain.grid, strict=False)):
+            spacing, units = (self._stepper.data_info or DataInfo()).spacing_of(axis)
+            if spacing and dim not in dataset.coords:  # the model's, at the centres of cells or else on nodes
+                points = spacing * (np.arange(dataset.sizes[dim]) + 0.5 * (dataset.sizes[dim] == cells))
+                dataset = dataset.assign_coords({dim: (dim, points, {"units": units} if units else {})})
         return dataset.assign_attrs(comment=" ".join(self.notes)) if self.notes else dataset
 
     @property
@@ -505,23 +366,17 @@ class Forecast:
             yield on_block
 
 
-def _cut(indices: range, size: int) -> list[range]:
-    return [indices[start : start + size] for start in range(0, len(indices), size)]
-
-
-def _check_count(name: str, value: Any, function: str) -> None:
-    if not isinstance(value, int | np.integer) or value < 1:
-        raise InputError(f"{function}: {name} is {value!r}. Give a whole number from 1.")
-
-
-def _metric(given: str | Path) -> Metric:
-    name, built_in = os.fspath(given).strip(), Metric.built_in()
-    if name in built_in:
-        return built_in[name]
-    if not (code := Code.read(name) if name.endswith(".py") else Metric.installed(name)):
+def _read_start(start: Any, model: Operator, options: dict[str, Any]) -> Trajectories:
+    given = Options("pl.rollout", options)
+    try:
+        return given.trajectories(start, model, training=False)
+    except InputError as error:
+        is_bare = isinstance(start, np.ndarray | Tensor) and "axes" not in options
+        if not (is_bare and start.ndim in (2, 3) and AXES_OPTION in str(error)):
+            raise
+        one, space = "xyz"[: start.ndim], "xyz"[: start.ndim - 1]
         raise InputError(
-            f"pl.evaluate: there is no metric {name!r}. {did_you_mean(name, built_in)} Or give a .py file."
-        )
-    metric = Metric(Path(name).stem, code)
-    metric.check_text()
-    return metric
+            f"The start has shape {tuple(start.shape)}, which does not say what its axes are. Give axes={one!r} for "
+            f"one {start.ndim}D snapshot, 'n{space}' for several starts, 't{space}' for a trajectory, or "
+            f"'c{space}' for several fields."
+        ) from None

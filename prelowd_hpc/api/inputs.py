@@ -41,7 +41,8 @@ class Options:
         valid = [*(name for schema in schemas for name in schema.model_fields), *DATA_OPTIONS]
         for name in given:
             if name not in valid:
-                raise InputError(f"{function} has no option {name!r}. {did_you_mean(name, valid)}")
+                hint = did_you_mean(name, [one for one in valid if one not in ("kind", "file")])  # those are `method`
+                raise InputError(f"{function} has no option {name!r}. {hint}")
 
     def __contains__(self, name: str) -> bool:
         return name in self._given

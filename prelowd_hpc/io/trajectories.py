@@ -207,11 +207,11 @@ class Trajectories:
     def blocks(self, times: Indices = slice(None)) -> Iterator[Iterator[NDArray[np.float32]]]:
         """For each trajectory, these snapshots in blocks of (times, channels, *grid) that take little memory."""
         room, steps = max(1, _BLOCK_VALUES // math.prod(self.shape[2:])), _as_range(times, self._time.size)
-        for rows in _cut(range(self._count), max(1, room // len(steps))):
+        for rows in cut(range(self._count), max(1, room // len(steps))):
             if room >= len(steps):
                 yield from (iter([one]) for one in self.read(rows, steps))
             else:
-                yield self._long_trajectory(rows, _cut(steps, room))
+                yield self._long_trajectory(rows, cut(steps, room))
 
     def _long_trajectory(self, row: range, parts: list[range]) -> Iterator[NDArray[np.float32]]:
         return (self.read(row, steps)[0] for steps in parts)
@@ -564,5 +564,6 @@ def _as_range(indices: Indices, size: int) -> range:
     return range(size)[indices] if isinstance(indices, slice) else indices
 
 
-def _cut(indices: range, size: int) -> list[range]:
+def cut(indices: range, size: int) -> list[range]:
+    """Consecutive pieces of at most this size."""
     return [indices[start : start + size] for start in range(0, len(indices), size)]

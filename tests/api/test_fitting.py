@@ -1,6 +1,8 @@
 """`pl.train` and `pl.discover` on data in memory. The data are exact solutions of advection and diffusion."""
 
+import itertools
 import logging
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +11,8 @@ from exact_cases import runs
 from helpers import run_in_process, tiny
 
 import prelowd_hpc as pl
+from prelowd_hpc.api import fitting
+from prelowd_hpc.api.inputs import Options
 from prelowd_hpc.io.digests import Digests
 from prelowd_hpc.io.shards import ShardedDataset
 from prelowd_hpc.operators.model_files import training_data
@@ -101,6 +105,27 @@ def test_a_fit_leaves_the_callers_random_numbers_alone():
     torch.manual_seed(1)
     pl.train(runs(1, count=5), **SMALL, **SHORT)
     assert torch.equal(torch.rand(3), expected)
+
+
+@pytest.mark.parametrize("count", [1, 10])
+def test_data_beyond_the_memory_is_mapped_from_a_file_and_loses_no_step(count, monkeypatch):
+    data = runs(1, t=0.01 * np.arange(101), count=count)
+    given = Options("pl.train", {})
+    monkeypatch.setattr(fitting, "available_memory", lambda: 40_000)
+    mapped = []
+    monkeypatch.setattr(np, "memmap", lambda *a, real=np.memmap, **k: mapped.append(real(*a, **k)) or mapped[-1])
+    training, held_out, _ = fitting.split_data(given.trajectories(data), None, given)
+    values = data.values.astype(np.float32)
+    kept, rest = (values[:, :81], values[:, 80:]) if count == 1 else (values[:8], values[8:])
+
+    def pairs(u):
+        return {(a.tobytes(), b.tobytes()) for one in u for a, b in itertools.pairwise(one)}
+
+    assert training.data_ptr() == mapped[0].ctypes.data
+    assert training.shape[1] < 10
+    assert pairs(training.numpy()) == pairs(kept)
+    np.testing.assert_array_equal(held_out[:, :, 0], rest)
+    assert not list(Path("cache").rglob("tmp*"))
 
 
 def test_discover_finds_an_equation_from_one_trajectory():

@@ -52,6 +52,10 @@ BYSTANDERS = ("loss-from-my-thesis.pdf", "errors-experiment.png", "comparison.md
         ("report out", "out/report/index.html"),
         ("report out --out mine", "mine/cost.pdf"),
         ("report out --out mine --compare-paper", "mine/comparison.md"),
+        (
+            "fit u.npy --axes ntcxy --method ffno --set iterations=1 --set width=4 -o mine/a.safetensors",
+            "mine/a.safetensors",
+        ),
         (f"predict {MODEL} --steps 2 -o mine/a.npy", "mine/a.npy"),
         (f"predict {MODEL} --steps 2 -o mine/a.nc", "mine/a.nc"),
         (f"predict {MODEL} --steps 2 -o a.h5 --picture mine/a.gif", "mine/a.gif"),
