@@ -89,7 +89,7 @@ def parse(text: str, source: str, *, numbered: bool = True) -> Document:
     # YAML refuses the tabs that editors leave on empty lines, which `dedent` empties, and the no-break space that web
     # pages put after a colon.
     text = textwrap.dedent(text.replace("\r\n", "\n").replace(":\xa0", ": "))
-    document = Document(None)
+    document = Document(None, {(): place(0)})
     try:
         _check_nesting(text, place)
         if root := yaml.compose(text, Loader=yaml.CSafeLoader):
@@ -100,7 +100,9 @@ def parse(text: str, source: str, *, numbered: bool = True) -> Document:
         problem = f"not valid YAML: {error.problem}. Check the indentation, brackets and quotes up to here."
         if "nesting depth" in str(error.problem):  # the library's own limit, met while it looks ahead
             problem = _TOO_DEEP
-        elif "\t" in "".join(text.split("\n")[line : line + 1]):
+        elif (typed := "".join(text.split("\n")[line : line + 1])).startswith("```"):
+            problem = "this is Markdown's fence, not YAML. Remove the lines of backticks."
+        elif "\t" in typed:
             problem = "YAML does not allow a tab here. Use spaces."
         raise InputError(f"{place(line)}: {problem}") from error
     except yaml.reader.ReaderError as error:

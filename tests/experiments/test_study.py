@@ -94,6 +94,9 @@ def test_another_encoding_is_refused_with_the_way_out(tmp_path, encoding):
         ("iterations", "iteratoins", 7, "Did you mean 'iterations'"),
         ("  seeds: [0]", "  seeds: [0]\n  seeds: [1]", 11, "repeated"),
         ("  seeds", "\tseeds", 10, "tab"),
+        ("name: sweep", "```yaml", 1, "Remove the lines of backticks"),
+        (CLEAN, "", 1, "datasets is missing"),
+        (CLEAN, "# to do\n", 1, "datasets is missing"),
         ("rate: 0.001", "rate: 0,001", 6, "with a point"),
         ("[1.0]", "[0,001]", 4, "with a point"),
         ("[1.0]", "[0,4]", 4, "point for decimals"),
@@ -177,6 +180,11 @@ def test_extends_merges_sections_but_not_the_name_and_anchors_paths(tmp_path):
     assert (study.name, study.store) == ("sweep é", str(tmp_path / "a" / "shared"))
     assert (study.training.iterations, study.training.patience, study.grid.configs) == (7, 100, ("C0", "C1"))
     assert (study.pretraining.iterations, study.pretraining.patience) == (7, 5)
+
+
+def test_an_empty_site_profile_is_refused(tmp_path):
+    with pytest.raises(InputError, match="is empty"):
+        load(tmp_path, "", reader=load_site)
 
 
 def test_merge_keys_yield_to_own_keys_and_to_earlier_merges(tmp_path):
