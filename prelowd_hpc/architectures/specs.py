@@ -9,6 +9,8 @@ from prelowd_hpc.plugins.architecture import Architecture, Cost
 
 
 class FFNOSpec(Architecture):
+    trains_on_plane_waves = True
+
     def cost(self, options: Mapping[str, Any], domain: Domain) -> Cost:
         """The matrix products of the folded pass. In a step one with weights is done three times, a transform twice."""
         width, modes, layers = options["width"], options["modes"], options["layers"]

@@ -63,6 +63,8 @@ def _model_and_input(command: options.Command) -> options.Command:
     metavar="NAME",
     help="discover for an equation; ffno, fno, attention, resnet or a .py file for a network. [default: discover]",
 )
+@click.option("--dims", type=click.IntRange(1, 3), help="Train the FFNO for this dimension, on plane waves of 1D data.")
+@click.option("--isotropic", is_flag=True, help="For --dims: the equation is the same in every direction.")
 @click.option("--from", "source", type=_FILE, metavar="MODEL", help="A model to fine-tune or refine on this data.")
 @click.option("--validation", metavar="N|FILE", help="Trajectories to hold out, or a file of them. [default: a fifth]")
 @click.option("--inputs", default="", metavar="NAMES", help="Parameters or static fields to read too.")
@@ -79,6 +81,8 @@ def fit(
     files: Files,
     out: Path,
     method: str | None,
+    dims: int | None,
+    isotropic: bool,
     source: Path | None,
     validation: str | None,
     inputs: str,
@@ -109,9 +113,15 @@ def fit(
         logging.getLogger("prelowd_hpc.training").setLevel(logging.WARNING)
     arguments: dict[str, Any] = {"model": start, "validation": held_out, "seed": seed} | reading | chosen
     if (method or (_DISCOVER if start is None or spec_of(start) is None else "")).lower() == _DISCOVER:
+        if dims or isotropic:
+            raise InputError(
+                "--dims and --isotropic are for --method ffno. Add that, or leave them out: an equation is lifted to "
+                "the dimension of the data that it is used on."
+            )
         model = discover(data, **arguments)
     else:
-        model = train(data, **arguments | ({"method": method} if method else {}))
+        arguments = {"dims": dims, "isotropic": isotropic, **arguments, **({"method": method} if method else {})}
+        model = train(data, **arguments)
     with output.writing() as temporary:
         save_with_history(check_storable(model), temporary, None)
     click.echo(f"Wrote {text.argument(out)}: {model!r}")

@@ -17,6 +17,7 @@ PRELOWD = {
     "parameters": {"coefficient": 0.5},
     "boundaries": ["periodic", "wall"],
     "linear": True,
+    "isotropic": True,
     "signed": False,
     "stepped": False,
     "rank": 6,

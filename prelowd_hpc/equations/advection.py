@@ -5,11 +5,18 @@ import numpy as np
 from prelowd_hpc.equations.problem import Doubles, Initial, Problem
 from prelowd_hpc.equations.pseudospectral import FourierGrid
 
-PRELOWD = {"linear": True, "stepped": False, "boundaries": ["periodic"], "half_precision": True, "rank": 1}
+PRELOWD = {
+    "linear": True,
+    "directed": True,
+    "stepped": False,
+    "boundaries": ["periodic"],
+    "half_precision": True,
+    "rank": 1,
+}
 
 
 def solve(initial: Initial, problem: Problem) -> Doubles:
-    shifts = problem.parameters["coefficient"] * problem.dt * np.arange(problem.snapshots)
+    shifts = problem.parameters["coefficient"] * problem.along_diagonal * problem.dt * np.arange(problem.snapshots)
     return np.stack([initial([(x - shift) % 1 for x in problem.axes]) for shift in shifts])
 
 

@@ -13,7 +13,7 @@ from prelowd_hpc.equations.pseudospectral import (
     right_hand_side,
 )
 
-PRELOWD = {"signed": False, "refined": True, "boundaries": ["periodic", "wall"], "rank": 3}
+PRELOWD = {"isotropic": True, "signed": False, "refined": True, "boundaries": ["periodic", "wall"], "rank": 3}
 
 
 def _cube(modes: Modes, grid: FourierGrid, parameters: Parameters) -> Modes:

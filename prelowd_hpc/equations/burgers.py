@@ -7,13 +7,13 @@ solver_dt below about 1.3 / (dims * n * max|u|).
 from prelowd_hpc.equations.problem import Doubles, Initial, Problem
 from prelowd_hpc.equations.pseudospectral import SemilinearTerms, integrate, right_hand_side
 
-PRELOWD = {"signed": False, "refined": True, "boundaries": ["periodic"], "rank": 2}
+PRELOWD = {"directed": True, "signed": False, "refined": True, "boundaries": ["periodic"], "rank": 2}
 
 _TERMS = SemilinearTerms(
     linear=lambda grid, p: -p["coefficient"] * grid.k_squared,
     nonlinear=lambda modes, grid, p: grid.modes(grid.values(modes) ** 2),
     degree=2,
-    forcing=lambda grid, p: -0.5j * sum(grid.k),
+    forcing=lambda grid, p: -0.5j * grid.problem.along_diagonal * sum(grid.k),
 )
 
 

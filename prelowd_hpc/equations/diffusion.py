@@ -14,6 +14,7 @@ from prelowd_hpc.equations.pseudospectral import FourierGrid, Modes
 
 PRELOWD = {
     "linear": True,
+    "isotropic": True,
     "signed": False,
     "boundaries": ["periodic", "wall", "fixed"],
     "half_precision": True,

@@ -25,6 +25,7 @@ PRELOWD = {
     "channels": ["u", "v"],
     "parameters": {"coefficient": 0.015, "ratio": 0.5, "feed": 0.042, "kill": 0.059, "rate": 100.0},
     "boundaries": ["periodic", "wall"],
+    "isotropic": True,
     "signed": False,
     "refined": True,
     "rank": 7,

@@ -62,15 +62,26 @@ def draw(rng: np.random.Generator, dims: int, smooth: bool = False) -> SpatialFu
     return _draw_line(rng) if dims == 1 else _draw_waves(rng, dims)
 
 
-def draw_cut(rng: np.random.Generator, dims: int, smooth: bool = False) -> SpatialFunction:
-    """Draw a field of `dims` dimensions, and return its values along a random line parallel to the first axis."""
+def draw_cut(rng: np.random.Generator, dims: int, smooth: bool = False, diagonals: bool = False) -> SpatialFunction:
+    """Draw a field of `dims` dimensions, and return its values along a random line parallel to the first axis.
+
+    With `diagonals`, half of the lines follow the diagonal of the first two axes instead. These hold the field's
+    shortest waves, which a plane wave in such a direction must show.
+    """
     field, probe = draw(rng, dims, smooth), cell_centres([32] * dims)
     least = _WEAKEST_CUT * np.linalg.norm(field(probe)) / 32 ** ((dims - 1) / 2)
+    is_diagonal = diagonals and rng.uniform() < 0.5
+
+    def cut(axes: Sequence[Doubles]) -> Doubles:
+        if not is_diagonal:  # the distribution is the same along every axis, so the first will do
+            return field([axes[0], *through]).ravel()
+        parts = np.array_split(axes[0], math.ceil(len(axes[0]) / 64))  # a field is evaluated on product grids
+        return np.concatenate([np.diagonal(field([x, (x + through[0]) % 1, *through[1:]])).ravel() for x in parts])
+
     while True:
-        # The distribution is the same along every axis, so the first will do.
         through = list(rng.uniform(size=(dims - 1, 1)))
-        if np.linalg.norm(field([probe[0], *through])) >= least:
-            return lambda axes: field([axes[0], *through]).ravel()
+        if np.linalg.norm(cut(probe)) >= least:
+            return cut
 
 
 @dataclass(frozen=True)
@@ -142,8 +153,10 @@ _PROBE_POINTS = {1: 256, 2: 64, 3: 32}  # a peak is found on a fixed grid, so th
 class RandomInitialCondition:
     """The `initial` that a solver is given: a random field for each channel, which meets the boundary conditions."""
 
-    def __init__(self, problem: Problem, streams: RandomStreams, lines_of: int | None = None) -> None:
-        self._problem, self._streams, self._lines_of = problem, streams, lines_of
+    def __init__(
+        self, problem: Problem, streams: RandomStreams, lines_of: int | None = None, diagonals: bool = False
+    ) -> None:
+        self._problem, self._streams, self._lines_of, self._diagonals = problem, streams, lines_of, diagonals
         self._drawn: dict[tuple[int, bool], SpatialFunction] = {}
 
     def __call__(self, axes: Sequence[Doubles], channel: int = 0, smooth: bool = False) -> Doubles:
@@ -161,7 +174,7 @@ class RandomInitialCondition:
     def _draw(self, channel: int, smooth: bool) -> SpatialFunction:
         domain, whole = self._problem.domain, self._lines_of
         rng = self._streams.of_field(whole or domain.dims, channel, is_cut=bool(whole))
-        field = draw_cut(rng, whole, smooth) if whole else draw(rng, domain.dims, smooth)
+        field = draw_cut(rng, whole, smooth, self._diagonals) if whole else draw(rng, domain.dims, smooth)
         for axis, kind in enumerate(domain.boundaries):
             if kind in ("wall", "fixed"):
                 field = _folded(field, axis, domain.reflection_signs(axis)[channel])

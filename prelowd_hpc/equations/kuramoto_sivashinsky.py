@@ -20,6 +20,7 @@ from prelowd_hpc.equations.pseudospectral import (
 PRELOWD = {
     "parameters": {"coefficient": 0.0016, "rate": 10.0, "amplitude": 3.0},
     "boundaries": ["periodic", "wall"],
+    "isotropic": True,
     "signed": False,
     "refined": True,
     "rank": 8,

@@ -37,6 +37,8 @@ class Problem:
         snapshots: How many to return.
         solver_dt: The solver's own step, which divides `dt`.
         refinement: How many times finer than the stored grid a spectral solver works.
+        direction: For an equation that is `directed`: the unit vector n of the plane wave u = f(n . x) that a 1D
+            problem stands for, so that the derivative along axis a is n_a d/ds. Otherwise empty.
     """
 
     domain: Domain
@@ -45,6 +47,12 @@ class Problem:
     snapshots: int
     solver_dt: float
     refinement: int = 1
+    direction: tuple[float, ...] = ()
+
+    @property
+    def along_diagonal(self) -> float:
+        """The factor on the sum of the first derivatives along all axes: sum_a n_a for a plane wave, and else 1."""
+        return sum(self.direction) if self.direction else 1.0
 
     @property
     def coefficient(self) -> float | None:

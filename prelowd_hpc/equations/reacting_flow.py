@@ -19,6 +19,7 @@ from prelowd_hpc.equations.pseudospectral import (
 PRELOWD = {
     "parameters": {"coefficient": 0.002, "speed": 0.4, "steepening": 0.0},
     "boundaries": ["periodic"],
+    "directed": True,
     "signed": False,
     "refined": True,
     "rank": 9,
@@ -28,7 +29,7 @@ PRELOWD = {
 def _lost(modes: Modes, grid: FourierGrid, parameters: Parameters) -> Modes:
     u = grid.values(modes)
     flux = grid.modes(u * (parameters["speed"] + parameters["steepening"] / 2 * u))
-    return grid.modes(u * u * u) + grid.gradient(flux).sum(0)
+    return grid.modes(u * u * u) + grid.problem.along_diagonal * grid.gradient(flux).sum(0)
 
 
 _TERMS = SemilinearTerms(

@@ -27,6 +27,7 @@ PRELOWD = {
     "vectors": [["hu", "hv", "hw"]],
     "parameters": {"coefficient": 0.003, "gravity": 0.25, "amplitude": 0.2},
     "boundaries": ["periodic", "wall"],
+    "isotropic": True,
     "signed": False,
     "refined": True,
     "rank": 5,

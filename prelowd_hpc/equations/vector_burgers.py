@@ -23,6 +23,7 @@ PRELOWD = {
     "vectors": [["u", "v", "w"]],
     "parameters": {"coefficient": 0.003, "amplitude": 0.25},
     "boundaries": ["periodic", "wall"],
+    "isotropic": True,
     "signed": False,
     "refined": True,
     "rank": 4,

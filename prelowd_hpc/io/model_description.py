@@ -43,6 +43,7 @@ class ModelDescription:
     predicts: str = "state"
     code: dict[str, str] | None = None
     source: "ModelDescription | None" = None
+    conserve: bool = False
 
     def stored(self) -> dict[str, Any]:
         """Its part of the header."""

@@ -11,9 +11,9 @@ from prelowd_hpc.migrations.files import upgrade_datasets
 # A stored study that lacks one gets this value, whatever the default is now, and this value never enters a task's id.
 # `training` stands for `pretraining` too. An entry, once released, must not change.
 ADDED_SETTINGS: dict[str, dict[str, Any]] = {
-    "source": {"components": "all"},
-    "model": {"scale": "none", "predicts": "state"},
-    "training": {"loss": "relative", "unroll": 1, "noise": 0.0, "clip": 0.0},
+    "source": {"components": "all", "directions": "axis"},
+    "model": {"scale": "none", "predicts": "state", "conserve": False},
+    "training": {"loss": "relative", "unroll": 1, "noise": 0.0, "clip": 0.0, "relative_noise": 0.0, "select": False},
     "evaluation": {"starts": "all", "stride": 1},
 }
 

@@ -32,6 +32,7 @@ def hashed_model(settings: Mapping[str, Any], shared: Mapping[str, Any]) -> dict
     if "code" in hashed or hashed["kind"] not in ("ffno", "fno"):
         return hashed
     further = {key: value for key, value in hashed.pop("options").items() if key not in shared}
+    further = {key: value for key, value in further.items() if (key, value) != ("images", False)}
     return hashed | dict(shared) | ({"options": further} if further else {})
 
 

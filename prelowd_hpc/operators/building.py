@@ -20,7 +20,7 @@ def build_operator(spec: ModelSpec, domain: Domain) -> Operator:
     plugin = spec.architecture
     net = plugin.load().build(domain.continued() if plugin.traits.continued else domain, **spec.options)
     model = _as_operator(net, plugin, domain, spec.options, plugin.traits.continued, None)
-    model.set_units(spec.scale, spec.predicts)
+    model.set_units(spec.scale, spec.predicts, spec.conserve)
     return model
 
 
@@ -57,7 +57,9 @@ def plugin_of(model: Operator) -> Architecture | Method:
 def spec_of(model: Operator) -> ModelSpec | None:
     """The architecture and options that would build this model again, or None if a method built it."""
     plugin = plugin_of(model)
-    return ModelSpec(plugin, model.options, model.scale, model.predicts) if isinstance(plugin, Architecture) else None
+    if not isinstance(plugin, Architecture):
+        return None
+    return ModelSpec(plugin, model.options, model.scale, model.predicts, conserve=model.conserve)
 
 
 def weights_of(model: nn.Module) -> dict[str, Tensor]:

@@ -121,7 +121,9 @@ def _rebuild(description: ModelDescription, weights: Mapping[str, Tensor] | None
     def make(one: ModelDescription) -> Operator:
         if isinstance(plugin := find(one), Method):
             return build_method_model(plugin, one.domain, make(one.source) if one.source else None, one.options)
-        return build_operator(ModelSpec(plugin, one.options, one.scale, one.predicts), one.domain)
+        return build_operator(
+            ModelSpec(plugin, one.options, one.scale, one.predicts, conserve=one.conserve), one.domain
+        )
 
     built_in = not (description.code or (description.source and description.source.code))
     return build_with_weights(lambda: make(description), weights, built_in=built_in)

@@ -49,6 +49,7 @@ class Operator(nn.Module):
     channel_mean: Tensor
     channel_std: Tensor
     change_std: Tensor  # the typical change in a step, in the model's units
+    keeps_mean: Tensor  # 1 for each channel whose mean a step leaves as it is, and else 0
     carried: Tensor  # for each channel, whether it is an input that is handed on unchanged
 
     def __init__(
@@ -57,7 +58,7 @@ class Operator(nn.Module):
         super().__init__()
         self.domain, self.options = domain, options
         self.plugin: Plugin | None = None  # that built it, if that is not the package's own of its kind
-        self.scale, self.predicts = SCALES[0], PREDICTIONS[0]
+        self.scale, self.predicts, self.conserve = SCALES[0], PREDICTIONS[0], False
         self.padding = BoundaryPadding(domain, mirrors) if continued and not domain.is_periodic else None
         self._shape, self._predicted = (domain.dims, len(domain.channels)), domain.indices(domain.predicted)
         self.has_inputs, self.has_scales = len(domain.predicted) < len(domain.channels), False
@@ -191,13 +192,14 @@ class Operator(nn.Module):
     def __repr__(self) -> str:
         return "\n  ".join(self.summary())
 
-    def set_units(self, scale: str, predicts: str) -> None:
+    def set_units(self, scale: str, predicts: str, conserve: bool = False) -> None:
         """Choose how values are normalised for the network.
 
         Args:
             scale: "none", "rms" (of each sample) or "channels" (each one's mean and standard deviation). Channels that
                 are not predicted are standardised under all three, since a coefficient may be of any size.
             predicts: "state", or "change" if the network's output is added to its input.
+            conserve: Whether channels keep their mean if the training data's do.
         """
         for name, value, valid in (("scale", scale, SCALES), ("predicts", predicts, PREDICTIONS)):
             if value not in valid:
@@ -209,6 +211,9 @@ class Operator(nn.Module):
             self.register_buffer("channel_std", torch.ones(count))
         if predicts == "change":
             self.register_buffer("change_std", torch.ones(count))
+        self.conserve = conserve
+        if conserve:
+            self.register_buffer("keeps_mean", torch.zeros(count))
 
     def advance(self, x: Tensor) -> Tensor:
         """The network itself: from normalised and padded values (batch, channels, *grid) to as many."""
@@ -225,7 +230,8 @@ class Operator(nn.Module):
         self.check_input(u)
         if u.shape[0] == 0:
             return self.forward_of_empty_batch(u)
-        if self.padding is None and not self.has_inputs and self.scale == "none" and self.predicts == "state":
+        is_bare = self.scale == "none" and self.predicts == "state" and not self.conserve
+        if is_bare and self.padding is None and not self.has_inputs:
             return self.advance(u)
         ramp = 0.0 if self.padding is None else self.padding.ramp(u)
         offset, unit = self.units(u - ramp)
@@ -235,6 +241,8 @@ class Operator(nn.Module):
             v = u + y * (unit * per_channel(self.change_std, u))
         else:
             v = y * unit + (offset + ramp)
+        if self.conserve:
+            v = v - per_channel(self.keeps_mean, u) * (v - u).mean(list(range(2, u.ndim)), keepdim=True)
         return torch.where(per_channel(self.carried, u), u, v) if self.has_inputs else v
 
     def forward_of_empty_batch(self, u: Tensor) -> Tensor:
@@ -280,14 +288,17 @@ class Operator(nn.Module):
 
     @property
     def arguments(self) -> dict[str, Any]:
-        change = {"predicts": self.predicts} if self.predicts == "change" else {}
+        change: dict[str, Any] = {"predicts": self.predicts} if self.predicts == "change" else {}
+        change |= {"conserve": True} if self.conserve else {}
         return dict(zip(("dims", "channels"), self._shape, strict=True)) | self.options | {"scale": self.scale} | change
 
     @property
     def description(self) -> ModelDescription:
         code = self.plugin.mark if self.plugin else None
         source = self.source.description if self.source else None
-        return ModelDescription(self.kind, self.domain, self.options, self.scale, self.predicts, code, source)
+        return ModelDescription(
+            self.kind, self.domain, self.options, self.scale, self.predicts, code, source, self.conserve
+        )
 
 
 class ModuleOperator(Operator):

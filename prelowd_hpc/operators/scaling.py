@@ -12,6 +12,7 @@ from prelowd_hpc.operators.operator import Operator
 log = logging.getLogger(__name__)
 
 _LAST_LAYER_SCALE = 0.01  # of the last layer's usual size
+_DRIFT = 1e-3  # of a field's change: a mean that moves less counts as conserved
 
 
 def max_over_components(values: Tensor, domain: Domain) -> Tensor:
@@ -30,7 +31,7 @@ def moments(pieces: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
 
 @torch.no_grad()
 def fit_scales(model: Operator, trajectories: Tensor, *, only_unfitted: bool = False) -> None:
-    """Set the model's `channel_mean`, `channel_std` and `change_std`, as far as it has them.
+    """Set the model's `channel_mean`, `channel_std`, `change_std` and `keeps_mean`, as far as it has them.
 
     Args:
         model: It is changed in place.
@@ -55,6 +56,8 @@ def fit_scales(model: Operator, trajectories: Tensor, *, only_unfitted: bool = F
         wanted = (model.change_std == 0) & (change > 0) if only_unfitted else change >= 0
         model.change_std[wanted] = change[wanted]
         refitted |= wanted
+    if model.conserve:
+        model.keeps_mean.copy_(conserves_mean(trajectories, domain))
     if only_unfitted and refitted.any():
         names = ", ".join(name for name, again in zip(domain.channels, refitted, strict=True) if again)
         log.warning(
@@ -62,6 +65,21 @@ def fit_scales(model: Operator, trajectories: Tensor, *, only_unfitted: bool = F
             "If it is a component of a vector, list the dataset's `vectors`.",
             names,
         )
+
+
+def conserves_mean(trajectories: Tensor, domain: Domain) -> Tensor:
+    """For each channel, whether the data keeps its spatial mean: (channels,), bool.
+
+    It does if the mean drifts from the first snapshot's by less than a thousandth of what the field does. So to impose
+    that costs at most 0.1% of persistence's error. A vector counts only as a whole, and a field that never changes
+    shows nothing.
+    """
+    drift, change = torch.zeros(2, len(domain.channels), dtype=torch.float64)
+    for u in trajectories:
+        moved = (u[1:] - u[:1]).flatten(2)
+        drift += moved.mean(2).double().square().mean(0).cpu()
+        change += torch.linalg.vector_norm(moved, dim=(0, 2)).double().square().cpu() / moved[:, 0].numel()
+    return max_over_components(drift, domain) < _DRIFT**2 * max_over_components(change, domain)
 
 
 def _without_ramp(model: Operator, trajectories: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

@@ -46,6 +46,7 @@ class Architecture(Plugin):
 
     package = "architectures"
     folder, function, example = "architectures", "build", "build(domain, **options)"
+    trains_on_plane_waves = False  # which needs a form of the network that works on a line
 
     @cached_property
     def traits(self) -> ArchitectureTraits:
@@ -87,12 +88,13 @@ class ModelSpec:
     scale: str = "none"
     predicts: str = "state"
     shared: dict[str, Any] = field(default_factory=dict)
+    conserve: bool = False
 
     @cached_property
     def identity(self) -> dict[str, Any]:
         """All that tells this model from another. A user's architecture is known by the digest of its text."""
         code = {"code": self.architecture.digest} if self.architecture.digest else {}
-        scaling = {"scale": self.scale, "predicts": self.predicts}
+        scaling = {"scale": self.scale, "predicts": self.predicts, "conserve": self.conserve}
         return {"kind": self.architecture.name, "options": dict(self.options), **code, **scaling}
 
     def cost(self, domain: Domain) -> Cost:

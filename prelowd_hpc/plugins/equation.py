@@ -21,6 +21,8 @@ class EquationTraits(Settings):
     parameters: dict[str, float] = Field(default_factory=dict)  # with their defaults
     boundaries: tuple[Annotated[str, one_of(*BOUNDARIES)], ...] = BOUNDARIES  # that it can solve with
     linear: bool = False
+    isotropic: bool = False  # it is the same in every direction, so that any line is a plane wave in all of them
+    directed: bool = False  # it solves a line as the plane wave of `problem.direction`
     signed: bool = True  # whether a negative coefficient or parameter makes sense
     stepped: bool = True  # whether data.solver_dt has an effect
     refined: bool = False  # whether data.refinement has an effect

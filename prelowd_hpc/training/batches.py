@@ -41,6 +41,9 @@ class StreamedTrajectories:
         self._checked.update(rows.flat)
         return values[(slice(None) if rows.ndim else 0, *rest)]
 
+    def first(self, count: int) -> "StreamedTrajectories":
+        return StreamedTrajectories(self._dataset, self._rows[:count])
+
     def to(self, device: torch.device) -> Tensor:
         return self[:].to(device)
 
@@ -63,6 +66,13 @@ def load_trajectories(dataset: ShardedDataset, rows: Sequence[int]) -> Tensor:
         return torch.from_numpy(dataset.read(rows))
     log.info("The samples take %.3g of the run's %.3g GB, so batches are read from the shards.", size / 2**30, memory)
     return cast(Tensor, StreamedTrajectories(dataset, rows))
+
+
+def first_trajectories(trajectories: Tensor, count: int) -> Tensor:
+    """`trajectories[:count]`, without reading those that are streamed."""
+    if isinstance(trajectories, StreamedTrajectories):
+        return cast(Tensor, trajectories.first(count))
+    return trajectories[:count]
 
 
 def move_if_it_fits(device: torch.device, trajectories: Tensor, sharers: int = 1) -> Tensor:

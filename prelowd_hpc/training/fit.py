@@ -3,6 +3,7 @@
 `pl.train`, `pl.discover` and a study's tasks all fit their models here. They differ only in their `FitHooks`.
 """
 
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable
@@ -13,12 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from prelowd_hpc.architectures.ffno.ffno import FFNO
+from prelowd_hpc.architectures.ffno.plane_waves import was_trained_on_plane_waves
 from prelowd_hpc.errors import DivergedError, InputError
 from prelowd_hpc.evaluation.errors import max_magnitudes
 from prelowd_hpc.hardware.devices import device_name
 from prelowd_hpc.hardware.process_group import SINGLE_PROCESS, ProcessGroup
 from prelowd_hpc.io.digests import Digests, TrainingData
-from prelowd_hpc.numerics.domain import Domain
+from prelowd_hpc.numerics.domain import MIRRORED, Domain
 from prelowd_hpc.operators.method_context import Checkpoint, MethodContext, SourceModel
 from prelowd_hpc.operators.model_files import check_storable, set_training_data, training_data
 from prelowd_hpc.operators.operator import Operator
@@ -27,6 +30,7 @@ from prelowd_hpc.plugins.architecture import ModelSpec
 from prelowd_hpc.plugins.method import MethodConfig
 from prelowd_hpc.training.batches import move_if_it_fits
 from prelowd_hpc.training.execution import Execution
+from prelowd_hpc.training.plane_waves import PlaneWaveBatches, PlaneWaves
 from prelowd_hpc.training.settings import Training
 from prelowd_hpc.training.trainer import Trainer
 
@@ -49,6 +53,8 @@ class FitSpec:
         seed: Of the initial weights, the order of the batches and the noise.
         sources: The pretrained models that the method starts from.
         is_pretraining: Whether this fit makes a source model, for which a method may define `pretrain`.
+        waves: Plane waves, on which an FFNO trains too. If there are none and the source was trained on some, its own
+            predictions stand in for them.
     """
 
     domain: Domain
@@ -59,6 +65,7 @@ class FitSpec:
     seed: int = 0
     sources: tuple[SourceModel, ...] = ()
     is_pretraining: bool = False
+    waves: PlaneWaves | None = None
 
 
 class FitHooks:
@@ -119,7 +126,8 @@ class Fit:
             return
         self._initial_weights = copy_weights(self.model.source or self.model)
         data = move_if_it_fits(self._device, spec.trajectories, stack_size)
-        self.trainer = Trainer(self.model.to(self._device), data, spec.training, spec.seed, execution, process_group)
+        model, waves = self.model.to(self._device), spec.waves or _remembered_waves(spec, self.model)
+        self.trainer = Trainer(model, data, spec.training, spec.seed, execution, process_group, waves)
         if state := hooks.load_checkpoint()[0]:
             self.trainer.restore(state)
         hooks.before_steps(self.trainer)
@@ -163,7 +171,9 @@ class Fit:
         self._hooks.on_progress(trainer.steps / self.spec.training.iterations, f"step {trainer.steps}", state)
 
     def summary(self) -> dict[str, Any]:
-        """The key figures of the finished fit, as JSON. Steps at a learning rate of 0 changed nothing and do not count.
+        """Put the chosen checkpoint into the model of the finished fit, and return the key figures as JSON.
+
+        Steps at a learning rate of 0 changed nothing and do not count.
 
         Raises:
             DivergedError: If a weight is not finite.
@@ -172,8 +182,11 @@ class Fit:
         if not all(weight.isfinite().all() for weight in weights):
             raise DivergedError("the last step left NaN or infinite weights. Lower training.learning_rate.")
         steps = int((self.trainer.rates > 0).sum()) if self.trainer else 0
-        trained = self.model.source or self.model
+        trained, selection = self.model.source or self.model, self.trainer and self.trainer.selection
+        if selection:
+            selection.finish(steps)
         return {
+            **({"selected_step": selection.step} if selection else {}),
             "steps": steps,
             "stopped_when_stalled": bool(self.trainer) and steps < self.spec.training.iterations,
             "final_loss": float(self.trainer.losses[:steps].cpu().numpy()[-10:].mean()) if self.trainer else None,
@@ -195,7 +208,7 @@ def prepare_model(spec: FitSpec, checkpoint: Checkpoint) -> Operator:
     own = (Digests.of(one.numpy() for one in spec.trajectories),) if len(spec.trajectories) else ()
     record = sum(inherited, TrainingData(own))  # before the method can change the samples
     context = MethodContext(
-        spec.domain, spec.trajectories, spec.sources, spec.model, spec.config, spec.seed, checkpoint
+        spec.domain, spec.trajectories, spec.sources, _architecture(spec), spec.config, spec.seed, checkpoint
     )
     function = "pretrain" if spec.is_pretraining and method.pretrains else "prepare"
     model = getattr(method.load(), function)(context, **spec.config.options)
@@ -204,9 +217,28 @@ def prepare_model(spec: FitSpec, checkpoint: Checkpoint) -> Operator:
             f"{function} of {method.name} returned {type(model).__name__}. It must return start.new(), "
             "start.moved(), or start.own() for a model that its own build(domain, source) makes."
         )
+    if spec.waves and not spec.sources:
+        assert isinstance(model, FFNO)
+        PlaneWaveBatches(model, spec.waves).initialise()
     set_training_data(model, record)
     # Find out now, and not after the training, whether it could be loaded again.
     return check_storable(model) if method.digest or spec.model.architecture.digest else model
+
+
+def _architecture(spec: FitSpec) -> ModelSpec:
+    """Plane waves need a periodic network, so at walls it works on mirror images. So does one that descends from it."""
+    inherits = any(one.model.options.get("images") for one in spec.sources if isinstance(one.model, FFNO))
+    if inherits or (spec.waves and not set(MIRRORED).isdisjoint(spec.domain.boundaries)):
+        return dataclasses.replace(spec.model, options=spec.model.options | {"images": True})
+    return spec.model
+
+
+def _remembered_waves(spec: FitSpec, model: Operator) -> PlaneWaves | None:
+    if not (spec.sources and len(spec.trajectories) and was_trained_on_plane_waves(model)):
+        return None
+    assert isinstance(model, FFNO)
+    is_lifted = spec.sources[0].model.domain.dims < spec.domain.dims
+    return None if is_lifted else PlaneWaves.remembered_by(model, spec.trajectories, spec.domain)
 
 
 def isolated_randomness(device: torch.device) -> AbstractContextManager[Any]:

@@ -10,6 +10,7 @@ from prelowd_hpc.plugins.code import Code
 from prelowd_hpc.settings.validation import Count, Hashed, Options, Positive, Real, Settings, Whole, one_of
 
 LOSSES = ("relative", "channels", "mse", "mae")
+LINES_PER_SAMPLE = 4  # in a batch that has both samples and plane waves
 
 
 NotNegative = Annotated[Real, Field(ge=0)]
@@ -48,6 +49,7 @@ class Model(Settings):
     readout: Annotated[str, one_of("residual", "branch")] = "residual"
     scale: Annotated[str, one_of(*SCALES)] = "none"
     predicts: Annotated[str, one_of(*PREDICTIONS)] = "state"
+    conserve: bool = False
 
     @model_validator(mode="before")
     @classmethod
@@ -72,7 +74,9 @@ class Training(Settings):
     loss: Annotated[str, one_of(*LOSSES)] = "relative"
     unroll: Count = 1
     noise: NotNegative = 0.0
+    relative_noise: NotNegative = 0.0
     clip: NotNegative = 0.0
+    select: bool = False
 
 
 class Splitting(Settings):

@@ -19,10 +19,10 @@ Batch = tuple[Tensor, Tensor]
 def shape_of(trainer: Trainer) -> Hashable:
     """A key that is equal for trainers that can be stacked.
 
-    One with batch normalisation never can: it would see padding.
+    One with batch normalisation never can: it would see padding. Nor can one with plane waves.
     """
     gradients, objective = trainer.gradients, trainer.gradients.objective
-    if gradients.is_coupled or gradients.execution.shrink > 1:
+    if trainer.waves or gradients.is_coupled or gradients.execution.shrink > 1:
         return trainer
     kind = repr(trainer.operator.description), gradients.sizes
     return kind, objective._replace(units=None), objective.units is None, trainer.training.unroll, gradients.execution

@@ -1,21 +1,27 @@
 """The optimiser's steps, and all the state that a checkpoint needs to continue them exactly."""
 
+import dataclasses
+from collections.abc import Iterator
 from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
+from prelowd_hpc.architectures.ffno.ffno import FFNO
 from prelowd_hpc.errors import DivergedError, InputError
 from prelowd_hpc.hardware.process_group import SINGLE_PROCESS, ProcessGroup
 from prelowd_hpc.numerics.boundaries import per_channel
 from prelowd_hpc.operators.building import weights_of
+from prelowd_hpc.operators.operator import Operator
 from prelowd_hpc.operators.scaling import max_over_components, moments
-from prelowd_hpc.training.batches import batches
+from prelowd_hpc.training.batches import batches, first_trajectories
 from prelowd_hpc.training.execution import Execution
 from prelowd_hpc.training.gradients import Gradients, operator_in
 from prelowd_hpc.training.losses import Objective
+from prelowd_hpc.training.plane_waves import PlaneWaveBatches, PlaneWaves
 from prelowd_hpc.training.schedule import SCHEDULES
-from prelowd_hpc.training.settings import Training
+from prelowd_hpc.training.selection import MOST_ROLLED_OUT, CheckpointSelection, count_set_aside
+from prelowd_hpc.training.settings import LINES_PER_SAMPLE, Training
 
 _AT_THE_START = "No weight had changed yet, so the learning rate is not the cause. Set model.scale to channels"
 
@@ -30,6 +36,7 @@ class Trainer:
         seed: Of the batches' order, the input noise and any dropout.
         execution: The device, the precision, and whether to compile.
         process_group: The ranks that share each batch.
+        waves: Plane waves, of which every step has a batch too. With them there may be no trajectories.
     """
 
     def __init__(
@@ -40,15 +47,24 @@ class Trainer:
         seed: int,
         execution: Execution,
         process_group: ProcessGroup = SINGLE_PROCESS,
+        waves: PlaneWaves | None = None,
     ) -> None:
         device = self._device = execution.device
         self.model, self.training, self._trajectories, self._seed = model.train(), training, trajectories, seed
         self.operator, self._process_group = operator_in(model), process_group
+        self.waves = None
+        if waves:
+            assert isinstance(self.operator, FFNO)
+            self.waves = PlaneWaveBatches(self.operator, waves, training.select * count_set_aside(len(waves.lines)))
         objective = Objective.of(training.loss, self.operator, lambda: self._spread)
         grid = trajectories.shape[3:]
         self.gradients = Gradients(
             model, grid, training.batch_size, execution, objective, distributed=process_group.size > 1
         )
+        if self.waves:  # every rank takes the whole batch of lines, and their weights are new at each step
+            self._wave_batch = training.batch_size * (LINES_PER_SAMPLE if len(trajectories) else 1)
+            eager, points = dataclasses.replace(execution, compile=False), self.waves.lines.shape[3:]
+            self._wave_gradients = Gradients(self.waves.line_model, points, self._wave_batch, eager, objective)
         self.schedule = SCHEDULES[training.schedule](training, device)
         self.steps = 0
         self.losses = torch.zeros(training.iterations, device=device)
@@ -68,19 +84,41 @@ class Trainer:
         )
         self._optimizer.param_groups[0]["lr"] = self._rate  # the constructor would read it from the device
         self._scaler = torch.amp.GradScaler(device.type, init_scale=2.0**12, enabled=execution.precision == "fp16")
-        self._order = (trajectories, training.batch_size, seed, training.unroll)
+        self._trained_on = len(trajectories) - training.select * count_set_aside(len(trajectories))
+        self.selection = None
+        if training.select:
+            changed = self._trained | self.changing
+            self.selection = CheckpointSelection(changed, self._rollouts, self._spread, training.iterations)
+        self._order = (first_trajectories(trajectories, self._trained_on), training.batch_size, seed, training.unroll)
         self._batches = batches(*self._order)
+
+    def _rollouts(self) -> Iterator[tuple[Operator, Tensor]]:
+        """What a checkpoint is chosen by: the trajectories that were set aside, or if there are none some others."""
+        if not len(self._trajectories):
+            assert self.waves
+            yield from self.waves.rollouts()
+        else:
+            start = self._trained_on % len(self._trajectories)
+            yield self.operator, self._trajectories[start : start + MOST_ROLLED_OUT]
 
     @cached_property
     def _spread(self) -> Tensor:
         """Each channel's standard deviation in the samples, and 1 for a constant one."""
-        std = max_over_components(moments(self._trajectories)[1].sqrt(), self.operator.domain)
+        data = self.waves.lines if self.waves and not len(self._trajectories) else self._trajectories
+        std = max_over_components(moments(data)[1].sqrt(), self.operator.domain)
         return std.masked_fill(std == 0, 1).to(self._device, self._trajectories.dtype)
 
-    @cached_property
-    def _noise(self) -> Tensor:
-        noise = self.training.noise * self._spread
-        return noise.masked_fill(self.operator.carried, 0) if self.operator.has_inputs else noise
+    def _with_noise(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        """Add white noise, which the model then learns to damp. Channels that are not predicted get none."""
+        if not (self.training.noise or self.training.relative_noise):
+            return inputs
+        size = per_channel(self.training.noise * self._spread, inputs)
+        if self.training.relative_noise:
+            change = max_over_components((targets[:, 0] - inputs).flatten(2).square().mean(2), self.operator.domain)
+            size = size + self.training.relative_noise * change.sqrt().view(*change.shape, *[1] * (inputs.ndim - 2))
+        if self.operator.has_inputs:
+            size = size.masked_fill(per_channel(self.operator.carried, inputs), 0)
+        return inputs + torch.randn_like(inputs) * size
 
     def step(self) -> None:
         """One step, in which the host reads nothing from the device."""
@@ -93,18 +131,34 @@ class Trainer:
         generator.manual_seed(self._seed * 1_000_003 + self.steps + 1)
 
     def next_batch(self) -> tuple[Tensor, Tensor]:
-        """The next inputs, with their noise, and targets, on the device."""
-        inputs, targets = (values.to(self._device) for values in next(self._batches))
+        """The next inputs, with their noise, and targets, on the device. Without trajectories they are empty."""
         self.reseed()
-        if self.training.noise:
-            inputs = inputs + torch.randn_like(inputs) * per_channel(self._noise, inputs)
-        return inputs, targets
+        if not len(self._trajectories):
+            return torch.empty(0), torch.empty(0)
+        inputs, targets = (values.to(self._device) for values in next(self._batches))
+        return self._with_noise(inputs, targets), targets
 
     def scale(self, loss: Tensor) -> Tensor:
         return self._scaler.scale(loss)
 
     def loss_of(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        """Compute a batch's mean loss and set the gradients. Several ranks each take a part of the batch."""
+        """Compute a batch's mean loss, plus that of this step's plane waves, and set the gradients."""
+        if not self.waves:
+            return self._loss_of_samples(inputs, targets)
+        loss = self._loss_of_samples(inputs, targets) if len(inputs) else 0
+        of_samples = [(weight, weight.grad) for weight in self._trained.values() if len(inputs)]
+        self.reseed()  # as a stack leaves the generator in another state
+        lines, following = self.waves.batch(self.steps, self._seed, self._wave_batch, self.training.unroll)
+        loss = loss + self._wave_gradients(self._with_noise(lines, following), following, self.scale)
+        for weight, gradient in of_samples:
+            if weight.grad is not None and gradient is not None:
+                weight.grad = weight.grad + gradient
+        if of_samples:
+            self.waves.project_gradients()
+        return loss
+
+    def _loss_of_samples(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        """Several ranks each take a part of the batch."""
         if self._process_group.size == 1:
             return self.gradients(inputs, targets, self.scale)
         own = slice(self._process_group.rank, None, self._process_group.size)
@@ -125,7 +179,11 @@ class Trainer:
         self.rates[self.steps] = self._rate
         self._scaler.step(self._optimizer)
         self._scaler.update()
+        if self.waves:
+            self.waves.project_weights()
         self.steps += 1
+        if self.selection:
+            self.selection.after(self.steps)
         self.schedule.update(self.losses[: self.steps])
 
     def is_finished(self) -> bool:
@@ -155,6 +213,8 @@ class Trainer:
         """
         state = {"losses": self.losses[: self.steps], "rates": self.rates[: self.steps]}
         state |= {f"schedule/{name}": value for name, value in self.schedule.state().items()}
+        if self.selection:
+            state |= {f"selection/{name}": value for name, value in self.selection.state().items()}
         scaler = self._scaler.state_dict()
         state |= {f"scaler/{name}": torch.tensor(scaler[name]) for name in ("scale", "_growth_tracker") if scaler}
         for name, weight in self._trained.items():
@@ -172,6 +232,8 @@ class Trainer:
         self._batches = batches(*self._order, skip=self.steps)
         for name, value in self.schedule.state().items():
             value.copy_(state[f"schedule/{name}"])
+        if self.selection:
+            self.selection.restore(section("selection/"))
         fused = self._optimizer.defaults["fused"]
         saved = {name: value.item() for name, value in section("scaler/").items()}
         self._scaler.load_state_dict(self._scaler.state_dict() | saved)

@@ -86,7 +86,9 @@ def test_fine_tuning_moves_a_copy_to_2d_and_trains_only_the_configurations_weigh
     start = pl.transfer(line, dims=2).state_dict()
     net = pl.train(runs(2), model=line, config="C2", **SHORT)
     changed = {name for name, weight in net.named_parameters() if not torch.equal(weight, start[name])}
-    assert {name for name in changed if name.startswith("layers")} == {"layers.0.fourier.0", "layers.1.fourier.0"}
+    assert {name for name in changed if name.startswith("layers")} == {
+        f"layers.{layer}.fourier.{axis}" for layer in (0, 1) for axis in (0, 1)
+    }
     assert torch.equal(line.readout.weight, start["readout.weight"])
 
 

@@ -84,6 +84,9 @@ class FFNO(Operator, Foldable):
         scale: "none"; "rms" to divide each input by its root mean square; or "channels" to standardise each channel
             by the buffers `channel_mean` and `channel_std`.
         predicts: "state", or "change" to add the output to the input, in units of the buffer `change_std`.
+        conserve: Whether the channels that the buffer `keeps_mean` marks keep their mean.
+        images: Whether walls and Dirichlet boundaries are treated by mirror images on a doubled axis, in place of
+            cosine and sine series. The network is then periodic, as training on plane waves needs.
     """
 
     kind = "ffno"
@@ -100,6 +103,8 @@ class FFNO(Operator, Foldable):
         readout: str = "residual",
         scale: str = "none",
         predicts: str = "state",
+        conserve: bool = False,
+        images: bool = False,
     ) -> None:
         if not isinstance(domain := dims, Domain):
             check_sizes(dims=domain, channels=channels)
@@ -108,10 +113,12 @@ class FFNO(Operator, Foldable):
         if readout not in ("residual", "branch"):
             raise InputError(f"readout must be one of residual, branch, not {readout!r}.")
         options = {"width": width, "modes": modes, "layers": layers, "share_axes": share_axes, "readout": readout}
-        super().__init__(domain, options, continued=True, mirrors=False)
-        self.set_units(scale, predicts)
-        self._has_mirrors = not set(MIRRORED).isdisjoint(domain.boundaries)
-        self.lift = ParityLift(domain, width) if self._has_mirrors else nn.Linear(len(domain.channels), width)
+        super().__init__(domain, options | ({"images": True} if images else {}), continued=True, mirrors=images)
+        self.set_units(scale, predicts, conserve)
+        domain = domain.unmirrored() if images else domain
+        self._mirrored = tuple(kind in MIRRORED for kind in domain.boundaries)
+        self.has_wall_series = any(self._mirrored)
+        self.lift = ParityLift(domain, width) if self.has_wall_series else nn.Linear(len(domain.channels), width)
         self.layers = nn.ModuleList(
             FactorizedSpectralLayer(domain, width, modes, 1 if share_axes else domain.dims) for _ in range(layers)
         )
@@ -151,12 +158,12 @@ class FFNO(Operator, Foldable):
                 and is_unmodified(layer.fourier, nn.ParameterList)
                 and len(layer.fourier) == (1 if self.options["share_axes"] else self.domain.dims)
                 and all(weight.shape[2] == self.options["modes"] for weight in layer.fourier)
-                and layer.mirrored == tuple(kind in MIRRORED for kind in self.domain.boundaries)
+                and layer.mirrored == self._mirrored
                 and is_unmodified(layer.ff1, nn.Linear)
                 and is_unmodified(layer.ff2, nn.Linear)
             )
 
-        ends = is_unmodified(self.lift, ParityLift if self._has_mirrors else nn.Linear) and is_unmodified(
+        ends = is_unmodified(self.lift, ParityLift if self.has_wall_series else nn.Linear) and is_unmodified(
             self.readout, nn.Linear
         )
         return ends and len(self.layers) > 0 and all(is_plain(one) for one in self.layers) and not has_global_hooks()
@@ -170,14 +177,16 @@ class FFNO(Operator, Foldable):
         return self.lift, list(self.layers), self.readout, self.domain.dims, self.options["readout"] == "residual"
 
     def footprint(self, grid: Sequence[int], on_kernels: bool) -> int:
-        only_coefficients = on_kernels and len(grid) == 1 and not self._has_mirrors
+        only_coefficients = on_kernels and len(grid) == 1 and not self.has_wall_series
         return self.options["width"] * (
             2 * self.options["modes"] if only_coefficients else math.prod(self.padded_shape(grid))
         )
 
 
-def build(domain: Domain, *, width: int, modes: int, layers: int, share_axes: bool, readout: str) -> FFNO:
-    return FFNO(domain, width=width, modes=modes, layers=layers, share_axes=share_axes, readout=readout)
+def build(
+    domain: Domain, *, width: int, modes: int, layers: int, share_axes: bool, readout: str, images: bool = False
+) -> FFNO:
+    return FFNO(domain, width=width, modes=modes, layers=layers, share_axes=share_axes, readout=readout, images=images)
 
 
 def groups(model: Any) -> list[tuple[nn.Module, list[nn.Module]]]:

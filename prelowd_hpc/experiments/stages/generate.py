@@ -18,6 +18,7 @@ from prelowd_hpc.experiments.stages.mpi import MPIWorld
 from prelowd_hpc.experiments.study.tasks import DataTask, Generation
 from prelowd_hpc.io import shards
 from prelowd_hpc.io.shards import write_manifest
+from prelowd_hpc.numerics.directions import direction_of_line
 from prelowd_hpc.plugins.equation import COEFFICIENT, Range
 from prelowd_hpc.version import __version__, numerical_code
 
@@ -26,7 +27,10 @@ def trajectory(data: Generation, index: int) -> NDArray[np.float32]:
     """One trajectory of a dataset: (snapshots, channels, *grid), with the drawn parameters as constant channels."""
     streams = RandomStreams(data.seed, index, data.for_test)
     problem = _problem(data, streams)
-    solved = data.equation.load().solve(RandomInitialCondition(problem, streams, data.lines_of), problem)
+    if data.plane_waves == "directed" and data.lines_of:
+        problem = dataclasses.replace(problem, direction=tuple(direction_of_line(data.lines_of, index).tolist()))
+    initial = RandomInitialCondition(problem, streams, data.lines_of, diagonals=bool(data.plane_waves))
+    solved = data.equation.load().solve(initial, problem)
     values = np.empty((data.snapshots, data.channels, *data.grid), np.float32)
     with np.errstate(over="ignore"):  # the caller reports a solution that is not finite
         values[:, data.domain.indices(problem.channels)] = _with_channel_axis(solved, data.pde, problem)

@@ -54,6 +54,8 @@ def import_model(task: ModelImport, folder: Path) -> None:
     # C0 is built from the study's settings, and a comparison with another architecture would mislead.
     wanted = {"kind": part.name, "scale": task.model.scale, "predicts": task.model.predicts, **task.model.options}
     found = {"kind": model.kind, "scale": model.scale, "predicts": model.predicts, **model.options}
+    wanted["conserve"], found["conserve"] = task.model.conserve, model.conserve
+    wanted.pop("images", None)  # which the runs take from their source
     if model.domain.dims == 1:  # with one axis this choice is still open
         wanted.pop("share_axes", None)
     if differing := [f"{key}: {found[key]}" for key in wanted if key in found and found[key] != wanted[key]]:

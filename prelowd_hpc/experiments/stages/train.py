@@ -27,6 +27,7 @@ from prelowd_hpc.io.digests import TrainingData
 from prelowd_hpc.io.files import atomic, set_aside
 from prelowd_hpc.io.records import FORMAT_VERSION
 from prelowd_hpc.io.shards import ShardedDataset
+from prelowd_hpc.numerics.directions import direction_of_line
 from prelowd_hpc.operators.building import copy_for, weights_of
 from prelowd_hpc.operators.method_context import SourceModel
 from prelowd_hpc.operators.model_files import (
@@ -46,6 +47,7 @@ from prelowd_hpc.training.checkpoints import CheckpointPolicy
 from prelowd_hpc.training.execution import Execution, choose_execution
 from prelowd_hpc.training.fit import STEPS_PER_SYNC, Fit, FitHooks, FitSpec, FitState, isolated_randomness
 from prelowd_hpc.training.monitoring import TensorBoardLog, ValidationCurve
+from prelowd_hpc.training.plane_waves import PlaneWaves
 from prelowd_hpc.training.trainer import Trainer
 from prelowd_hpc.version import numerical_code
 
@@ -110,7 +112,8 @@ class RunTraining(FitHooks):
         outcomes = [attempt.ending for attempt in read_attempts(self._folder)]
         shortages = sum(outcome is not None and outcome.cause is Cause.GPU_OUT_OF_MEMORY for outcome in outcomes)
         execution = dataclasses.replace(execution_for(run, device), shrink=process_group.broadcast(4**shortages))
-        self.fit = Fit(fit_spec(run, models, trajectories), execution, self, process_group, stack_size)
+        spec = dataclasses.replace(fit_spec(run, models, trajectories), waves=_plane_waves(workspace, run))
+        self.fit = Fit(spec, execution, self, process_group, stack_size)
 
     def load_checkpoint(self) -> FitState:
         saved = _read_checkpoint(self._folder / CHECKPOINT, self._run.id) if self._group.is_root else None
@@ -229,6 +232,16 @@ def _value_range(run: Run, spec: FitSpec) -> tuple[tuple[float, float], ...]:
     return tuple((min(seen[name]), max(seen[name])) for name in run.domain.channels) if is_known else ()
 
 
+def _plane_waves(workspace: Workspace, run: Run) -> PlaneWaves | None:
+    if not (run.waves and run.config.variant.steps):
+        return None
+    data, rows, directions = run.waves.data, range(run.waves.data.samples), None
+    if isinstance(data, Generation) and data.plane_waves == "directed":
+        directions = np.stack([direction_of_line(run.domain.dims, row) for row in rows])
+    lines = torch.from_numpy(ShardedDataset(workspace.folder(data)).read(rows))
+    return PlaneWaves(lines, run.waves.domain, directions, run.waves.lengths)
+
+
 def _as_source_of(run: Run, source: Operator) -> Operator:
     """The model with the study's names for its channels, which may be others than when it was saved."""
     saved, target = source.domain, run.domain
@@ -257,11 +270,18 @@ def execution_for(run: Run, device: torch.device) -> Execution:
 
 def _was_measured_in_half(run: Run) -> bool:
     """Half precision was measured on the paper's recipe. Other data may overflow fp16, or ask for lower errors."""
-    if not isinstance(run.data, Generation) or run.domain.identity() or run.model.predicts != "state":
+    if not isinstance(run.data, Generation) or run.waves or run.domain.identity() or run.model.predicts != "state":
         return False
     plugins = (run.data.equation, run.model.architecture, run.config.method)
-    recipe = run.training.model_dump(include={"schedule", "loss", "unroll", "noise", "clip"})
-    papers_recipe = recipe == {"schedule": "plateau", "loss": "relative", "unroll": 1, "noise": 0, "clip": 0}
+    recipe = run.training.model_dump(include={"schedule", "loss", "unroll", "noise", "relative_noise", "clip"})
+    papers_recipe = recipe == {
+        "schedule": "plateau",
+        "loss": "relative",
+        "unroll": 1,
+        "noise": 0,
+        "relative_noise": 0,
+        "clip": 0,
+    }
     return papers_recipe and all(plugin.traits.half_precision for plugin in plugins)
 
 

@@ -58,7 +58,7 @@ def model_spec_of(study: Study, model: Model) -> ModelSpec:
         if architecture.takes(name) or not any(other.takes(name) for other in every.values())
     }
     options = architecture.options(given | {key: shared[key] for key in wanted}, "model.options")
-    return ModelSpec(architecture, options, model.scale, model.predicts, shared)
+    return ModelSpec(architecture, options, model.scale, model.predicts, shared, model.conserve)
 
 
 def method_config_of(study: Study, name: str) -> MethodConfig:

@@ -9,6 +9,12 @@ from prelowd_hpc.experiments.study import cases
 from prelowd_hpc.experiments.study.cases import Case, cases_of
 from prelowd_hpc.experiments.study.datasets import LEAVE_ONE_OUT
 from prelowd_hpc.experiments.study.files import SavedModel
+from prelowd_hpc.experiments.study.plane_waves import (
+    check_plane_waves,
+    check_zero_shot,
+    plane_wave_cautions,
+    uses_plane_waves,
+)
 from prelowd_hpc.experiments.study.schema import Study
 from prelowd_hpc.experiments.study.spacing import grid_scaling_of, is_assumed, source_difference, steps_of
 from prelowd_hpc.experiments.study.tasks import DataImport, DataTask, Generation
@@ -32,7 +38,7 @@ def check(study: Study) -> None:
                 f"{key} is swept, but methods has no {name!r}.\n{did_you_mean(name, study.methods)}", "sweep"
             )
     named: dict[str, object] = {}
-    for case in cases_of(study):
+    for case in (every := list(cases_of(study))):
         if named.setdefault(case.name, (case.family, case.coefficient)) != (case.family, case.coefficient):
             raise SettingsConflict(f"two datasets are called {case.name!r}.\nGive each its own `name`.", "datasets")
         try:
@@ -41,6 +47,7 @@ def check(study: Study) -> None:
             if swept := [key for key in case.swept if tuple(key.split(".")) in conflict.keys]:
                 conflict.keys = [("sweep", swept[0]), ("sweep", *swept[0].split("."))]
             raise
+    check_zero_shot(every)
 
 
 def _check_count(study: Study) -> None:
@@ -91,6 +98,7 @@ def _check_case(case: Case) -> None:
             _check_source(one, one.source)
             _check_data(one, one.source, one.source_domain, "source")
         _check_files(one)
+    check_plane_waves(case)
     if case.source:
         _check_unroll(case.study.pretraining, case.source, "pretraining")
     if case.family.pretrained and case.transfers:
@@ -227,7 +235,9 @@ def _check_source(case: Case, source: DataTask) -> None:
             "Weights only move up in dimension: lower source.dims.",
             *keys,
         )
-    if source.samples <= case.source_validation:
+    needing = [config for config in case.configs if config.method.traits.source]
+    holds_out = case.within or not all(uses_plane_waves(case, config) for config in needing)
+    if holds_out and source.samples <= case.source_validation:
         raise SettingsConflict(
             f"the source has {source.samples} trajectories, and validation takes {case.source_validation}.\n"
             "Give it more.",
@@ -314,6 +324,9 @@ def limitations(study: Study) -> list[str]:
 
 def _cautions(case: Case, config: MethodConfig) -> Iterator[str]:
     method, domain = config.method, case.domain
+    if uses_plane_waves(case, config):
+        yield from plane_wave_cautions(case)
+        return
     is_open = case.family.vectors is None and not (domain.vectors or case.family.traits.channels)
     if method.traits.vectors and is_open and len(domain.predicted) > 1 and domain.dims > 1:
         yield "will take every channel for a scalar. List the dataset's `vectors`, or write `vectors: []` for none."

@@ -7,6 +7,7 @@ from prelowd_hpc.experiments.study.tasks import EvalSpec, ModelImport, Run, Task
 from prelowd_hpc.numerics.domain import Domain
 from prelowd_hpc.plugins.architecture import Cost, ModelSpec, size_of
 from prelowd_hpc.plugins.method import MethodConfig
+from prelowd_hpc.training.settings import LINES_PER_SAMPLE
 
 _TORCH, _OWN_FIT = 395 * 2**20, 200 * 2**20
 _PIECE = 2**21  # values of a layer that a CPU takes at once
@@ -30,7 +31,7 @@ def _epoch(run: Run) -> tuple[int, int]:
 
 def epochs(run: Run, steps: int) -> float | None:
     """How often a run of this many steps has seen its data."""
-    return steps / _epoch(run)[1] if steps else None
+    return steps / _epoch(run)[1] if steps and run.samples else None
 
 
 def _passes(exam: EvalSpec) -> float:
@@ -46,6 +47,10 @@ def work(task: Task) -> float:
         return 0 if isinstance(task, ModelImport) else disk_bytes(task)
     cost, (windows, batches), training = sample_cost(task), _epoch(task), task.training
     steps = training.iterations * (windows / batches) * training.unroll if task.config.variant.steps else 0
+    if task.waves and task.config.variant.steps:  # a diagonal has up to twice the modes and the points of an axis
+        line = task.model.cost(task.waves.domain.reduced(1, task.domain.channels, task.domain.grid[:1]))
+        lines = training.batch_size * (LINES_PER_SAMPLE if task.samples else 1)
+        steps += training.iterations * lines * training.unroll * 2 * line.step / cost.step
     return cost.preparation + steps * cost.step + sum(map(_passes, task.exams)) * cost.forward
 
 
@@ -64,6 +69,7 @@ def memory_bytes(run: Run) -> int:
     The factors are fitted to measurements.
     """
     data = disk_bytes(run.data) // run.data.samples * run.samples
+    data += 3 * disk_bytes(run.waves.data) if run.waves else 0  # with their copies on a finer grid
     if not run.config.method.traits.architecture:
         return _TORCH + _OWN_FIT + data
     model, domain, training = run.model, run.domain, run.training

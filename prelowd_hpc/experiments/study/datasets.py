@@ -67,7 +67,7 @@ class DatasetConfig(Settings):
     target: Files | None = None
     pretrained: SavedModel | None = None
     validation: Annotated[int | Literal["leave-one-out"] | Files, BeforeValidator(_validation)] | None = None
-    sample_sizes: SetOf[Count] | None = None
+    sample_sizes: SetOf[Whole] | None = None
     test: Annotated[int | Files, BeforeValidator(lambda value: _test(value))] | None = None
     channels: Names | None = None
     vectors: Vectors | None = None
@@ -75,6 +75,7 @@ class DatasetConfig(Settings):
     parameters: Parameters | None = None
     static: Names | None = None
     rates: Annotated[tuple[TermSource, ...], BeforeValidator(as_list)] | None = None
+    isotropic: bool = False
 
     def with_only(self, lines: TermSource) -> "DatasetConfig":
         """With these as its source."""

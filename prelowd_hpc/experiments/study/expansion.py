@@ -8,6 +8,7 @@ from typing import Any
 from prelowd_hpc.errors import InputError
 from prelowd_hpc.experiments.study import cases
 from prelowd_hpc.experiments.study.cases import Case, cases_of
+from prelowd_hpc.experiments.study.plane_waves import sample_sizes_of, uses_plane_waves, waves_of, zero_shot
 from prelowd_hpc.experiments.study.schema import Study
 from prelowd_hpc.experiments.study.spacing import grid_scaling_of
 from prelowd_hpc.experiments.study.tasks import EvalSpec, ModelImport, Run, Task
@@ -51,7 +52,12 @@ def _parents(case: Case, config: MethodConfig, seed: int) -> dict[str, Any]:
         return {"parent": first, "others": tuple(others), "fits": tuple(map(grid_scaling_of, case.terms))}
     if case.family.pretrained:
         return {"parent": ModelImport(case.family.pretrained, case.model, case.source_domain)}
-    return {"parent": _pretraining(case, config, seed)}
+    parent = _pretraining(case, config, seed)
+    if uses_plane_waves(case, config):
+        exam = dataclasses.replace(parent.exams[0], data=case.target, rows=range(case.validation))
+        on_target: dict[str, Any] = {"data": case.target, "domain": case.domain, "samples": 0, "exams": (exam,)}
+        parent = dataclasses.replace(parent, **on_target, waves=waves_of(case))
+    return {"parent": parent, "waves": parent.waves}
 
 
 def _pretraining(case: Case, config: MethodConfig, seed: int) -> Run:
@@ -88,10 +94,11 @@ def _exams(case: Case, fold: int | None) -> tuple[EvalSpec, ...]:
 def _finetunings(case: Case) -> Iterator[Run]:
     study = case.study
     exams = {fold: _exams(case, fold) for fold in case.folds}
-    shared: dict[MethodConfig | None, dict[int, dict[str, Any]]] = {}  # so that each parent's id is hashed once
+    shared: dict[object, dict[int, dict[str, Any]]] = {}  # so that each parent's id is hashed once
     for config in case.configs:
-        sizes = case.sample_sizes if config.variant.samples else (0,)
-        if (pretraining := config.pretraining if config.method.traits.source else None) not in shared:
+        sizes, without_samples = sample_sizes_of(case, config), zero_shot(config)
+        pretraining = config.pretraining if config.method.traits.source else None, uses_plane_waves(case, config)
+        if pretraining not in shared:
             shared[pretraining] = {seed: _parents(case, config, seed) for seed in study.grid.seeds}
         for seed, samples, fold in itertools.product(study.grid.seeds, sizes, case.folds):
             yield Run(
@@ -99,7 +106,7 @@ def _finetunings(case: Case) -> Iterator[Run]:
                 domain=case.domain,
                 model=case.model,
                 training=study.training,
-                config=config,
+                config=config if samples else without_samples,
                 samples=samples,
                 seed=seed,
                 exams=exams[fold],

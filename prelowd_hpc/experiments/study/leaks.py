@@ -119,6 +119,8 @@ class Leaks:
 
 def training_rows(run: Run) -> list[int]:
     """The trajectories of the run's data that it draws its samples from."""
+    if not run.samples:
+        return []
     return [row for row in range(run.data.samples - run.reserved) if row not in run.held_out]
 
 

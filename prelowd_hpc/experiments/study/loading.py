@@ -96,6 +96,7 @@ def describe_model(path: str) -> tuple[SavedModel, dict[str, Any]]:
     shared = {key: value for key, value in found.options.items() if key in Model.model_fields and not found.code}
     own = {key: value for key, value in found.options.items() if key not in shared}
     model = {"kind": found.kind, "scale": found.scale, "predicts": found.predicts, "options": own, **shared}
+    model["conserve"] = found.conserve
     domain, count = found.domain, len(found.domain.channels)
     own_words = None if domain == Domain.plain(domain.dims, count, domain.grid) else domain
     fitted = {"info": about["data_info"], "grid": domain.grid} if about.get("data_info") else {}

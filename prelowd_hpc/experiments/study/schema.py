@@ -62,6 +62,7 @@ class Source(Settings):
     resolution: Annotated[Count, Field(ge=2)] = 1024
     initial: Annotated[str, one_of("standard", "lines")] = "standard"
     components: Annotated[str, one_of("all", "along")] = "all"
+    directions: Annotated[str, one_of("axis", "all")] = "axis"
     coefficient: Real | None = None
     samples: Count | None = None
 
@@ -80,7 +81,7 @@ class OwnMethod(Settings):
 
 class Grid(Settings):
     configs: SetOf[Annotated[str, AfterValidator(_config_name)]] = PAPERS_CONFIGS
-    sample_sizes: SetOf[Count] = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
+    sample_sizes: SetOf[Whole] = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
     seeds: SetOf[Whole] = (0, 1, 2)
 
 

@@ -10,7 +10,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from prelowd_hpc.experiments.study.files import Files, SavedModel
 from prelowd_hpc.migrations import task_ids
@@ -55,6 +55,7 @@ class Generation:
     lines_of: int | None = None  # the initial conditions are lines cut from fields of this dimension
     parameters: dict[str, float | Range] = field(default_factory=dict)  # all but a coefficient that is fixed
     for_test: bool = False  # its random numbers are a stream of their own
+    plane_waves: Literal["isotropic", "directed"] | None = None  # the lines stand for such. Directed: each for its own
 
     stage = "generate"
     inputs = ()
@@ -79,6 +80,7 @@ class Generation:
             "parameters": self.parameters,
             "drawn": list(self.domain.parameters),
             "for_test": self.for_test,
+            "plane_waves": self.plane_waves,
         }
         return task_ids.hashed_generation(settings)
 
@@ -130,6 +132,18 @@ class DataImport:
 
 
 DataTask = Generation | DataImport
+
+
+class WaveSource(NamedTuple):
+    """The lines that a run trains on as plane waves of its target."""
+
+    data: DataTask
+    domain: Domain
+    lengths: tuple[float, ...]  # of the target's axes, over that of a line
+
+    def settings(self, target: Domain) -> dict[str, Any]:
+        lines = {"data": self.data.id, "domain": self.domain.identity()}
+        return lines | {"channels": target.indices(self.domain.channels), "lengths": list(self.lengths)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -196,6 +210,7 @@ class Run:
     labels: dict[str, Any] = field(default_factory=dict)  # not in the hash: its dataset's name and swept values
     others: tuple["Run", ...] = ()  # further parents
     fits: tuple[GridScaling, ...] = ()  # of all parents, where a method has its own pretraining
+    waves: WaveSource | None = None  # a pretraining with these is on the target's domain, and has no samples
 
     @property
     def parents(self) -> tuple["Run | ModelImport", ...]:
@@ -233,6 +248,7 @@ class Run:
             "others": [[other.id, self.domain.indices(other.domain.channels)] for other in self.others],
             "fits": self.fits,
             "fold": self.fold,
+            "waves": self.waves and self.waves.settings(self.domain),
         }
         return task_ids.hashed_run(settings, uses_vectors=self._uses_vectors)
 
@@ -241,7 +257,7 @@ class Run:
         """Whether the run treats a vector's components unlike scalars. A user's plugin is taken to do so."""
         model, method = self.model, self.config.method
         scales_fields = model.scale == "channels" or model.predicts == "change" or self.training.loss == "channels"
-        return bool(scales_fields or method.traits.vectors or method.digest or model.architecture.digest)
+        return bool(scales_fields or self.waves or method.traits.vectors or method.digest or model.architecture.digest)
 
     @cached_property
     def id(self) -> str:
@@ -255,7 +271,7 @@ class Run:
 
     @property
     def inputs(self) -> tuple["Task", ...]:
-        return (*self.datasets, *self.parents)
+        return (*self.datasets, *([self.waves.data] if self.waves else []), *self.parents)
 
     @property
     def coordinates(self) -> dict[str, Any]:
