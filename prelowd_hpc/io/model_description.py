@@ -34,6 +34,7 @@ class ModelDescription:
         predicts: `state`, or `change` for the difference from its input.
         code: For a user's plugin, the kind, name and digest of its file.
         source: The model that a method's own is built around, such as the 1D model of a splitting.
+        conserve: Whether fields keep their mean where the training data does.
     """
 
     kind: str
