@@ -13,6 +13,7 @@ from typing import Any
 import pandas as pd
 
 from prelowd_hpc.errors import counted
+from prelowd_hpc.experiments.study.data_notes import data_rows
 from prelowd_hpc.experiments.study.tasks import ModelImport, Run
 from prelowd_hpc.plugins.method import baseline
 from prelowd_hpc.report import aggregation
@@ -261,13 +262,29 @@ def _best_table(results: Results, title: str, selection: list[tuple[CaseSummary,
 
 
 def all_tables(results: Results, *, spread: bool = True) -> Iterator[Table]:
-    """Yield each dataset's errors on the validation set and the test set, then those at the best swept settings.
+    """Yield how the data files were read, the errors on each held-out set, and those at the best swept settings.
 
     With `spread` the entries show the standard deviation over seeds.
     """
+    yield from data_tables(results)
     for (dataset, split), cells in results.cells.groupby(["dataset", "split"], sort=False):
         yield _error_table(results, str(dataset), str(split), cells, spread)
     yield from tuned_tables(results, spread=spread)
+
+
+def data_tables(results: Results) -> Iterator[Table]:
+    """Yield a table for each dataset that has files of the user's: their grid, time step, boundaries and fields.
+
+    Its note says what was decided in reading them, such as inferred boundaries, a dropped end point or resampling.
+    """
+    by_dataset: dict[str, list[dict[str, str]]] = {}
+    for row in data_rows(results.workspace.study):
+        by_dataset.setdefault(row["dataset"], []).append(row)
+    columns = ["role", "file", "grid", "spacing", "time_step", "boundaries", "fields"]
+    for dataset, files in by_dataset.items():
+        header, rows = [name.replace("_", " ") for name in columns], [[row[name] for name in columns] for row in files]
+        note = " ".join(dict.fromkeys(f"{row['file']}: {row['decided']}" for row in files if row["decided"]))
+        yield Table(f"{dataset}: how its files were read", header, rows, [None] * len(rows), 2, note)
 
 
 def _error_table(results: Results, dataset: str, split: str, part: pd.DataFrame, spread: bool) -> Table:

@@ -57,6 +57,7 @@ def test_the_python_interface_runs_and_collates(pretrained, expected):
 
 
 def test_workers_share_the_cores_without_oversubscribing(monkeypatch, tmp_path):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr(resources, "available_cores", lambda: 9)
     tasks = tiny(tmp_path).tasks
     assert divide_resources(tasks) == Resources(workers=4, threads=2)
