@@ -13,7 +13,6 @@ from prelowd_hpc.experiments.study.documents import StudySource
 from prelowd_hpc.experiments.study.expansion import select
 from prelowd_hpc.experiments.study.loading import load_study
 from prelowd_hpc.experiments.study.schema import Study
-from prelowd_hpc.experiments.vacancy import check_vacant
 from prelowd_hpc.experiments.workspace import Workspace
 from prelowd_hpc.io.files import why_closed
 from prelowd_hpc.io.outputs import InTheWayError
@@ -55,7 +54,7 @@ def run(
         if count is not None and not (isinstance(count, Integral) and count >= 1):
             raise InputError(f"{name} is {count!r}. Give a whole number of at least 1, or leave it out.")
     workspace = Workspace.of(study if isinstance(study, Study) else load_study(study), out)
-    check_vacant(workspace)
+    workspace.check_vacant()
     tasks = select(workspace.runs, [only] if isinstance(only, str) else only)
     _, endings = run_locally(
         LaunchRequest(workspace, tasks, replace=replace), divide_resources(tasks, workers, threads, stack)

@@ -45,11 +45,10 @@ def study(command: Command) -> Command:
     @functools.wraps(command)
     def with_workspace(study: str, out: Path | None, overrides: tuple[str, ...], **options: Any) -> None:
         from prelowd_hpc.experiments.study.loading import load_study
-        from prelowd_hpc.experiments.vacancy import check_vacant
         from prelowd_hpc.experiments.workspace import Workspace
 
         workspace = Workspace.of(load_study(study, overrides), out)
-        check_vacant(workspace)
+        workspace.check_vacant()
         command(workspace, **options)
 
     return with_workspace
@@ -131,11 +130,10 @@ def folder(command: Command) -> Command:
     @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
     @functools.wraps(command)
     def with_workspace(folder: Path, **options: Any) -> None:
-        from prelowd_hpc.experiments.vacancy import check_vacant
         from prelowd_hpc.experiments.workspace import Workspace
 
         workspace = Workspace.open(folder)
-        check_vacant(workspace)
+        workspace.check_vacant()
         command(workspace, **options)
 
     return with_workspace

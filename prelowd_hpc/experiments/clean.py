@@ -33,12 +33,17 @@ _TEMPORARY = r"\..+\.[0-9a-f]{12}\.tmp"
 
 
 class Removable(NamedTuple):
+    """A file that `clean` may delete, and whether the study could make it again from what remains."""
+
     path: Path
     can_be_made_again: bool
 
 
 def removable(study_status: StudyStatus, kinds: list[str]) -> dict[str, list[Removable]]:
-    """The files of these kinds. Links, and files that the study names as its input, are never among them."""
+    """List the files that `clean` would delete, for each of these `KINDS`.
+
+    Links, and files that the study names as its input, are never among them.
+    """
     study_status.cluster.require_queue()
     cleaning, named = _Cleaning(study_status), _named_paths(study_status)
     found = {"weights": cleaning.weights, "data": cleaning.data, "stale": cleaning.stale}
@@ -48,11 +53,13 @@ def removable(study_status: StudyStatus, kinds: list[str]) -> dict[str, list[Rem
 
 
 def is_task_folder(folder: Path) -> bool:
-    """Whether it is named as a task's id is, and no link."""
+    """Whether the folder's name has the form of a task id, and it is no link."""
     return bool(re.fullmatch(r".+-[0-9a-f]{12}", folder.name)) and not folder.is_symlink()
 
 
 class _Cleaning:
+    """Finds the removable files of each kind, in the folders of tasks that are neither queued nor running."""
+
     def __init__(self, study_status: StudyStatus) -> None:
         self._study_status, self._root = study_status, study_status.workspace.root
         statuses = study_status.statuses.values()
@@ -93,6 +100,7 @@ class _Cleaning:
             yield from (Removable(path, can_be_made) for path in _files(folder, f"{_LARGE}|{_DAMAGED}"))
 
     def _has_its_inputs(self, task: Task) -> bool:
+        """Whether the task could run again: all it descends from is there, or could itself be made again."""
         if isinstance(task, DataImport):
             return all(map(_is_unchanged, task.parts))
         if isinstance(task, ModelImport):
@@ -111,7 +119,7 @@ def _is_unchanged(files: Files) -> bool:
 
 
 def _origin(folder: Path) -> str | None:
-    """The start of its name, if the task copied the user's files or trained on such a copy."""
+    """The prefix of a task folder's name, such as `imported-21c9`, if its task depends on the user's files."""
     found = re.match(r"imported-[0-9a-f]{4}|saved-model", folder.name)
     return found[0] if found else None
 
@@ -128,6 +136,7 @@ def _named_paths(study_status: StudyStatus) -> set[Path]:
 
 
 def _earlier_study_may_run(jobs: list[Job], study_status: StudyStatus) -> bool:
+    """Whether any of these jobs holds a task that the present study does not have."""
     batches = [batch for job in jobs for batch in (job.batch, *job.backlog)]
     return any(name not in study_status.statuses for batch in batches for names in batch.elements for name in names)
 

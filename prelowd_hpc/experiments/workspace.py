@@ -1,6 +1,8 @@
-"""The folder of a study: where everything lies, what it remembers, and which changes of the study it accepts."""
+"""The workspace: the folder that holds a study with its data, models and results."""
 
+import contextlib
 import logging
+import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
@@ -23,14 +25,14 @@ log = logging.getLogger(__name__)
 
 
 _NUMERICAL_SECTIONS = ("data", "source", "target", "model", "training", "pretraining", "split", "rate")
-_TAKEN = {"compile", "test"}  # neither changes a trained model
+_HARMLESS = {"compile", "test"}  # neither changes a trained model
 
 
 def differences(old: Study, new: Study) -> Iterator[str]:
-    """The settings by which their numbers would differ."""
+    """Describe each setting that differs between two studies and would change their data or trained models."""
     for section in _NUMERICAL_SECTIONS:
         for (key, before), (_, now) in zip(getattr(old, section), getattr(new, section), strict=True):
-            if key not in _TAKEN and _comparable(before) != _comparable(now):
+            if key not in _HARMLESS and _comparable(before) != _comparable(now):
                 yield f"{section}.{key}: {_comparable(before)} there, {_comparable(now)} now"
 
 
@@ -63,7 +65,12 @@ BOARD = "tensorboard"
 
 
 class Workspace:
-    """A study and its folder. Making one writes nothing."""
+    """A study and its folder. Making one writes nothing.
+
+    Args:
+        study: What to compute.
+        root: The folder. By default `runs/<name>`.
+    """
 
     def __init__(self, study: Study, root: str | Path | None = None) -> None:
         if root is None:
@@ -75,6 +82,7 @@ class Workspace:
 
     @classmethod
     def open(cls, root: str | Path) -> "Workspace":
+        """The workspace in an existing folder, with the study that is stored there."""
         path = Path(root).expanduser() / "study.yaml"
         if not path.is_file():
             hint = f"Did you mean runs/{root}?" if Path("runs", root, "study.yaml").is_file() else ""
@@ -98,15 +106,16 @@ class Workspace:
 
     @cached_property
     def runs(self) -> list[Run]:
-        """The places of the grid, several of which may hold one task."""
+        """A run for each point of the grid. Where a swept setting has no effect, several have the same id."""
         return grid_runs(self.study)
 
     @cached_property
     def tasks(self) -> list[Task]:
+        """Every dataset, pretraining and fine-tuning of the study, once each and after its inputs."""
         return tasks_for(self.runs)
 
     def folder(self, task: Task) -> Path:
-        """Data and pretrainings go to the store, unless the workspace held them before it had one."""
+        """A task's folder. Datasets and pretrainings lie in the study's `store`, unless the workspace has them."""
         if task.id not in self._folders:
             kind = "data" if task.stage == "generate" else "tasks"
             folder = self.root.joinpath(kind, task.id)
@@ -114,6 +123,23 @@ class Workspace:
                 folder = Path(self.study.store, kind, task.id)
             self._folders[task.id] = folder
         return self._folders[task.id]
+
+    def check_vacant(self) -> None:
+        """Refuse a folder that is no workspace yet, if it has a study.yaml or site.yaml that would be replaced."""
+        theirs = [name for name in ("study.yaml", "site.yaml") if os.path.lexists(self.root / name)]
+        if theirs and not self._has_begun():
+            raise InputError(
+                f"{self.root} is not a workspace, and making it one would replace its {' and '.join(theirs)}.\n"
+                "Give --out another folder, such as a new one inside it."
+            )
+
+    def _has_begun(self) -> bool:
+        root = self.root
+        if any(any(root.glob(f"{kind}/*{'[0-9a-f]' * 12}*")) for kind in ("requests", "data", "tasks")):
+            return True
+        with contextlib.suppress(InputError, FileNotFoundError):  # a first command may have stored just the study
+            return (root / "study.yaml").read_bytes() == dump(Workspace.open(root).study, relative_to(root)).encode()
+        return False
 
     def check_compatible(self, *, replace: bool = False) -> None:
         """Refuse a study whose numbers would differ from those of the study that is here already."""
@@ -128,7 +154,10 @@ class Workspace:
             )
 
     def remember(self, tasks: Iterable[Task]) -> None:
-        """Store the study, and add these tasks to what has been asked for."""
+        """Store the study, and add these tasks to those that `resume` will finish.
+
+        A stored study that differs is kept in `earlier/`.
+        """
         path, text = self.root / "study.yaml", dump(self.study, relative_to(self.root))
         old = path.read_text(encoding="utf-8") if path.exists() else None
         if old != text:
@@ -147,20 +176,21 @@ class Workspace:
             write_record(request, {"tasks": ids})
 
     def asked(self, among: list[Task] | None = None) -> list[Task]:
-        """The tasks that were asked for, with their inputs; or those of the fine-tunings `among` these."""
+        """The tasks that any command has requested, with their inputs. `among` limits them to these fine-tunings."""
         ids = {name for path in self.root.glob("requests/*.json") for name in _requested(path)}
         if among is not None:
             ids &= {task.id for task in among if task.stage == "finetune"}
         return with_inputs(self.tasks, ids)
 
     def remember_site(self, site: Site) -> None:
-        """Store the profile. The one that it replaces may have been edited, so that is kept."""
+        """Store the site profile for `resume`. A stored one that differs is kept in `earlier/`."""
         path, text = self.root / "site.yaml", dump_site(site)
         if path.exists() and (old := path.read_text(encoding="utf-8")) != text:
             write_text(self.root / "earlier" / f"site-{short_hash(old)}.yaml", old)
         write_text(path, text)
 
     def site(self) -> Site | None:
+        """The site profile of the last submission, if there was one."""
         return load_site(self.root / "site.yaml") if (self.root / "site.yaml").exists() else None
 
 

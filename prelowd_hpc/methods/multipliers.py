@@ -42,7 +42,7 @@ class Multipliers(Operator):
 
 
 def _spectrum(u: Tensor) -> Tensor:
-    """(batch, channels, *grid) to (*modes, batch, channels)."""
+    """The real FFT of (batch, channels, *grid), arranged as (*modes, batch, channels)."""
     return torch.fft.rfftn(u, dim=list(range(2, u.ndim))).movedim((0, 1), (-2, -1))
 
 
@@ -51,6 +51,7 @@ def build(domain: Domain, source: None) -> Multipliers:
 
 
 def prepare(start: MethodContext) -> Operator:
+    """Fit the multipliers to the run's samples."""
     return fitted(start.own(), start.trajectories)
 
 

@@ -70,7 +70,7 @@ class SplitSpec(Method):
 
 
 def _edge(domain: Domain, axis: int, source: Domain) -> tuple[str, dict[str, list[float]]]:
-    """As the line sees it."""
+    """The boundary condition of `axis` and its Dirichlet values, by the 1D source's names for the channels."""
     seen = domain.components_along(axis)
     values = {seen[name]: ends for at, name, *ends in domain.fixed_values if at == axis}
     return domain.boundaries[axis], {name: ends for name, ends in values.items() if name in source.channels}

@@ -98,6 +98,7 @@ class Split(Operator):
             return v + unit * self.correction((x - offset) / unit, (v - x) / unit, (results[0] - results[-1]) / unit)
 
     def _sweep(self, u: Tensor, order: Sequence[int]) -> Tensor:
+        """Advance (batch, channels, *grid) by one step of the 1D model along each axis of `order` in turn."""
         for axis in order:
             view = self._views[axis]
             lines = _picked(u, view).movedim((1, 2 + axis), (-2, -1))  # (batch, *other axes, channels, points)
@@ -132,6 +133,7 @@ def build(domain: Domain, source: Operator, *, average_orders: bool, correction_
 
 
 def prepare(start: MethodContext, *, average_orders: bool, correction_width: int, tune_source: bool) -> Operator:
+    """Wrap the 1D source model in a `Split`. Its weights train only with `tune_source`."""
     assert start.source
     start.source.requires_grad_(tune_source)
     return start.own(average_orders=average_orders, correction_width=correction_width)

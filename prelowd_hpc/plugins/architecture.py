@@ -87,7 +87,7 @@ class ModelSpec:
     options: dict[str, Any]  # the arguments of `build`
     scale: str = "none"
     predicts: str = "state"
-    shared: dict[str, Any] = field(default_factory=dict)
+    shared: dict[str, Any] = field(default_factory=dict)  # the study's SHARED_SETTINGS, whether it takes them or not
     conserve: bool = False
 
     @cached_property
@@ -98,4 +98,5 @@ class ModelSpec:
         return {"kind": self.architecture.name, "options": dict(self.options), **code, **scaling}
 
     def cost(self, domain: Domain) -> Cost:
+        """The operations for one snapshot on this domain, and the number of weights."""
         return self.architecture.cost(self.options, domain)

@@ -49,6 +49,7 @@ class Equation(Plugin):
         return self._stated(EquationTraits)
 
     def check_coefficient(self, value: float, key: str) -> None:
+        """Refuse a coefficient of 0, or a negative one unless the equation is `signed`. `key` is its setting."""
         signed = self.traits.signed
         if value == 0 or (value < 0 and not signed):
             raise SettingsConflict(

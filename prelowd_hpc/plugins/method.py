@@ -79,7 +79,7 @@ class Method(Plugin):
         return self.defines("pretrain")
 
     def identity(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """Its share of a task's id."""
+        """What a run's id hashes of the method: its options, and for a user's method the digest of its text."""
         if self.digest:
             return {"method": {"code": self.digest, "options": dict(options)}}
         return {self.name: dict(options)} if options else {}
@@ -99,6 +99,7 @@ class Method(Plugin):
         return None
 
     def cost(self, config: "MethodConfig", model: ModelSpec, target: Domain) -> Cost:
+        """The operations and weights of the method's model on the target. By default those of the architecture."""
         return model.cost(target)
 
 

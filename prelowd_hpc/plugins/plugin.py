@@ -91,6 +91,7 @@ class Plugin:
         )
 
     def defines(self, function: str) -> bool:
+        """Whether the top level of its file binds this name."""
         return function in self.code.outline.names
 
     def check_text(self) -> None:
@@ -113,6 +114,7 @@ class Plugin:
         return self.code.outline.signature(self.function, after=1)
 
     def takes(self, option: str) -> bool:
+        """Whether its required function accepts this keyword."""
         return self.signature.takes_any or option in self.signature.names
 
     def options(self, given: Mapping[str, Any], key: str) -> dict[str, Any]:

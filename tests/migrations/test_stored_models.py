@@ -17,6 +17,7 @@ from helpers import DATA, invoke, results, run_in_process, snapshot
 import prelowd_hpc as pl
 from prelowd_hpc.experiments.task_state import read_states
 from prelowd_hpc.experiments.workspace import Workspace
+from prelowd_hpc.migrations import studies
 
 WORKSPACES = ("plain", "rms", "own", "files", "adopted", "rates")
 
@@ -50,6 +51,23 @@ def test_the_stored_study_and_the_users_own_file_both_find_the_finished_runs(rec
     for workspace in (Workspace.open(name), Workspace.of(pl.load_study(f"{name}.yaml"), name)):
         assert sorted(task.id for task in workspace.tasks) == recorded["task_ids"][name]
     invoke("collate", name)
+
+
+def test_a_changed_default_holds_for_a_new_workspace_and_not_for_an_old_one(recorded, monkeypatch, caplog):
+    """It is made to look as if the default weight decay had been 0.5 when the workspace began."""
+    monkeypatch.setitem(studies._FORMER_DEFAULTS["training"], "weight_decay", 0.5)
+    stored = Path("plain/study.yaml")
+    stored.write_text(stored.read_text().replace("weight_decay: 0.01", "weight_decay: 0.5"))
+    caplog.set_level("INFO", "prelowd_hpc")
+    for _ in range(2):  # the second time, the stored study is in the current format
+        workspace = Workspace.of(pl.load_study("plain.yaml"), "plain")
+        assert (workspace.study.training.weight_decay, workspace.study.pretraining.weight_decay) == (0.5, 0.5)
+        workspace.check_compatible()
+        workspace.remember([])
+    assert "training.weight_decay: 0.5" in caplog.text
+    assert Workspace.of(pl.load_study("plain.yaml"), "new").study.training.weight_decay != 0.5
+    with pytest.raises(pl.PrelowdError, match=r"weight_decay: 0\.5 there, 0\.01 now"):
+        Workspace.of(pl.load_study("plain.yaml", ["training.weight_decay=0.01"]), "plain").check_compatible()
 
 
 @pytest.mark.parametrize("name", ["plain", "own"])

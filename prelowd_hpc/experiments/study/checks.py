@@ -30,6 +30,7 @@ _MOST_SOLVER_STEPS = 1e12
 
 
 def check(study: Study) -> None:
+    """Raise a SettingsConflict for the first combination of settings that cannot work."""
     _check_count(study)
     cases.metrics_of(study.evaluation)
     for key in study.sweep:
@@ -51,7 +52,7 @@ def check(study: Study) -> None:
 
 
 def _check_count(study: Study) -> None:
-    """By arithmetic, since listing the tasks is what could take too long."""
+    """Refuse a grid of too many tasks. They are counted by arithmetic, since listing them could take too long."""
     grid, tasks = study.grid, 0
     for family in study.datasets:
         folds = family.target.known.shape[0] if family.target and family.validation == LEAVE_ONE_OUT else 1
@@ -133,9 +134,9 @@ def _check_unroll(training: Training, data: DataTask, section: str) -> None:
 def _check_data(case: Case, data: DataTask, domain: Domain, side: str) -> None:
     if isinstance(data, Generation):
         _check_equation(data, case.domain)
-    facts = case.model.architecture.traits
+    traits = case.model.architecture.traits
     modes, points = case.study.model.modes, min(domain.padded_shape(domain.grid))
-    if case.uses_architecture and not case.within and "modes" in facts.settings and modes > points // 2 + 1:
+    if case.uses_architecture and not case.within and "modes" in traits.settings and modes > points // 2 + 1:
         finer = f"raise {side}.resolution" if isinstance(data, Generation) else f"use finer {side} data"
         raise SettingsConflict(
             f"model.modes is {modes}, but a grid of {min(domain.grid)} points holds at most {points // 2 + 1}.\n"
@@ -146,10 +147,10 @@ def _check_data(case: Case, data: DataTask, domain: Domain, side: str) -> None:
 
 
 def _check_channels(data: Generation, target: Domain) -> None:
-    """Built-in solvers go by position, and walls by `vectors`. If these disagree, the wrong channels are mirrored."""
-    facts = data.equation.traits
+    """Refuse channels and vectors that differ from a built-in solver's, or walls would mirror the wrong ones."""
+    traits = data.equation.traits
     found = target.reduced(0, [name for name in target.channels if name not in target.parameters])
-    stated = Domain((), facts.channels or ("u",), vectors=facts.vectors)
+    stated = Domain((), traits.channels or ("u",), vectors=traits.vectors)
     own = stated.reduced(0, stated.along(max(map(len, found.vectors), default=target.dims)))
     if len(own.channels) != len(found.channels) or own.renamed(found.channels).vectors != found.vectors:
         raise SettingsConflict(
@@ -165,12 +166,12 @@ def _described(domain: Domain) -> str:
 
 
 def _check_equation(data: Generation, target: Domain) -> None:
-    facts = data.equation.traits
+    traits = data.equation.traits
     if data.equation.module:
         _check_channels(data, target)
-    for kind in set(data.domain.boundaries) - set(facts.boundaries):
+    for kind in set(data.domain.boundaries) - set(traits.boundaries):
         raise SettingsConflict(
-            f"{data.pde} cannot be solved with {kind} boundaries.\nUse {' or '.join(facts.boundaries)}, or files.",
+            f"{data.pde} cannot be solved with {kind} boundaries.\nUse {' or '.join(traits.boundaries)}, or files.",
             "datasets",
         )
     if data.coefficient is None and COEFFICIENT not in data.parameters and data.equation.module:
@@ -296,7 +297,7 @@ def _check_files(case: Case) -> None:
 
 
 def limitations(study: Study) -> list[str]:
-    """What the grid lists and cannot have, and what its methods cannot do for its fields."""
+    """Warnings of configurations that are listed but cannot run, and of assumptions that may not hold for the data."""
     notes = []
     for case in cases_of(study):
         if len(case.configs) < len(study.grid.configs):
@@ -323,6 +324,7 @@ def limitations(study: Study) -> list[str]:
 
 
 def _cautions(case: Case, config: MethodConfig) -> Iterator[str]:
+    """What a configuration's method assumes or cannot do here, each as a phrase that follows its name."""
     method, domain = config.method, case.domain
     if uses_plane_waves(case, config):
         yield from plane_wave_cautions(case)
@@ -350,7 +352,7 @@ def _cautions(case: Case, config: MethodConfig) -> Iterator[str]:
 
 
 def _ignored(case: Case) -> list[str]:
-    """Keys of `model` that look as if they reached the user's `build`."""
+    """Warn of keys such as `model.width` that are set, but do not reach that argument of a user's `build`."""
     part, model = case.model.architecture, case.study.model
     return [
         f"model.{key} has no effect on {part.name}. Set model.options.{key}."

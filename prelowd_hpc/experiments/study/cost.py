@@ -1,4 +1,4 @@
-"""What a task costs in operations and bytes, from its settings alone."""
+"""What a task costs in floating-point operations and in bytes, estimated from its settings alone."""
 
 import functools
 import math
@@ -9,12 +9,12 @@ from prelowd_hpc.plugins.architecture import Cost, ModelSpec, size_of
 from prelowd_hpc.plugins.method import MethodConfig
 from prelowd_hpc.training.settings import LINES_PER_SAMPLE
 
-_TORCH, _OWN_FIT = 395 * 2**20, 200 * 2**20
-_PIECE = 2**21  # values of a layer that a CPU takes at once
+_TORCH, _WITHOUT_NETWORK = 395 * 2**20, 200 * 2**20  # bytes of torch itself, and of a method that has no network
+_MICRO_BATCH = 2**21  # values of a layer that a CPU takes at once
 
 
 def sample_cost(run: Run) -> Cost:
-    """In the run's own kind of model."""
+    """The operations of the run's model on one snapshot, and its number of weights."""
     return _cost(run.config, run.model, run.domain)
 
 
@@ -24,25 +24,25 @@ def _cost(config: MethodConfig, model: ModelSpec, domain: Domain) -> Cost:
 
 
 def _epoch(run: Run) -> tuple[int, int]:
-    """Its windows and its batches."""
+    """The number of training windows in one pass over the run's samples, and of the batches that they fill."""
     windows = run.samples * (run.data.snapshots - run.training.unroll)
     return windows, max(1, math.ceil(windows / run.training.batch_size))
 
 
 def epochs(run: Run, steps: int) -> float | None:
-    """How often a run of this many steps has seen its data."""
+    """How many passes over its samples a run has made in this many steps. None if it has no steps or samples."""
     return steps / _epoch(run)[1] if steps and run.samples else None
 
 
 def _passes(exam: EvalSpec) -> float:
-    """Each rollout's first step is one of the next-step predictions."""
+    """The forward passes that an evaluation takes. A rollout's first step is one of the next-step predictions."""
     snapshots = exam.data.snapshots
     rollouts = 1 if exam.from_first else (snapshots - exam.rollout) / exam.stride
     return len(exam.rows) * ((snapshots - 1) / exam.stride + rollouts * (exam.rollout - 1))
 
 
 def work(task: Task) -> float:
-    """Operations of a run that takes all its iterations, or bytes of a dataset. Comparable within a stage."""
+    """A run's operations if it takes all its iterations, or a dataset's bytes. It compares tasks of one stage."""
     if not isinstance(task, Run):
         return 0 if isinstance(task, ModelImport) else disk_bytes(task)
     cost, (windows, batches), training = sample_cost(task), _epoch(task), task.training
@@ -55,7 +55,7 @@ def work(task: Task) -> float:
 
 
 def disk_bytes(task: Task) -> int:
-    """The size of a dataset, or about that of a model."""
+    """The bytes of a dataset, or about those of a model."""
     if isinstance(task, Run):
         return 4 * sample_cost(task).weights
     if isinstance(task, ModelImport):
@@ -64,17 +64,17 @@ def disk_bytes(task: Task) -> int:
 
 
 def memory_bytes(run: Run) -> int:
-    """The peak of a run on a CPU: torch itself, the trajectories, the weights with their copies, and a piece's layers.
+    """A run's peak memory on a CPU, with factors that are fitted to measurements.
 
-    The factors are fitted to measurements.
+    It adds up torch itself, the samples, the weights with the optimiser's copies, and one micro-batch's activations.
     """
     data = disk_bytes(run.data) // run.data.samples * run.samples
     data += 3 * disk_bytes(run.waves.data) if run.waves else 0  # with their copies on a finer grid
     if not run.config.method.traits.architecture:
-        return _TORCH + _OWN_FIT + data
+        return _TORCH + _WITHOUT_NETWORK + data
     model, domain, training = run.model, run.domain, run.training
     width, layers = size_of(model.options)
     layer = width * math.prod(domain.padded_shape(domain.grid))
-    at_once = max(layer * training.unroll, min(layer * training.unroll * training.batch_size, _PIECE))
+    at_once = max(layer * training.unroll, min(layer * training.unroll * training.batch_size, _MICRO_BATCH))
     kept = layers * model.architecture.kept(model.options, domain)
     return _TORCH + data + 9 * disk_bytes(run) + int(4 * at_once * (5 + kept * run.config.variant.steps))

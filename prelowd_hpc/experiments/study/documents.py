@@ -1,4 +1,4 @@
-"""From a study's YAML to a Study and back. Paths are absolute while it is in use, and relative where it is stored."""
+"""Reading a study from YAML or a dict, and writing it. Its paths are absolute in memory, and relative when stored."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ from prelowd_hpc.settings.yaml_file import Document, from_python
 
 
 def change_paths(values: dict[str, Any], change: Callable[[str], str]) -> None:
-    """In place. The values may be as typed, and not yet valid."""
+    """Replace every path among a study's values by `change(path)`, in place. The values need not be valid yet."""
 
     def changed(value: Any) -> Any:
         if isinstance(value, dict):
@@ -47,11 +47,18 @@ def change_paths(values: dict[str, Any], change: Callable[[str], str]) -> None:
 
 
 def is_name(metric: Any) -> bool:
+    """Whether an entry of `evaluation.metrics` is a metric's name, rather than a plugin's file."""
     return isinstance(metric, str) and not metric.endswith(".py")
 
 
 def anchor(values: dict[str, Any], folder: Path, earlier: Path | None = None) -> None:
-    """So that they mean the same from wherever a command runs. `earlier` is where a moved study was stored."""
+    """Make the paths among a study's values absolute, in place.
+
+    Args:
+        values: The study before validation.
+        folder: What its paths are relative to.
+        earlier: Where a workspace was when it stored them. Files that did not move with it are looked for from there.
+    """
 
     def absolute(path: str) -> str:
         here = (folder / Path(path).expanduser()).resolve()
@@ -65,7 +72,7 @@ def anchor(values: dict[str, Any], folder: Path, earlier: Path | None = None) ->
 
 
 def relative_to(folder: Path) -> Callable[[str], str]:
-    """A bare name gets ./ in front, or a file called 4 would be read as a count."""
+    """A function that makes paths relative to `folder`. A bare name gets ./, or a file `4` would be a count."""
     return lambda path: near if os.sep in (near := os.path.relpath(path, folder)) else os.path.join(os.curdir, near)
 
 
@@ -106,6 +113,11 @@ def read_document(study: StudySource, overrides: Iterable[str] = ()) -> Document
 
 
 def checked(document: Document, *further: Callable[[Study], None]) -> Study:
+    """Validate a document as a study, and run `checks.check` and any `further` checks on it.
+
+    Raises:
+        SettingError: For the first mistake, with its line.
+    """
     study = validate(Study, document)
     try:
         for one in (check, *further):
@@ -116,12 +128,12 @@ def checked(document: Document, *further: Callable[[Study], None]) -> Study:
 
 
 def read_study(study: str | Path) -> Study:
-    """One that is stored or shipped. The files that it names are not looked at: it has described them."""
+    """Read a stored study without opening its data files, whose shapes and digests it has recorded."""
     return checked(read_document(study))
 
 
 def dump(study: Study, change_path: Callable[[str], str] = str) -> str:
-    """YAML that loads to an equal study, unless its paths are changed."""
+    """The study as YAML with every default written out, and with `change_path` applied to its paths."""
     values = study.model_dump(mode="json", exclude_none=True)
     change_paths(values, change_path)
     return STUDY.text(values)

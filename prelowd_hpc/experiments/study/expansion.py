@@ -1,4 +1,4 @@
-"""From a study to its tasks, or to the part of them that `--only` selects."""
+"""Expanding a study into its tasks, and selecting some of them as `--only` does."""
 
 import dataclasses
 import itertools
@@ -18,15 +18,16 @@ from prelowd_hpc.settings.validation import did_you_mean
 
 
 def grid_runs(study: Study) -> list[Run]:
-    """A run for each place in the grid. Neighbours share data and frozen weights, so that packs reuse compiled code.
+    """A fine-tuning for each point of the grid.
 
-    Where a swept setting has no effect on a run, several places hold the same id.
+    Neighbours share data and frozen weights, so that a worker can reuse its compiled code. Where a swept setting has no
+    effect on a run, several points have the same id.
     """
     return [run for case in cases_of(study) for run in _finetunings(case)]
 
 
 def tasks_for(runs: Iterable[Run]) -> list[Task]:
-    """These runs with all that they descend from: each id once, stage by stage."""
+    """These runs with the datasets and pretrainings that they need: each id once, stage by stage."""
     datasets: dict[str, Task] = {}
     parents: dict[str, Task] = {}
     unique: dict[str, Task] = {}
@@ -40,11 +41,12 @@ def tasks_for(runs: Iterable[Run]) -> list[Task]:
 
 
 def expand(study: Study) -> list[Task]:
+    """All the tasks of a study, each after its inputs."""
     return tasks_for(grid_runs(study))
 
 
 def _parents(case: Case, config: MethodConfig, seed: int) -> dict[str, Any]:
-    """As fields of a run."""
+    """The pretrainings that a configuration starts from, as keyword arguments of `Run`."""
     if not config.method.traits.source:
         return {"parent": None}
     if config.method.pretrains:
@@ -126,7 +128,10 @@ _PLURALS = {
 
 
 def select(runs: Sequence[Run], only: Iterable[str]) -> list[Task]:
-    """Filters read like `config=C0,C1`. Values of one key add up; different keys must all match."""
+    """The runs that match these filters, with the tasks that they need.
+
+    A filter reads like `config=C0,C1`. A run must have one of the listed values for every key that is named.
+    """
     wanted: dict[str, set[object]] = {}
     for text in only:
         key, values = _parse(text, runs)
@@ -147,6 +152,7 @@ def with_inputs(tasks: Sequence[Task], ids: Iterable[str]) -> list[Task]:
 
 
 def _parse(text: str, runs: Sequence[Run]) -> tuple[str, list[object]]:
+    """Split one filter into its key and its values, as the runs' coordinates spell them."""
     name, _, listed = text.partition("=")
     key = _PLURALS.get(name.strip().lower(), name.strip().lower())
     words = [word.strip(" '\"") for word in listed.strip().strip("[]").split(",") if word.strip()]

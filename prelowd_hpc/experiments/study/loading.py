@@ -1,4 +1,7 @@
-"""Loading a user's study with the data, models and plugins that it names: their contents are part of its identity."""
+"""`load_study`: reading a study together with the data, models and plugins that it names.
+
+Their contents are part of the task ids, and some defaults depend on the data.
+"""
 
 import hashlib
 import importlib.util
@@ -29,7 +32,7 @@ from prelowd_hpc.training.settings import Model
 
 
 def read_plugins(document: Document) -> None:
-    """The values are as typed. What is malformed is left for validation to name."""
+    """Replace each plugin's path in a document by its checked source text. Malformed entries are left to validation."""
     values = document.values
     _add_installed(values)
     places: list[tuple[type[Plugin], Key]] = [(Architecture, ("model", "file"))]
@@ -58,7 +61,7 @@ def _section(values: Any, key: str, kinds: tuple[type, ...] = (dict,)) -> Any:
 
 
 def _add_installed(values: dict[str, Any]) -> None:
-    """A name that is neither built in nor given a file may be an entry point's."""
+    """Give a plugin's file to each name that is not built in and that an installed package offers as an entry point."""
 
     def installed(kind: type[Plugin], name: Any) -> Code | None:
         return kind.installed(name) if isinstance(name, str) and name.lower() not in kind.built_in() else None
@@ -81,7 +84,7 @@ def _add_installed(values: dict[str, Any]) -> None:
 
 
 def describe_model(path: str) -> tuple[SavedModel, dict[str, Any]]:
-    """The file, and the keys of `model` that it implies."""
+    """Read a saved model's header. Returns its description, and the settings of a study's `model` that it implies."""
     try:
         digest = hashlib.sha256(Path(path).read_bytes()).hexdigest()
     except OSError as error:
@@ -98,15 +101,16 @@ def describe_model(path: str) -> tuple[SavedModel, dict[str, Any]]:
     model = {"kind": found.kind, "scale": found.scale, "predicts": found.predicts, "options": own, **shared}
     model["conserve"] = found.conserve
     domain, count = found.domain, len(found.domain.channels)
-    own_words = None if domain == Domain.plain(domain.dims, count, domain.grid) else domain
+    stated_domain = None if domain == Domain.plain(domain.dims, count, domain.grid) else domain
     fitted = {"info": about["data_info"], "grid": domain.grid} if about.get("data_info") else {}
-    return SavedModel(path=path, sha256=digest, dims=domain.dims, channels=count, domain=own_words, **fitted), model
+    return SavedModel(path=path, sha256=digest, dims=domain.dims, channels=count, domain=stated_domain, **fitted), model
 
 
 _FEW = 10  # trajectories, below which each takes its turn as the validation set
 
 
 def complete(document: Document) -> None:
+    """Add to a document, in place, what its files hold and the defaults that depend on that."""
     values = document.values
     if not values.get("datasets"):
         return
@@ -123,6 +127,7 @@ def complete(document: Document) -> None:
 
 
 def _completed(document: Document, index: int) -> DatasetConfig:
+    """Describe the files and the saved model of one entry of `datasets`, in place, and return the validated entry."""
     entries, key = document.values["datasets"], ("datasets", index)
     family = validate(DatasetConfig, document, key)
     if family.pretrained:
@@ -149,7 +154,7 @@ def _described_model(saved: SavedModel, study: dict[str, Any]) -> SavedModel:
 
 
 def _sizes(family: DatasetConfig, trajectories: int, document: Document) -> dict[str, Any]:
-    """A dataset's validation and sample sizes: its own, else those that the study sets, else what suits the data."""
+    """The `validation` and `sample_sizes` of a dataset of files: its own, else the study's, else ones that suit it."""
 
     def is_set(section: str, key: str) -> bool:
         return isinstance(given := document.values.get(section), dict) and given.get(key) is not None
@@ -171,6 +176,7 @@ def _sizes(family: DatasetConfig, trajectories: int, document: Document) -> dict
 
 
 def _suggest(study: dict[str, Any], section: str, **defaults: Any) -> None:
+    """Set these keys of a section, unless the user has."""
     if isinstance(given := study.get(section) or {}, dict):
         study[section] = defaults | {key: value for key, value in given.items() if value is not None}
 
@@ -200,12 +206,12 @@ def load_study(study: StudySource, overrides: Iterable[str] | Mapping[str, Any] 
             raise
         # An override can make a line wrong through any number of other settings. Only loading without it shows that.
         for count in reversed(range(len(overrides))):
-            if _is_sound(study, overrides[:count]):
+            if _loads(study, overrides[:count]):
                 raise SettingError(f"--set {overrides[count]}", mistake.text) from None
         raise
 
 
-def _is_sound(study: StudySource, overrides: list[str]) -> bool:
+def _loads(study: StudySource, overrides: list[str]) -> bool:
     try:
         _loaded(study, overrides)
     except InputError:
@@ -215,10 +221,10 @@ def _is_sound(study: StudySource, overrides: list[str]) -> bool:
 
 def _loaded(study: StudySource, overrides: list[str]) -> Study:
     complete(document := read_document(study, overrides))
-    return checked(document, _vet)
+    return checked(document, _check_environment_and_data)
 
 
-def _vet(study: Study) -> None:
+def _check_environment_and_data(study: Study) -> None:
     if study.tensorboard and importlib.util.find_spec("tensorboard") is None:
         raise SettingsConflict(
             "tensorboard is not installed.\nRun `pip install 'prelowd-hpc[tensorboard]'`.", "tensorboard"
@@ -231,7 +237,7 @@ def _vet(study: Study) -> None:
 
 
 def load_metrics(names: list[str]) -> tuple[Metric, ...]:
-    """As a study's `evaluation.metrics` would give them."""
+    """The metrics of these names or plugin files, with those that are always scored."""
     document = Document({"evaluation": {"metrics": [name.strip() for name in names]}}, {(): "--metrics"})
     read_plugins(document)
     try:

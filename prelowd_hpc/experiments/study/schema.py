@@ -1,4 +1,4 @@
-"""The study file: its sections and its sweep. `checks` looks for conflicts between them."""
+"""The sections and keys of a study file, which docs/reference/studies.md describes. `checks` looks for conflicts."""
 
 import re
 from collections.abc import Iterator
@@ -47,6 +47,8 @@ def _metric(value: Any) -> str | Code:
 
 
 class Data(Settings):
+    """The number of trajectories and the times of a generated dataset."""
+
     samples: Count = 10000
     validation: Count = 2000
     test: Whole = 0
@@ -58,6 +60,8 @@ class Data(Settings):
 
 
 class Source(Settings):
+    """The generated data that models are pretrained on."""
+
     dims: Annotated[Count, Field(le=3)] = 1
     resolution: Annotated[Count, Field(ge=2)] = 1024
     initial: Annotated[str, one_of("standard", "lines")] = "standard"
@@ -68,11 +72,15 @@ class Source(Settings):
 
 
 class Target(Settings):
+    """The grid of the generated data that models are fine-tuned and scored on."""
+
     dims: Annotated[Count, Field(le=3)] = 2
     resolution: Annotated[Count, Field(ge=2)] = 64
 
 
 class OwnMethod(Settings):
+    """An entry of `methods`: a user's plugin, with the options of its `prepare`."""
+
     short_form = "file"
 
     file: Code
@@ -80,12 +88,16 @@ class OwnMethod(Settings):
 
 
 class Grid(Settings):
+    """The runs of each dataset: one for every configuration, number of target samples and seed."""
+
     configs: SetOf[Annotated[str, AfterValidator(_config_name)]] = PAPERS_CONFIGS
     sample_sizes: SetOf[Whole] = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
     seeds: SetOf[Whole] = (0, 1, 2)
 
 
 class Evaluation(Settings):
+    """How trained models are scored. Changing it trains nothing again."""
+
     rollout: Count = 5
     starts: Annotated[str, one_of("all", "first")] = "all"
     stride: Count = 1
@@ -107,7 +119,11 @@ _OPTION = re.compile(r"(model|methods\.[^.]+)\.options\.[^.]+")
 
 
 def typed_sweep(values: Any) -> dict[str, tuple[Any, ...]]:
-    """From `model.width: [...]` or `model: {width: [...]}` to sorted keys with sorted values of the settings' types."""
+    """Validate the `sweep` section, written with dotted keys or with nested sections.
+
+    Returns:
+        The values for each dotted key, converted to that setting's type. Keys and values are sorted.
+    """
     if not isinstance(values, dict):
         raise ValueError("It is a section: give it keys, as in {model.width: [32, 64]}.")
     valid = [
@@ -128,7 +144,7 @@ def typed_sweep(values: Any) -> dict[str, tuple[Any, ...]]:
 
 
 def with_value(settings: T, key: str, value: Any) -> T:
-    """A copy in which a dotted key has another value."""
+    """A copy of the settings in which the dotted `key` has this value. It is not validated."""
     name, _, rest = key.partition(".")
     if isinstance(settings, Settings):
         return settings.model_copy(update={name: with_value(getattr(settings, name), rest, value) if rest else value})
@@ -175,7 +191,7 @@ _Groups = Annotated[
 
 
 class Study(Settings):
-    """A resolved study: `extends` and `--set` are applied, `pretraining` is complete, and files are described."""
+    """A complete and checked study, from `load_study`. It has every default, and the digests of the files it names."""
 
     name: Annotated[str, Field(min_length=1)] = "study"
     store: str | None = None
@@ -202,6 +218,7 @@ class Study(Settings):
     @model_validator(mode="before")
     @classmethod
     def _complete(cls, values: Any) -> Any:
+        """Add a study's own configurations to the default grid, and fill `pretraining` from `training`."""
         if not isinstance(values, dict):
             return values
         own = [

@@ -27,6 +27,7 @@ _NO_COORDINATES = dict.fromkeys(("pde", "coefficient", "config", "samples", "see
 
 
 def short_hash(values: Any) -> str:
+    """The first 12 hexadecimal digits of the SHA-256 of these values as JSON."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:12]
 
 
@@ -41,21 +42,37 @@ def _model_settings(model: ModelSpec) -> dict[str, Any]:
 
 @dataclass(frozen=True, eq=False)
 class Generation:
-    """One dataset: an equation at one coefficient, or over a range of them, on one grid."""
+    """The task of solving an equation from random initial conditions, to make one dataset.
+
+    Attributes:
+        equation: Its solver.
+        coefficient: The equation's coefficient, or None if each trajectory draws its own.
+        domain: The grid, boundary conditions and channels. The last channels hold the parameters that are drawn.
+        samples: The number of trajectories.
+        snapshots: Those of each trajectory, `dt` apart in time.
+        solver_dt: The solver's time step, or None if it has none.
+        seed: For the initial conditions and the drawn parameters.
+        refinement: How many times finer than the stored grid a spectral solver works.
+        lines_of: If set, the initial conditions are lines cut from random fields of this dimension.
+        parameters: The equation's other parameters, each a value or a range to draw from.
+        for_test: Whether it is a test set, which has random numbers of its own.
+        plane_waves: If set, the lines are the profiles of plane waves: `isotropic` ones serve for every direction, and
+            `directed` ones are each solved for a direction of their own.
+    """
 
     equation: Equation
     coefficient: float | None
-    domain: Domain  # its last channels are the parameters that are drawn
+    domain: Domain
     samples: int
     snapshots: int
     dt: float
     solver_dt: float | None
     seed: int
     refinement: int | None = None
-    lines_of: int | None = None  # the initial conditions are lines cut from fields of this dimension
-    parameters: dict[str, float | Range] = field(default_factory=dict)  # all but a coefficient that is fixed
-    for_test: bool = False  # its random numbers are a stream of their own
-    plane_waves: Literal["isotropic", "directed"] | None = None  # the lines stand for such. Directed: each for its own
+    lines_of: int | None = None
+    parameters: dict[str, float | Range] = field(default_factory=dict)
+    for_test: bool = False
+    plane_waves: Literal["isotropic", "directed"] | None = None
 
     stage = "generate"
     inputs = ()
@@ -114,7 +131,10 @@ class Generation:
 
 
 class DataImport:
-    """One dataset made of the user's files, one after another. Its id follows their values, and no name or path."""
+    """The task of copying the user's files into one dataset, one after another.
+
+    Its id depends on their values, and not on their names or paths.
+    """
 
     stage = "generate"
     inputs = ()
@@ -139,7 +159,7 @@ class WaveSource(NamedTuple):
 
     data: DataTask
     domain: Domain
-    lengths: tuple[float, ...]  # of the target's axes, over that of a line
+    lengths: tuple[float, ...]  # the length of each of the target's axes, divided by that of a line
 
     def settings(self, target: Domain) -> dict[str, Any]:
         lines = {"data": self.data.id, "domain": self.domain.identity()}
@@ -148,11 +168,17 @@ class WaveSource(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ModelImport:
-    """Copying a saved model into the workspace, in place of a pretraining."""
+    """The task of copying a saved model into the workspace, in place of a pretraining.
+
+    Attributes:
+        file: The model's file.
+        model: The study's architecture, which it must match.
+        domain: The model's domain with the target's names for its channels, if its file states one. It is not hashed.
+    """
 
     file: SavedModel
     model: ModelSpec
-    domain: Domain | None  # not in the hash: the model's, in the words of the dataset that starts from it
+    domain: Domain | None
 
     stage = "pretrain"
     inputs = ()
@@ -169,24 +195,35 @@ class ModelImport:
 
 @dataclass(frozen=True, eq=False)
 class EvalSpec:
-    """Scoring a trained model on some trajectories. It is no part of an id: another exam scores the model again."""
+    """How a trained model is scored on a validation or test set. It is not part of a run's id.
+
+    Attributes:
+        data: The dataset.
+        rows: The indices of the trajectories to score on.
+        rollout: The number of autoregressive steps.
+        metrics: What to measure.
+        required: The keys of the metrics that a stored result must have, or the model is scored again.
+        from_first: Whether rollouts start from the first snapshot alone.
+        is_test: Whether this is the test set.
+        stride: Predictions start from every n-th snapshot. The offset cycles from trajectory to trajectory.
+    """
 
     data: DataTask
     rows: range
     rollout: int
     metrics: tuple[Metric, ...]
-    required: frozenset[str] = frozenset()  # keys of metrics without which a stored result does not count
-    from_first: bool = False  # rollouts start from the first snapshot alone
+    required: frozenset[str] = frozenset()
+    from_first: bool = False
     is_test: bool = False
-    stride: int = 1  # each trajectory is predicted from every so-manieth snapshot, and they take turns in which
+    stride: int = 1
 
     def key(self, length: int) -> str:
-        """Of its errors over this many steps, in a result's `errors`."""
+        """The key in a result's `errors` for rollouts of `length` steps, such as "5" or "5 from first"."""
         test = f" test {short_hash([self.data.id, self.rows.start, self.rows.stop])}" if self.is_test else ""
         return f"{length}{' from first' if self.from_first and length > 1 else ''}{test}"
 
     def is_in(self, errors: Mapping[str, Any]) -> bool:
-        """Errors from all starts serve for any stride."""
+        """Whether a result's `errors` already hold this evaluation. Those of stride 1 serve for any stride."""
         if (entry := errors.get(self.key(self.rollout))) is None:
             return False
         return entry.get("stride", 1) in (1, self.stride) and self.required <= set(entry["scored_with"])
@@ -194,7 +231,18 @@ class EvalSpec:
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """One training with its evaluation."""
+    """The task of training one model and scoring it: a pretraining or a fine-tuning.
+
+    Attributes:
+        data: The dataset that it trains on, whose first trajectories are the validation set.
+        domain: That data's grid, boundary conditions and channels.
+        model: The architecture and its options.
+        training: The optimiser's settings.
+        config: The method, such as C1.
+        samples: The number of trajectories that it trains on.
+        seed: For the initial weights, the choice of samples and their order.
+        parent: The pretraining that it starts from, if any.
+    """
 
     data: DataTask
     domain: Domain
@@ -218,6 +266,7 @@ class Run:
 
     @property
     def held_out(self) -> range:
+        """The indices of the validation trajectories in `data`."""
         return self.exams[0].rows
 
     @property
@@ -226,7 +275,7 @@ class Run:
 
     @property
     def reserved(self) -> int:
-        """The last trajectories of `data` that are the test set."""
+        """How many trajectories at the end of `data` are the test set."""
         return sum(len(exam.rows) for exam in self.exams[1:] if exam.data is self.data)
 
     @property
@@ -275,6 +324,7 @@ class Run:
 
     @property
     def coordinates(self) -> dict[str, Any]:
+        """Its place in the study's grid: the columns of the tables, and the keys of `--only`."""
         name = self.config.name if self.stage == "finetune" else None
         place = {"config": name, "samples": self.samples, "seed": self.seed}
         return self.data.coordinates | place | self.labels | ({} if self.fold is None else {"fold": self.fold})
