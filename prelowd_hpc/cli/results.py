@@ -164,7 +164,7 @@ def best(workspace: Workspace, only: tuple[str, ...], **criterion: Any) -> None:
     click.echo(path)
     for line in ranking.explain():
         text.log.info("%s", line)
-    for warning in filter(None, [leak, *ranking.warnings()]):
+    for warning in filter(None, [leak, *results.misread.values(), *ranking.warnings()]):
         text.log.warning("%s", warning)
 
 

@@ -233,7 +233,14 @@ def _run_here(
 
 def _finish(workspace: Workspace, failed: int) -> None:
     """Print the tables, and exit with status 1 if any task failed."""
+    from prelowd_hpc.experiments.workspace import FORECAST
+
     print_tables(workspace, asked=False)
+    forecasts = [path for run in workspace.runs if run.start and (path := workspace.folder(run) / FORECAST).exists()]
+    if len(forecasts) == 1:
+        text.log.info("The forecast is %s.", text.argument(forecasts[0]))
+    elif forecasts:
+        text.log.info("Each run's forecast is the %s beside its model, which `prelowd best` finds.", FORECAST)
     if failed:
         where = text.argument(workspace.root)
         text.log.error(

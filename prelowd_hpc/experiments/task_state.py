@@ -14,7 +14,7 @@ from typing import Any
 from prelowd_hpc.errors import DamagedError
 from prelowd_hpc.experiments.claims import Allocation, Attempt, read_attempts
 from prelowd_hpc.experiments.study.tasks import Run, Task, short_hash
-from prelowd_hpc.experiments.workspace import MODEL, RESULT, Workspace
+from prelowd_hpc.experiments.workspace import FORECAST, MODEL, RESULT, Workspace
 from prelowd_hpc.io.files import atomic, names_in
 from prelowd_hpc.io.records import FORMAT_VERSION, MANIFEST, read_record
 from prelowd_hpc.migrations.results import upgrade_result
@@ -39,12 +39,16 @@ class TaskState:
 
     @property
     def finished(self) -> bool:
-        """Whether a dataset has all its shards, or a run all the errors that the study asks for."""
+        """Whether a dataset has all its shards, or a run all the errors and the forecast that are asked for."""
         if self.record is None:
             return False
         if self.task.stage == "generate":
             return {shard["file"] for shard in self.record["shards"]} <= set(self.names)
-        return not isinstance(self.task, Run) or all(exam.is_in(self.record["errors"]) for exam in self.task.exams)
+        if not isinstance(self.task, Run):
+            return True
+        if self.task.start and (self.record.get("forecast") != self.task.forecast_key or FORECAST not in self.names):
+            return False
+        return all(exam.is_in(self.record["errors"]) for exam in self.task.exams)
 
     @property
     def usable(self) -> bool:

@@ -59,6 +59,7 @@ CHECKPOINT = "checkpoint.safetensors"
 SCORING = "checkpoint-evaluation.json"
 HISTORY = "history.npz"
 EXAMPLE = "example.npz"
+FORECAST = "forecast.nc"
 LEARNED = "learned.json"
 LOG = "log.txt"
 BOARD = "tensorboard"
@@ -99,7 +100,7 @@ class Workspace:
         except InputError:
             return new
         if any(family.files for family in study.datasets):
-            from prelowd_hpc.experiments.study.describing import continued
+            from prelowd_hpc.experiments.study.rereading import continued
 
             study = continued(stored, study)
         return cls(_with_former_defaults(study, stored, new.root), new.root)

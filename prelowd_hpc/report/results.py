@@ -15,6 +15,7 @@ import pandas as pd
 
 from prelowd_hpc.errors import counted
 from prelowd_hpc.experiments.study.checks import limitations
+from prelowd_hpc.experiments.study.rereading import misread
 from prelowd_hpc.experiments.study.tasks import EvalSpec, Run
 from prelowd_hpc.experiments.workspace import Workspace
 from prelowd_hpc.plugins.method import Diagnosis, MethodConfig
@@ -217,10 +218,15 @@ class Results:
             "Then run the study again. The stored results and models are kept."
         )
 
+    @cached_property
+    def misread(self) -> dict[str, str]:
+        """By dataset, a warning if its stored runs took its files wrongly, for want of their coordinates."""
+        return misread(self.workspace.study, self.workspace.root / "study.yaml")
+
     def warnings(self) -> list[str]:
         """List what a reader must know before trusting the tables, such as missing or exploded runs."""
         notes = [f"{damage} It is left out; `prelowd resume` rebuilds it." for damage in self.damaged]
-        notes[:0] = filter(None, [self.leak_warning()])
+        notes[:0] = filter(None, [self.leak_warning(), *self.misread.values()])
         total, diverged = len(self.run_summaries), sum(one.diverged for one in self.run_summaries.values())
         if diverged:
             notes.append(f"{diverged} of {total} runs diverged in training. `prelowd logs --failed` has the way out.")

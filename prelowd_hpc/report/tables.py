@@ -311,7 +311,7 @@ def _error_table(results: Results, dataset: str, split: str, part: pd.DataFrame,
         rows,
         best,
         len(keys) + named,
-        _leak_note(results, dataset),
+        " ".join(filter(None, [_leak_note(results, dataset), results.misread.get(dataset)])),
     )
 
 

@@ -20,11 +20,23 @@ from prelowd_hpc.errors import DamagedError, InputError
 from prelowd_hpc.experiments.stages.generate import true_rate
 from prelowd_hpc.experiments.stages.score import Evaluator
 from prelowd_hpc.experiments.stages.train import TRAINING_FRACTION, code_of, train_run, trained_model
+from prelowd_hpc.experiments.study.contents import digest_of_bytes
 from prelowd_hpc.experiments.study.cost import sample_cost
+from prelowd_hpc.experiments.study.files import Start
 from prelowd_hpc.experiments.study.leaks import Leaks, could_leak, training_rows
 from prelowd_hpc.experiments.study.tasks import DataImport, EvalSpec, Generation, ModelImport, Run
 from prelowd_hpc.experiments.task_state import read_state
-from prelowd_hpc.experiments.workspace import CHECKPOINT, EXAMPLE, HISTORY, LEARNED, MODEL, RESULT, SCORING, Workspace
+from prelowd_hpc.experiments.workspace import (
+    CHECKPOINT,
+    EXAMPLE,
+    FORECAST,
+    HISTORY,
+    LEARNED,
+    MODEL,
+    RESULT,
+    SCORING,
+    Workspace,
+)
 from prelowd_hpc.hardware.devices import default_device, exact_float32
 from prelowd_hpc.hardware.process_group import SINGLE_PROCESS, ProcessGroup
 from prelowd_hpc.io.files import TEMPORARY, atomic
@@ -126,6 +138,8 @@ def execute(
             errors, seconds = errors | scored, seconds + taken
     if not team.is_root:
         return
+    if run.start:
+        write_forecast(model, run.start, folder / FORECAST)
 
     versions = {"prelowd": __version__, "python": platform.python_version(), "numpy": np.__version__}
     result = {
@@ -134,6 +148,7 @@ def execute(
         **run.coordinates,
         "errors": errors,
         **({"left_out": repeated} if repeated else {}),
+        **({"forecast": run.forecast_key} if run.start else {}),
         **training,
         "code": "+".join(sorted({*training["code"].split("+"), numerical_code()})),
         "evaluation_seconds": seconds,
@@ -148,6 +163,20 @@ def execute(
     unwanted = [folder / MODEL] if run.stage == "finetune" and not workspace.study.keep_weights else []
     for path in (*unwanted, *folder.glob(f"*{SCORING}"), *folder.glob(TEMPORARY)):
         path.unlink(missing_ok=True)
+
+
+def write_forecast(model: Operator, start: Start, path: Path) -> None:
+    """Roll a run's model out from the first snapshot of each trajectory of `start`, into a NetCDF file."""
+    from prelowd_hpc.api.forecast import Forecast  # with xarray, which other runs do not pay for
+
+    if digest_of_bytes(start) != start.sha256:
+        raise InputError(f"{start.path[0]} has changed since the study was read. Run or submit the study again.")
+    forecast = Forecast(model, start.path, start.steps, **start.options)
+    forecast.check_room(path)
+    with atomic(path) as temporary, forecast.writer(temporary, path.suffix) as write:
+        outcome = forecast.run(write)
+    if outcome.exploded:
+        log.warning("%s", outcome.explosion())
 
 
 def check_held_out(workspace: Workspace, run: Run) -> list[int]:

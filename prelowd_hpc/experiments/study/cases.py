@@ -103,8 +103,8 @@ class Case:
     @property
     def name(self) -> str:
         family = self.family
-        if family.target:
-            return family.name or Path(family.target.path[0]).stem
+        if files := family.start if family.only_forecasts else family.target:
+            return family.name or Path(files.path[0]).stem
         if self.coefficient is None or (family.name and len(family.coefficients or ()) == 1):
             return family.name or str(family.pde)
         return f"{family.name or family.pde}-{self.coefficient:g}"
@@ -120,6 +120,8 @@ class Case:
     def obstacle(self, config: MethodConfig) -> str | None:
         """Why it cannot run."""
         family, method = self.family, config.method
+        if family.only_forecasts and (config.variant.samples or not method.traits.source):
+            return f"a dataset has no target, as with {self.name!r}"
         if not method.traits.source:
             return None
         if not (method.pretrains or self.model.architecture.moves):
@@ -169,21 +171,23 @@ class Case:
     def domain(self) -> Domain:
         if self.within:
             return self.within.domain
-        files, side = self.family.target, self.study.target
+        files, side = self.family.scored_on, self.study.target
         return domains.target_domain(self.family, files.known.shape[3:] if files else (side.resolution,) * side.dims)
 
     @cached_property
     def target(self) -> DataTask:
         if self.within:
             return self.within.target
-        if self.family.target is None:
+        if (files := self.family.scored_on) is None:
             return self._generated(self.domain, self.coefficient, self.study.data.samples)
         apart = [self.family.validation] if isinstance(self.family.validation, Files) else []
-        return DataImport(*apart, self.family.target)
+        return DataImport(*apart, files)
 
     @property
     def validation(self) -> int:
         """The target's trajectories that a run holds out."""
+        if self.family.only_forecasts:
+            return self.source_validation
         given = self.family.validation or self.study.data.validation
         return given.known.shape[0] if isinstance(given, Files) else given if isinstance(given, int) else 1
 
@@ -191,6 +195,8 @@ class Case:
     def test(self) -> tuple[DataTask, range] | None:
         """Generated ones are a dataset of their own, so that asking for them later trains nothing again."""
         given, target = self.family.test or self.study.data.test, self.target
+        if self.family.only_forecasts:
+            return None
         if isinstance(given, Files):
             return DataImport(given), range(given.known.shape[0])
         if given and isinstance(target, Generation):
@@ -211,6 +217,8 @@ class Case:
         family, side, target = self.family, self.study.source, self.domain
         if not self.transfers:
             return None
+        if family.only_forecasts:
+            return target
         if self.axes and self.axes[0] < target.dims:
             target = target.turned(self.axes[0])
         if saved := family.pretrained:

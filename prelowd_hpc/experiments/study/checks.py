@@ -69,7 +69,7 @@ def _check_count(study: Study) -> None:
 
 def _check_case(case: Case) -> None:
     if not case.configs:
-        able = " and ".join(name for name, config in built_in_configs().items() if not config.method.traits.source)
+        able = " and ".join(name for name, config in built_in_configs().items() if not case.obstacle(config))
         raise SettingsConflict(
             f"only {able} can run where {case.first_obstacle}.\nAdd one to grid.configs.", "grid.configs"
         )

@@ -23,7 +23,7 @@ from prelowd_hpc.experiments.study.tasks import short_hash
 from prelowd_hpc.io.digests import hash_snapshots
 from prelowd_hpc.io.files import atomic, cache_folder
 from prelowd_hpc.io.records import MANIFEST, read_record, write_record
-from prelowd_hpc.io.shards import Blocks, ShardedDataset
+from prelowd_hpc.io.shards import Blocks, ShardedDataset, sha256
 from prelowd_hpc.migrations.files import supplied_by
 from prelowd_hpc.version import __version__
 
@@ -295,10 +295,18 @@ def _examine(files: Files) -> Examined:
     return Examined(digest.content, opened.supplied, findings)
 
 
+def digest_of_bytes(files: Files) -> str:
+    """It changes with any byte of the files, their coordinates included."""
+    return short_hash([sha256(path) for path in _all_paths(files) if path.is_file()])
+
+
+def _all_paths(files: Files) -> list[Path]:
+    return [file for path in map(Path, files.path) for file in (sorted(path.rglob("*")) if path.is_dir() else [path])]
+
+
 def _memory_of(files: Files, kind: str) -> Path | None:
     """Where to keep what is found out about these files, if they are large."""
-    paths = [file for path in map(Path, files.path) for file in (sorted(path.rglob("*")) if path.is_dir() else [path])]
-    stats = [path.stat() for path in paths if path.exists()]
+    stats = [path.stat() for path in _all_paths(files) if path.exists()]
     if sum(stat.st_size for stat in stats) <= _WORTH_REMEMBERING:
         return None
     signature = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, model_validator
 
-from prelowd_hpc.experiments.study.files import Boundaries, Files, Names, Parameters, SavedModel, Span, Vectors
+from prelowd_hpc.experiments.study.files import Boundaries, Files, Names, Parameters, SavedModel, Span, Start, Vectors
 from prelowd_hpc.plugins.code import Code
 from prelowd_hpc.plugins.equation import COEFFICIENT, Equation, EquationTraits
 from prelowd_hpc.settings.validation import Count, Real, SetOf, Settings, SettingsConflict, Whole, as_list, did_you_mean
@@ -65,6 +65,7 @@ class DatasetConfig(Settings):
     linear: bool = False
     source: Files | None = None
     target: Files | None = None
+    start: Start | None = None
     pretrained: SavedModel | None = None
     validation: Annotated[int | Literal["leave-one-out"] | Files, BeforeValidator(_validation)] | None = None
     sample_sizes: SetOf[Whole] | None = None
@@ -102,8 +103,18 @@ class DatasetConfig(Settings):
         return {role: files for role in ROLES if isinstance(files := getattr(self, role), Files)}
 
     @property
+    def only_forecasts(self) -> bool:
+        """Whether it has a start but no target. Its models are then scored on what the source holds out."""
+        return bool(self.start and self.source and not (self.target or self.pde or self.rates))
+
+    @property
+    def scored_on(self) -> Files | None:
+        """The target's files, or those that stand in for them."""
+        return self.source if self.only_forecasts else self.target
+
+    @property
     def has_files(self) -> bool:
-        return bool(self.files) or any(lines.source for lines in self.rates or ())
+        return bool(self.files or self.start) or any(lines.source for lines in self.rates or ())
 
     @property
     def varying(self) -> tuple[str, ...]:
@@ -112,9 +123,11 @@ class DatasetConfig(Settings):
 
     @model_validator(mode="after")
     def _complete(self) -> "DatasetConfig":
-        if not (self.pde or self.target):
+        if not (self.pde or self.scored_on):
             raise SettingsConflict(
-                "there is neither pde nor target.\nName an equation, or the files to fine-tune on.", ()
+                "there is neither pde nor target.\nName an equation, the files to fine-tune on, or a source and a "
+                "start to forecast from.",
+                (),
             )
         if (self.coefficients or self.solver) and not self.pde:
             raise SettingsConflict(_TOGETHER, ())

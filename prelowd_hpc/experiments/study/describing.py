@@ -2,24 +2,20 @@
 
 import contextlib
 import dataclasses
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from prelowd_hpc.errors import InputError
 from prelowd_hpc.experiments.study import domains
-from prelowd_hpc.experiments.study.contents import described, examine, outline
+from prelowd_hpc.experiments.study.contents import described, digest_of_bytes, outline
 from prelowd_hpc.experiments.study.datasets import DatasetConfig
-from prelowd_hpc.experiments.study.files import READING, Files, Wanted
-from prelowd_hpc.experiments.study.schema import Study, Target
+from prelowd_hpc.experiments.study.files import READING, Files, Start, Wanted
+from prelowd_hpc.experiments.study.schema import Target
 from prelowd_hpc.io.records import MANIFEST
-from prelowd_hpc.migrations.files import continued_dataset
 from prelowd_hpc.numerics.domain import Domain
 from prelowd_hpc.settings.validation import SettingsConflict, validate
 from prelowd_hpc.settings.yaml_file import Document, Key, SettingError
-
-log = logging.getLogger(__name__)
 
 _WINDOWS = 5  # that a source of one trajectory is cut into, so that one can be held out
 
@@ -43,6 +39,12 @@ def described_files(family: DatasetConfig, document: Document, key: Key) -> dict
 
     found: dict[str, Any] = {}
     typed = family
+    if family.start:
+        with blaming("start"):
+            found["start"] = _start(family.start)
+    if family.source and family.only_forecasts:
+        with blaming("source"):
+            return found | {"source": _target(family, family.source, "source")}
     if family.target:
         with blaming("target"):
             found["target"] = _target(family, family.target)
@@ -65,10 +67,26 @@ def described_files(family: DatasetConfig, document: Document, key: Key) -> dict
     return found
 
 
-def _target(family: DatasetConfig, files: Files) -> Files:
-    if not (found := _outline(family, files, "target")):
+def _start(start: Start) -> Start:
+    from prelowd_hpc.io.read import matches, open_file
+
+    if start.channels:
+        raise InputError("a start's fields are matched to the model's by name. Remove `channels`, or use `fields`.")
+    if start.sha256 and not start.are_there:
+        return start
+    start = start.model_copy(update={"path": tuple(match for path in start.path for match in matches(path))})
+    for path in start.path:
+        open_file(Path(path))
+    return start.model_copy(update={"sha256": digest_of_bytes(start)})
+
+
+def _target(family: DatasetConfig, files: Files, role: str = "target") -> Files:
+    """Or the source that stands in for it."""
+    if files.channels or files.boundaries:
+        raise InputError(f"channels and boundaries belong to the dataset, not to its {role}. Move them up a level.")
+    if not (found := _outline(family, files, role)):
         return files
-    domain = domains.target_domain(family.model_copy(update={"target": found}), found.known.shape[3:])
+    domain = domains.target_domain(family.model_copy(update={role: found}), found.known.shape[3:])
     return _read_as(found, domain, states_boundaries=bool(family.boundaries))
 
 
@@ -94,9 +112,6 @@ def _held_out(family: DatasetConfig, files: Files, role: str, target: Domain) ->
 def _source(family: DatasetConfig, files: Files, target: Domain) -> Files:
     if not (found := _outline(family, files, "source")):
         return files
-    count, snapshots, _, *grid = found.known.shape
-    if count == 1 and snapshots > 2:
-        found = found.model_copy(update={"windows": min(_WINDOWS, snapshots - 1)})
     # The study's words for the target hold for its source too, unless the file has its own. An import only inferred.
     inherits = bool(family.boundaries) and (_is_imported(found) or not found.own.boundaries)
     if inherits:
@@ -105,7 +120,7 @@ def _source(family: DatasetConfig, files: Files, target: Domain) -> Files:
         domain = domains.source_domain(found, target, family.target.supplied if family.target else None)
     except SettingsConflict:
         domain = None
-    if domain is None or len(grid) > target.dims:
+    if domain is None or len(found.known.shape[3:]) > target.dims:
         return described(found)  # the study's checks say what differs, if any of its methods needs the source
     info = family.target.own.info if family.target else None
     places = target.indices(domain.channels)
@@ -130,10 +145,13 @@ def _outline(family: DatasetConfig, files: Files, role: str) -> Files | None:
     update = {
         "path": tuple(match for path in files.path for match in matches(path)),
         "inputs": tuple(dict.fromkeys([*(name for name in names if name in inputs), *inputs])),
-        "names": names,
+        "names": names or (family.target.own.channels if family.target and role in ("validation", "test") else ()),
         "counts": _counts(files, family, role),
     }
-    return outline(files.model_copy(update=update | dict.fromkeys(("wanted", "windows", "as_stored"))))
+    found = outline(files.model_copy(update=update | dict.fromkeys(("wanted", "windows", "as_stored"))))
+    count, snapshots = found.known.shape[:2]
+    is_cut = role == "source" and count == 1 and snapshots > 2
+    return found.model_copy(update={"windows": min(_WINDOWS, snapshots - 1)}) if is_cut else found
 
 
 def _counts(files: Files, family: DatasetConfig, role: str) -> tuple[int, ...]:
@@ -153,29 +171,3 @@ def _counts(files: Files, family: DatasetConfig, role: str) -> tuple[int, ...]:
 
 def _is_imported(files: Files) -> bool:
     return Path(files.path[0], MANIFEST).is_file()
-
-
-def continued(old: Study, new: Study) -> Study:
-    """The study that was just loaded, as it goes on in the workspace that stores `old`."""
-    families = []
-    for family in new.datasets:
-        before = next((one for one in old.datasets if _has_same_files(one, family)), None)
-        entries = [one.model_dump(mode="json", exclude_none=True) for one in (before or family, family)]
-        if (entry := continued_dataset(*entries)) and _are_unchanged(kept := DatasetConfig.model_validate(entry)):
-            family = kept
-        families.append(family)
-    return new.model_copy(update={"datasets": tuple(families)})
-
-
-def _has_same_files(old: DatasetConfig, new: DatasetConfig) -> bool:
-    def options(family: DatasetConfig) -> dict[str, Any]:
-        return {role: [getattr(files, key) for key in ("path", *READING)] for role, files in family.files.items()}
-
-    return options(old) == options(new)
-
-
-def _are_unchanged(family: DatasetConfig) -> bool:
-    try:
-        return all(examine(one).content == one.known for one in family.files.values() if one.are_there)
-    except InputError:
-        return False

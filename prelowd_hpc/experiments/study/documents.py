@@ -35,7 +35,7 @@ def change_paths(values: dict[str, Any], change: Callable[[str], str]) -> None:
     places += [(entry, "file") if isinstance(entry, dict) else (methods, name) for name, entry in methods.items()]
     for entry in filter(lambda entry: isinstance(entry, dict), as_list(values.get("datasets"))):
         counts = [key for key in ("validation", "test") if is_count_or_rule(entry.get(key))]
-        places += [(entry, key) for key in (*ROLES, "solver", "pretrained") if key not in counts]
+        places += [(entry, key) for key in (*ROLES, "start", "solver", "pretrained") if key not in counts]
         if entry.get("rates"):
             entry["rates"] = [one if isinstance(one, dict) else {"source": one} for one in as_list(entry["rates"])]
             places += [(one, "source") for one in entry["rates"]]

@@ -10,7 +10,7 @@ from prelowd_hpc.settings.validation import SettingsConflict, did_you_mean
 
 
 def target_domain(family: DatasetConfig, grid: Sequence[int]) -> Domain:
-    facts, dims, files = family.traits, len(grid), family.target
+    facts, dims, files = family.traits, len(grid), family.scored_on
     supplied = files.own if files else Supplied()
     static, varying = facts.static if family.static is None else family.static, family.varying
     own = Domain((), facts.channels, vectors=facts.vectors)

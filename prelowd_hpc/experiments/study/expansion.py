@@ -95,6 +95,8 @@ def _exams(case: Case, fold: int | None) -> tuple[EvalSpec, ...]:
 
 def _finetunings(case: Case) -> Iterator[Run]:
     study = case.study
+    if (start := case.family.start) and not start.steps:
+        start = start.model_copy(update={"steps": study.evaluation.rollout})
     exams = {fold: _exams(case, fold) for fold in case.folds}
     shared: dict[object, dict[int, dict[str, Any]]] = {}  # so that each parent's id is hashed once
     for config in case.configs:
@@ -114,6 +116,7 @@ def _finetunings(case: Case) -> Iterator[Run]:
                 exams=exams[fold],
                 fold=fold,
                 labels=case.labels,
+                start=start,
                 **shared[pretraining][seed],
             )
 

@@ -193,6 +193,19 @@ class Files(AtPath):
         return self.supplied or Supplied()
 
 
+class Start(Files):
+    """Where each run of a dataset forecasts from. `dt` is the forecast's time step, as in `pl.rollout`."""
+
+    steps: Count | None = None  # by default `evaluation.rollout`
+    sha256: str = ""  # of the files' bytes
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords of `pl.rollout` that are set."""
+        stated = self.model_dump(mode="json", include={*READING, "boundaries", "spacing", "dt"})
+        return {key: value for key, value in stated.items() if value}
+
+
 class SavedModel(AtPath):
     path: str
     sha256: str = ""

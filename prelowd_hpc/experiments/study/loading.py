@@ -122,7 +122,9 @@ def complete(document: Document) -> None:
     shapes = [files.known.shape for family in families for files in (family.source, family.target) if files]
     if shapes:
         _suggest(values, "model", modes=min(Model().modes, *(min(shape[3:]) // 2 + 1 for shape in shapes)))
-    if lengths := [family.target.known.shape[1] for family in families if family.target]:
+    if all(family.only_forecasts for family in families):
+        _suggest(values, "grid", configs=["R0"], seeds=[0])
+    if lengths := [family.scored_on.known.shape[1] for family in families if family.scored_on]:
         _suggest(values, "evaluation", rollout=min(Evaluation().rollout, min(lengths) - 1))
 
 

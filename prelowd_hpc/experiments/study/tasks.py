@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-from prelowd_hpc.experiments.study.files import Files, SavedModel
+from prelowd_hpc.experiments.study.files import Files, SavedModel, Start
 from prelowd_hpc.migrations import task_ids
 from prelowd_hpc.numerics.domain import Domain
 from prelowd_hpc.plugins.architecture import ModelSpec
@@ -259,6 +259,12 @@ class Run:
     others: tuple["Run", ...] = ()  # further parents
     fits: tuple[GridScaling, ...] = ()  # of all parents, where a method has its own pretraining
     waves: WaveSource | None = None  # a pretraining with these is on the target's domain, and has no samples
+    start: Start | None = None  # not in the hash: another start is forecast from the same model
+
+    @property
+    def forecast_key(self) -> str | None:
+        """What its result.json says once the forecast from `start` is written."""
+        return short_hash([self.start.sha256, self.start.steps, self.start.options]) if self.start else None
 
     @property
     def parents(self) -> tuple["Run | ModelImport", ...]:

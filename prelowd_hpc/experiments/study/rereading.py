@@ -1,0 +1,86 @@
+"""Stored studies whose files were taken `as_stored`: which of their runs stand once coordinates are read."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from prelowd_hpc.errors import InputError
+from prelowd_hpc.experiments.study.cases import cases_of
+from prelowd_hpc.experiments.study.contents import examine
+from prelowd_hpc.experiments.study.datasets import DatasetConfig
+from prelowd_hpc.experiments.study.documents import checked, read_document
+from prelowd_hpc.experiments.study.expansion import grid_runs
+from prelowd_hpc.experiments.study.files import READING, Files
+from prelowd_hpc.experiments.study.loading import complete
+from prelowd_hpc.experiments.study.schema import Study
+from prelowd_hpc.experiments.study.spacing import check_steps
+from prelowd_hpc.migrations.files import continued_dataset
+from prelowd_hpc.settings.validation import SettingsConflict
+
+
+def continued(old: Study, new: Study) -> Study:
+    """The study that was just loaded, as it goes on in the workspace that stores `old`."""
+    families = []
+    for family in new.datasets:
+        before = next((one for one in old.datasets if _has_same_files(one, family)), None)
+        entries = [one.model_dump(mode="json", exclude_none=True) for one in (before or family, family)]
+        if (entry := continued_dataset(*entries)) and _are_unchanged(kept := DatasetConfig.model_validate(entry)):
+            family = kept
+        families.append(family)
+    return new.model_copy(update={"datasets": tuple(families)})
+
+
+def _has_same_files(old: DatasetConfig, new: DatasetConfig) -> bool:
+    def options(family: DatasetConfig) -> dict[str, Any]:
+        return {role: [getattr(files, key) for key in ("path", *READING)] for role, files in family.files.items()}
+
+    return options(old) == options(new)
+
+
+def _are_unchanged(family: DatasetConfig) -> bool:
+    try:
+        return all(examine(one).content == one.known for one in _files_of(family) if one.are_there)
+    except InputError:
+        return False
+
+
+def misread(study: Study, stored_at: Path) -> dict[str, str]:
+    """Read the files of a stored study again, if they were taken as stored and are still there.
+
+    Returns:
+        By the name of each dataset, a warning if some of its runs would now be others.
+    """
+    doubtful = [one for one in study.datasets if any(files.as_stored and files.are_there for files in _files_of(one))]
+    found = {}
+    for family in filter(_are_unchanged, doubtful):
+        old = study.model_copy(update={"datasets": (family,)})
+        name = next(cases_of(old)).name
+        if why := _why_others(old, stored_at):
+            found[name] = (
+                f"Do not trust the errors on {name}: its files were read without their coordinates and boundaries. "
+                f"{' '.join(why.splitlines())} Run the study again, which keeps the runs that are not affected."
+            )
+    return found
+
+
+def _why_others(old: Study, stored_at: Path) -> str | None:
+    document = read_document(stored_at)
+    document.values["datasets"] = [one.model_dump(mode="json", exclude_none=True) for one in old.datasets]
+    try:
+        complete(document)
+        new = continued(old, checked(document))
+        for case in cases_of(new):
+            check_steps(case)
+    except (InputError, SettingsConflict) as refusal:
+        return f"They are now refused: {refusal}"
+    ids = [{run.id for run in grid_runs(one)} for one in (old, new)]
+    if not (others := ids[0] - ids[1]):
+        return None
+    read = [files for family in new.datasets for files in _files_of(family)]
+    decided = [f"{Path(files.path[0]).name}: {one}" for files in read for one in files.own.decisions]
+    return " ".join([f"That changes {len(others):,} of its {len(ids[0]):,} runs.", *decided])
+
+
+def _files_of(family: DatasetConfig) -> Iterator[Files]:
+    yield from family.files.values()
+    yield from (lines.source for lines in family.rates or () if lines.source)
