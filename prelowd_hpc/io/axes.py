@@ -21,6 +21,7 @@ from prelowd_hpc.numerics.domain import Domain
 SPACE = "xyz"
 AXES_OPTION = "--axes (in Python and in a study: `axes`)"
 BY_DEFAULT = "that is the default order, and nothing names the axes"  # a reason in the attribute `layout`
+IN_MEMORY = "The data"  # how messages call data that is in no file
 SMALLEST_GRID = 8  # a shorter axis that nothing names may well be channels
 DROPPED = "-"  # the letter of an axis of one point that is neither trajectories, time nor channels
 
@@ -300,7 +301,9 @@ def _the_only(orders: list[str], where: str, shape: Shape) -> str:
         raise _unsettled(where, shape, "is ambiguous", orders)
     raise InputError(
         f"{where} has shape {shape}, which is not (trajectories, snapshots, *grid). If its axes are in another order, "
-        f"name them with {AXES_OPTION}: n (trajectories), t, c (channels), x, y and z. {_OR_A_SERIES}"
+        f"name them with {AXES_OPTION}: n (trajectories), t, c (channels), x, y and z."
+        + f" {_OR_A_SERIES}"
+        * (where != IN_MEMORY)
     )
 
 
@@ -311,7 +314,6 @@ def _unsettled(where: str, shape: Shape, problem: str, orders: Sequence[str]) ->
         counts = [f"{size(letter, order, shape)} {name}" for letter, name in names.items() if letter in order]
         points = " x ".join(map(str, grid(order, shape)))
         lines.append(f"\n  {order.replace(DROPPED, 'c')}: {', '.join(counts) or 'one field'}, on a grid of {points}")
-    series = f"\n{_OR_A_SERIES}" if len(shape) in (2, 3) else ""
-    return InputError(
-        f"{where} has shape {shape}, which {problem}. Settle it with {AXES_OPTION}:{''.join(lines)}{series}"
-    )
+    series = f"\n{_OR_A_SERIES}" if len(shape) in (2, 3) and where != IN_MEMORY else ""
+    option = f'`axes`, as in axes="{orders[0].replace(DROPPED, "c")}"' if where == IN_MEMORY else AXES_OPTION
+    return InputError(f"{where} has shape {shape}, which {problem}. Settle it with {option}:{''.join(lines)}{series}")

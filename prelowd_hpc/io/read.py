@@ -16,7 +16,15 @@ from numpy.typing import NDArray
 
 from prelowd_hpc.errors import InputError
 from prelowd_hpc.io import lazy
-from prelowd_hpc.io.axes import SPACE, Expected, are_equal_steps, checked_letters, coordinate_letter, dimension_letter
+from prelowd_hpc.io.axes import (
+    IN_MEMORY,
+    SPACE,
+    Expected,
+    are_equal_steps,
+    checked_letters,
+    coordinate_letter,
+    dimension_letter,
+)
 from prelowd_hpc.io.formats import containers, solvers, tables
 from prelowd_hpc.io.grid import Coordinate
 from prelowd_hpc.io.naming import FileOptions, named
@@ -94,7 +102,7 @@ def read(
     if paths := paths_in(source):
         parts = _read_files(paths, request, file_per_snapshot)
     else:
-        parts = [("The data", named("The data", _as_dataset(source), dataclasses.replace(request, keeps_inputs=True)))]
+        parts = [(IN_MEMORY, named(IN_MEMORY, _as_dataset(source), dataclasses.replace(request, keeps_inputs=True)))]
     for name in _names(inputs):
         if name not in parts[0][1]:
             raise InputError(

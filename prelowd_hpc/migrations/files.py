@@ -6,12 +6,14 @@ a study or a file of The Well named others. Format 1 did not record a file's cha
 
 from typing import Any
 
+_ROLES = ("source", "target", "validation", "test")
+
 
 def upgrade_datasets(datasets: list[dict[str, Any]]) -> None:
     """Mark the files that a stored study has described as `as_stored`, in place. Its tasks then keep their ids."""
     for dataset in datasets:
         for entry in (dataset, *(dataset.get("rates") or ())):
-            for files in (entry.get(role) for role in ("source", "target", "validation", "test")):
+            for files in (entry.get(role) for role in _ROLES):
                 if isinstance(files, dict) and "content" in files:
                     files["as_stored"] = True
 
@@ -47,12 +49,12 @@ def continued_dataset(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any
     was = new.get("boundaries") or (before.get("supplied") or {}).get("boundaries") or ["periodic"]
     if not (new.get("boundaries") or set(was) == set(supplied["boundaries"]) == {"periodic"}):
         return None
+    kept = new | {role: old[role] for role in _ROLES if isinstance(old.get(role), dict)}
     if before["content"] == now["content"]:
         lacked_vectors = not before.get("supplied") and supplied["vectors"] and new.get("vectors") is None
-        return new | {"vectors": []} if lacked_vectors else None
+        return kept if lacked_vectors else None
     # A model that is trained from scratch does not mind which way its axes run, nor which of them is called x.
     shapes = [one["content"]["shape"] for one in (before, now)]
     is_turned = shapes[0][:3] == shapes[1][:3] and sorted(shapes[0][3:]) == sorted(shapes[1][3:])
     transfers = any(new.get(key) for key in ("source", "pde", "pretrained", "rates", "vectors", "boundaries"))
-    roles = [role for role in ("target", "validation", "test") if isinstance(old.get(role), dict)]
-    return new | {role: old[role] for role in roles} if is_turned and not (transfers or supplied["vectors"]) else None
+    return kept if is_turned and not (transfers or supplied["vectors"]) else None

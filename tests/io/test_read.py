@@ -147,6 +147,10 @@ def test_cell_arrays_hold_fields_and_coordinates_or_snapshots(save):
     np.testing.assert_array_equal(dataset["U"].transpose("x", "y", "time"), PLANE)
 
 
+def test_whole_times_that_matlab_stores_as_integers_are_times():
+    assert read(matlab(u=LINE, x=X, tt=np.arange(7, dtype="u1")))["time"].dtype == float
+
+
 def test_a_struct_of_matlab_is_looked_into():
     np.testing.assert_array_equal(read(matlab(run={"u": LINE, "x": X, "t": T, "note": "hello"}))["u"], LINE)
 

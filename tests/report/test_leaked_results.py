@@ -37,6 +37,7 @@ def workspace(monkeypatch):
 
 def test_leaked_errors_are_in_no_table_ranking_or_report_and_nothing_stored_is_touched(workspace):
     stored = snapshot("out/tasks")
+    assert "All done" in invoke("status", "out").stdout
     said = invoke("collate", "out").stderr
     assert "the errors of 1 run" in said
     assert "Take the repeats out" in said

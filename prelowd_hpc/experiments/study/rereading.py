@@ -72,7 +72,10 @@ def _why_others(old: Study, stored_at: Path) -> str | None:
         for case in cases_of(new):
             check_steps(case)
     except (InputError, SettingsConflict) as refusal:
-        return f"They are now refused: {refusal}"
+        said = str(getattr(refusal, "text", refusal))
+        for path in (path for files in _files_of(old.datasets[0]) for path in files.path):
+            said = said.replace(path, Path(path).name)  # tables are passed on
+        return f"They are now refused: {said}"
     ids = [{run.id for run in grid_runs(one)} for one in (old, new)]
     if not (others := ids[0] - ids[1]):
         return None

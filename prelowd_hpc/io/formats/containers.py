@@ -442,7 +442,8 @@ def _matlab_arrays(path: Path, version: Version) -> dict[str, NDArray[Any]]:
             for number, cell in enumerate(value.ravel("F")):
                 yield from arrays(f"{name}/{number}", cell)
         elif value.dtype.kind in "fiucb":
-            yield name, value
+            # MATLAB stores whole doubles as integers, and times such as 0:100 must not pass for a count of snapshots.
+            yield name, value.astype(float) if value.dtype.kind in "iu" and value.size == max(value.shape) else value
 
     saved = scipy.io.loadmat(path, appendmat=False)
     return dict(one for name, value in saved.items() if not name.startswith("__") for one in arrays(name, value))
