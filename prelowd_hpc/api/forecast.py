@@ -112,6 +112,7 @@ class Forecast:
         self.rows = range(count) if trajectory is None else range(trajectory, trajectory + 1)
         self.steps = snapshots - 1 - self.first if steps is None else int(steps)
         info = self._with_time_step(dt, 1 if self.data.info.dt else options.get("time_stride", 1))
+        self._is_dt_given = dt is not None
         self._has_own_times = info.dt == self.data.info.dt or self.data.info.dt is None
         self.compared = min(self.steps, snapshots - 1 - self.first) if self._has_own_times else 0
         self._stepper = self.model.without_offsets().adapted_to(self.data.domain, info)
@@ -322,8 +323,9 @@ class Forecast:
             is_whole = dataset["time"].dtype.kind in "iu" and float(dt).is_integer()
             units = {"units": info.time_units} if info.time_units and not own_units else {}
             return xr.Variable("time", values.astype(np.int64) if is_whole else values, attrs | units)
-        if dataset.sizes.get("time", 1) > 1 and "time" in dataset.coords and dataset["time"].dtype.kind in "iu":
-            return xr.Variable("time", int(dataset["time"].min()) + self.first + steps, attrs)  # it counts snapshots
+        counts_snapshots = "time" in dataset.dims and "time" in dataset.coords and dataset["time"].dtype.kind in "iu"
+        if counts_snapshots and not self._is_dt_given:
+            return xr.Variable("time", int(dataset["time"].min()) + self.first + steps, attrs)
         if info.dt:
             units = {"units": info.time_units} if info.time_units else {}
             return xr.Variable("time", info.dt * (self.first + steps), {"axis": "T"} | units)

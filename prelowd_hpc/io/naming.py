@@ -446,7 +446,8 @@ def _channels(
     else:
         names = [f"{name}{number}" for number in range(len(parts))]
     for number, part in enumerate(parts if not is_unnamed(dim) and "format" not in file.encoding else ()):
-        part.attrs["component_of"] = f"{name} {'_'.join(_short(dim).split())} {number}"
+        # The array, its dimension of components, the index along that, and how many dimensions follow it.
+        part.attrs["component_of"] = f"{name} {'_'.join(_short(dim).split())} {number} {array.ndim - 1 - places[0]}"
     return dict(zip(names, parts, strict=True))
 
 

@@ -22,18 +22,23 @@ WriteBlock = Callable[[xr.Dataset, int, int], None]  # a block, and the places o
 
 def with_source_names(dataset: xr.Dataset) -> xr.Dataset:
     """Undo the naming of `read`: dimensions get their own names back, and split variables are joined again."""
-    dataset, groups = dataset.copy(), dict[tuple[str, str], dict[int, str]]()
+    dataset, groups = dataset.copy(), dict[tuple[str, str, int], dict[int, str]]()
     for name, variable in dataset.data_vars.items():
         if "component_of" in variable.attrs:
-            whole, dim, index = variable.attrs.pop("component_of").rsplit(" ", 2)
-            groups.setdefault((whole, dim), {})[int(index)] = str(name)
+            whole, dim, index, following = variable.attrs.pop("component_of").rsplit(" ", 3)
+            groups.setdefault((whole, dim, int(following)), {})[int(index)] = str(name)
     joined = {}
-    for (whole, dim), parts in groups.items():
-        if len(parts) > 1 and sorted(parts) == list(range(len(parts))):
-            stacked = xr.Variable.concat([dataset.variables[parts[index]] for index in sorted(parts)], dim)
-            joined[whole] = stacked.transpose(..., dim)
-            dataset = dataset.drop_vars(parts.values())
-            dataset.attrs.pop("vectors", None)  # it names the parts
+    for (whole, dim, following), parts in groups.items():
+        if sorted(parts) != list(range(len(parts))):
+            continue
+        labels = [parts[index] for index in sorted(parts)]
+        stacked = xr.Variable.concat([dataset.variables[name] for name in labels], dim)
+        order = list(stacked.dims[1:])
+        order.insert(max(0, len(order) - following), dim)
+        joined[whole], dataset = stacked.transpose(*order), dataset.drop_vars(labels)
+        dataset.attrs.pop("vectors", None)  # it names the parts
+        if labels[0] not in (whole, "u0", f"{whole}0", f"{whole}_x"):  # the names that `read` makes up
+            joined[dim] = xr.Variable(dim, labels)
     names = dict(pair.split("=", 1) for pair in dataset.attrs.pop("source_dims", "").split() if "=" in pair)
     dataset = dataset.assign(joined)
     return dataset.rename({dim: own for dim, own in names.items() if dim in dataset.dims and own not in dataset})

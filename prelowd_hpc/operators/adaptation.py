@@ -28,7 +28,8 @@ def adapt_network(model: Operator, domain: Domain, info: DataInfo) -> Operator:
     """Return the model that takes one step of this data, for `Operator.adapted_to`.
 
     A time step that is a multiple of the model's is taken in that many steps. A 1D model is lifted by operator
-    splitting, since weights that are merely copied to more axes are unstable until they are fine-tuned.
+    splitting, since weights that are merely copied to more axes are unstable until they are fine-tuned. That holds for
+    transport and diffusion, and is refused where the training data shows a source.
 
     Raises:
         InputError: If the boundaries, the box or the time step are not the model's. The message has both values.
@@ -75,18 +76,39 @@ class Repeated(Operator):
 def _lifted(model: Operator, domain: Domain) -> Operator:
     is_plain_split = model.kind == "split" and not model.options["correction_width"]
     line = model.source if is_plain_split and model.source else model
+    way_out = (
+        f"Train a {domain.dims}D network on the 1D data with --dims {domain.dims} (`dims`), fine-tune this one on "
+        f"{domain.dims}D samples, {_OR_AN_EQUATION}"
+    )
     if line.domain.dims > 1:
         raise InputError(
             f"The data is {domain.dims}D, and the model is a {model.domain.dims}D network, which cannot be split along "
-            f"axes. Fine-tune it on {domain.dims}D samples, use a 1D one, {_OR_AN_EQUATION}"
+            f"axes. {way_out}"
         )
-    log.warning(
-        "The 1D network is applied along each of the %d axes in turn (operator splitting). That holds for transport "
-        "and diffusion. It counts a reaction or a source once per axis: for those, fit an equation.",
-        domain.dims,
-    )
+    split = f"The 1D network is applied along each of the {domain.dims} axes in turn (operator splitting)."
+    if (sources := _fields_with_sources(line)) is None:
+        log.warning("%s That counts a reaction or a source once per axis. If there is one: %s", split, way_out)
+    elif sources:
+        raise InputError(
+            f"The data is {domain.dims}D, and the model is a 1D network. Its training data did not keep the mean of "
+            f"{', '.join(sources)}, as under a reaction or a source, which applying it along each axis in turn would "
+            f"count {domain.dims} times. {way_out}"
+        )
+    else:
+        log.info("%s", split)
     options = {"average_orders": True, "correction_width": 0}
     return build_method_model(Method.find("split"), domain, line.without_offsets(), options)
+
+
+def _fields_with_sources(line: Operator) -> list[str] | None:
+    """Those whose mean changed in the training data, though nothing crossed the ends. None if that is not known."""
+    domain = line.domain
+    if not line.conserve or domain.boundaries[0] not in ("periodic", "wall"):
+        return None
+    # A wall pushes on a vector, and so changes its mean.
+    pushed = {name for vector in domain.vectors for name in vector if domain.boundaries[0] == "wall"}
+    kept = dict(zip(domain.channels, line.keeps_mean.tolist(), strict=True))
+    return [name for name in domain.predicted if not kept[name] and name not in pushed]
 
 
 def _check_boundaries(own: Domain, domain: Domain) -> None:

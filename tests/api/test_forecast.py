@@ -113,6 +113,21 @@ def test_dates_and_durations_come_back_as_such(pde, origin):
         assert_close(found, truth)
 
 
+@pytest.mark.parametrize("order", [("sample", "time", "field", "x", "y"), ("field", "sample", "time", "y", "x")])
+def test_fields_along_a_dimension_come_back_there_with_their_labels(two_field_models, order):
+    truth = two_fields(2)[["heat", "salt"]].to_dataarray("field", "state").transpose(*order)
+    for out in (None, "out.nc"):
+        with pl.rollout(two_field_models[0], truth, 20, out=out) as found:
+            assert_close(found["state"], truth)
+            assert found["field"].values.tolist() == ["heat", "salt"]
+
+
+def test_times_that_only_count_go_on_counting_unless_dt_is_given(pde):
+    start = runs(1).assign_coords(time=np.arange(1, 22))
+    assert pl.rollout(pde, start, 2).time.values.tolist() == [1, 2, 3]
+    assert pl.rollout(pde, start, 2, dt=0.25).time.values.tolist() == [0, 0.25, 0.5]
+
+
 def test_an_array_file_has_the_starts_order_of_axes_and_its_nodes(pde):
     truth = runs(2, NODES, count=1)[0].isel(y=slice(None, None, -1)).transpose("time", "y", "x")
     truth.to_netcdf("start.nc")
@@ -163,6 +178,37 @@ def test_a_network_takes_whole_steps_of_its_own_on_any_resolution_of_its_box(net
 def test_a_network_refuses_another_step_box_or_boundary_with_both_values(net, start, words):
     with pytest.raises(pl.PrelowdError, match=words):
         pl.rollout(net, start, 1)
+
+
+def test_a_1d_network_is_split_along_the_axes_unless_its_data_had_a_source():
+    def with_mean(dims):
+        return runs(dims, t=TIMES[:4]) + 1
+
+    line = pl.train(with_mean(1), **SMALL | {"iterations": 200, "learning_rate": 0.01})
+    frame = pl.evaluate(line, with_mean(2))
+    assert (frame["error"] < 0.2 * frame["persistence"]).all()
+    decaying = pl.train(with_mean(1) * np.exp(-with_mean(1).time), **SMALL)
+    with pytest.raises(pl.PrelowdError, match="did not keep the mean of u"):
+        pl.rollout(decaying, with_mean(2), 1)
+
+
+def test_a_vector_gains_its_components_by_name():
+    def sound(dims):
+        """Plane waves of p_t = -div(u) / 2, u_t = -grad(p) / 2."""
+        rng, (t, *x) = np.random.default_rng(dims), np.meshgrid(0.4 * TIMES[:9], *[CELLS] * dims, indexing="ij")
+        fields = np.zeros((1 + dims, 8, *t.shape))
+        for run in range(96):
+            k = 2 * np.pi * rng.choice([-4, -3, -2, -1, 1, 2, 3, 4], dims)
+            wave = rng.normal() / 4 * np.cos(np.tensordot(k, x, 1) - np.linalg.norm(k) * t / 2 + rng.uniform(0, 7))
+            fields[:, run % 8] += np.multiply.outer([1, *k / np.linalg.norm(k)], wave)
+        names = ("sample", "time", *"xy"[:dims])
+        coords = {"time": 0.4 * TIMES[:9]} | dict.fromkeys(names[2:], CELLS)
+        return xr.Dataset({name: (names, field) for name, field in zip("puv", fields, strict=False)}, coords)
+
+    model, truth = pl.discover(sound(1), vectors="u"), sound(2)[["v", "p", "u"]].transpose(..., "y", "x")
+    found = pl.rollout(model, truth, 8)
+    for name in truth:
+        assert_close(found[name], truth[name])
 
 
 def test_fields_of_other_names_need_a_mapping(two_field_models):
