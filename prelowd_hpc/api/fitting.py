@@ -1,6 +1,7 @@
 """What `train` and `discover` share: the data that is held out, the call of the training loop, and the score."""
 
 import copy
+import dataclasses
 import itertools
 import logging
 import math
@@ -17,10 +18,11 @@ from prelowd_hpc.errors import InputError
 from prelowd_hpc.evaluation.rollouts import RolloutScores, predictor
 from prelowd_hpc.hardware.devices import default_device, exact_float32
 from prelowd_hpc.hardware.host import available_memory
-from prelowd_hpc.io.digests import Digests, TrainingData
+from prelowd_hpc.io.digests import Digests
 from prelowd_hpc.io.files import cache_folder, check_room
 from prelowd_hpc.io.trajectories import Trajectories
-from prelowd_hpc.operators.model_files import set_training_data, training_data
+from prelowd_hpc.numerics.data_info import DataInfo
+from prelowd_hpc.operators.model_files import training_data
 from prelowd_hpc.operators.operator import Operator
 from prelowd_hpc.progress import progress_bar
 from prelowd_hpc.training.execution import choose_execution
@@ -146,27 +148,22 @@ def fit_and_score(spec: FitSpec, data: Trajectories, split: DataSplit, title: st
             fit = Fit(spec, execution, _ProgressBar(update))
             fit.run()
         fit.summary()  # raises if the weights have diverged
-    return _scored(fit.model, data, split)
-
-
-def finish(model: Operator, data: Trajectories, split: DataSplit, source: Operator | None = None) -> Operator:
-    """Make ready a model that was fitted to `split.training` outside the training loop, perhaps from a `source`.
-
-    Returns:
-        As `fit_and_score`.
-    """
-    own = TrainingData((Digests.of(one.numpy() for one in split.training),))
-    is_inherited = source is not None and source.domain.dims == model.domain.dims
-    set_training_data(model, own + training_data(source) if source and is_inherited else own)
-    return _scored(model, data, split)
-
-
-def _scored(model: Operator, data: Trajectories, split: DataSplit) -> Operator:
-    model.data_info, model.adds_offsets = data.info.with_range_of(split.training), False
-    with exact_float32():
-        model.held_out = _held_out_errors(model.to(default_device()), split)
+        model = fit.model
+        model.data_info, model.adds_offsets = _with_range(data, split.training, spec), False
+        model.held_out = _held_out_errors(model.to(device), split)
     model.adds_offsets = True
     return model.cpu().eval().requires_grad_(True)
+
+
+def _with_range(data: Trajectories, training: Tensor, spec: FitSpec) -> DataInfo:
+    """The data's description, with the range of the values that the model or its sources have trained on."""
+    info, ranges = data.info.with_range_of(training), []
+    for place, (name, ends) in enumerate(zip(data.domain.channels, info.value_range, strict=True)):
+        inherited = [
+            end + info.offset_of(place) for one in spec.sources for end in one.model.trained_range().get(name, ())
+        ]
+        ranges.append((min(*ends, *inherited), max(*ends, *inherited)))
+    return dataclasses.replace(info, value_range=tuple(ranges))
 
 
 def _held_out_errors(model: Operator, split: DataSplit) -> dict[str, Any] | None:

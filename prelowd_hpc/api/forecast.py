@@ -46,7 +46,7 @@ _FAR = 0.5  # of the width of a field's training range, by which a start may lie
 
 
 @dataclass
-class Outcome:
+class ForecastResult:
     """What `Forecast.run` found.
 
     Attributes:
@@ -246,7 +246,7 @@ class Forecast:
 
     # Stepping
 
-    def run(self, on_block: OnBlock | None = None, metrics: Sequence[Metric] = ()) -> Outcome:
+    def run(self, on_block: OnBlock | None = None, metrics: Sequence[Metric] = ()) -> ForecastResult:
         """Take all the steps, under a progress bar.
 
         Args:
@@ -258,7 +258,7 @@ class Forecast:
             log.warning("%s They count in no error.", self._trained_on())
         is_scored = bool(self.compared) and len(trained) < len(self.rows)
         errors = ErrorAccumulator(self.compared, self.data.domain, metrics) if is_scored else None
-        outcome = Outcome(errors, len(self.rows) - (0 if on_block else len(trained)))
+        outcome = ForecastResult(errors, len(self.rows) - (0 if on_block else len(trained)))
         domain, device, flagged, done = self.data.domain, default_device(), set[str](), 0
         sizes = {name: max(-low, high) for name, (low, high) in self.model.trained_range().items()}
         known = torch.tensor(

@@ -18,7 +18,7 @@ from prelowd_hpc.experiments.local.signals import exiting_on_signals
 from prelowd_hpc.io.outputs import OutputFile
 
 if TYPE_CHECKING:
-    from prelowd_hpc.api.forecast import Forecast, Outcome, Values
+    from prelowd_hpc.api.forecast import Forecast, ForecastResult, Values
     from prelowd_hpc.evaluation.errors import ErrorAccumulator
     from prelowd_hpc.experiments.study.files import Files
     from prelowd_hpc.operators.operator import Operator
@@ -100,28 +100,29 @@ def fit(
     sources = [*files.path, *filter(None, [source]), *[held_out] * isinstance(held_out, str)]
     output = _output(out, "-o", (".safetensors",), overwrite, sources)
     from prelowd_hpc.api.discover import discover
-    from prelowd_hpc.api.inputs import Options
+    from prelowd_hpc.api.inputs import DATA_OPTIONS, Options
     from prelowd_hpc.api.train import train
     from prelowd_hpc.operators.building import spec_of
     from prelowd_hpc.operators.model_files import check_storable, load_model, save_with_history
 
     start = load_model(source, code) if source else None
-    reading, chosen = _data_options(files, start, **given) | {"inputs": inputs}, _settings(settings)
+    discovers = (method or (_DISCOVER if start is None or spec_of(start) is None else "")).lower() == _DISCOVER
+    if discovers and (dims or isotropic):
+        raise InputError(
+            "--dims and --isotropic are for --method ffno. Add that, or leave them out: an equation is lifted to the "
+            "dimension of the data that it is used on."
+        )
+    arguments: dict[str, Any] = {"model": start, "validation": held_out, "seed": seed, "inputs": inputs}
+    arguments |= _data_options(files, start, **given) | _settings(settings)
+    reading = {key: value for key, value in arguments.items() if key in DATA_OPTIONS}
     data = Options("prelowd fit", reading).trajectories(files.path, start, quiet=True)
     click.echo("\n  ".join([f"Read {data.name}{' and others' * (len(files.path) > 1)}:", *data.summary()]))
     if sys.stderr.isatty():  # the bar says as much as these lines
         logging.getLogger("prelowd_hpc.training").setLevel(logging.WARNING)
-    arguments: dict[str, Any] = {"model": start, "validation": held_out, "seed": seed} | reading | chosen
-    if (method or (_DISCOVER if start is None or spec_of(start) is None else "")).lower() == _DISCOVER:
-        if dims or isotropic:
-            raise InputError(
-                "--dims and --isotropic are for --method ffno. Add that, or leave them out: an equation is lifted to "
-                "the dimension of the data that it is used on."
-            )
+    if discovers:
         model = discover(data, **arguments)
     else:
-        arguments = {"dims": dims, "isotropic": isotropic, **arguments, **({"method": method} if method else {})}
-        model = train(data, **arguments)
+        model = train(data, **{"dims": dims, "isotropic": isotropic, "method": method or "ffno"} | arguments)
     with output.writing() as temporary:
         save_with_history(check_storable(model), temporary, None)
     click.echo(f"Wrote {text.argument(out)}: {model!r}")
@@ -341,7 +342,7 @@ def _settings(given: tuple[str, ...]) -> dict[str, Any]:
             found[key.replace("-", "_")] = yaml.safe_load(value)
         except yaml.YAMLError:
             equals = ""
-        if not equals or key == "data":
+        if not equals or key in ("data", "model"):
             raise InputError(f"--set is {one!r}. Give KEY=VALUE, as in iterations=200.")
     return found
 
@@ -394,7 +395,7 @@ def _shown(percent: float) -> str:
     return f"{percent:.3f}" if 0.01 <= percent < 1e6 or percent == 0 else f"{percent:.2g}"
 
 
-def _check_held(outcome: Outcome) -> None:
+def _check_held(outcome: ForecastResult) -> None:
     if outcome.exploded:
         raise DivergedError(outcome.explosion())
 

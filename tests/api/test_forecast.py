@@ -231,6 +231,13 @@ def test_a_start_far_outside_the_training_range_is_flagged(pde, caplog):
     assert "the model was trained on values from -2.1" in caplog.text
 
 
+def test_a_fine_tuned_model_remembers_its_sources_range(net, caplog):
+    tuned = pl.train(0.01 * runs(2), model=net, iterations=1)
+    with caplog.at_level(logging.WARNING):
+        pl.rollout(tuned, runs(2), 1)
+    assert "extrapolates" not in caplog.text
+
+
 def test_a_saved_model_keeps_its_offset(warm):
     pl.save_model(warm, "m.safetensors")
     truth = 300 + 1e-3 * runs(2)
