@@ -42,7 +42,7 @@ def tune_and_score(study: Study, dataset: str) -> None:
     blind = study.model_copy(update={"datasets": tuple(d.model_copy(update={"test": None}) for d in study.datasets)})
 
     def validation(run: Run) -> float:
-        return score(errors(blind, run)[run.exams[0].key(run.rollout)]["metrics"]["nrmse"]["model"])
+        return score(errors(blind, run)[run.eval_specs[0].key(run.rollout)]["metrics"]["nrmse"]["model"])
 
     def tuned(config: str, kind: str, fixed: dict[str, float]) -> list[Run]:
         where = {"dataset": dataset, "config": config, "model.kind": kind}
@@ -62,5 +62,5 @@ def tune_and_score(study: Study, dataset: str) -> None:
 
 if __name__ == "__main__":
     whole = pl.load_study(sys.argv[1])
-    for name in sys.argv[2:] or [str(family.name) for family in whole.datasets]:
+    for name in sys.argv[2:] or [str(dataset.name) for dataset in whole.datasets]:
         tune_and_score(whole, name)

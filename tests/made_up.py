@@ -45,7 +45,9 @@ def made_up(errors, *overrides):
     workspace = tiny("out", "evaluation.rollout=2", *overrides)
     workspace.remember([])
     for run in workspace.runs:
-        found = {exam.key(length): errors(run, exam, length) for exam in run.exams for length in (1, 2)}
+        found = {
+            eval_spec.key(length): errors(run, eval_spec, length) for eval_spec in run.eval_specs for length in (1, 2)
+        }
         if all(found.values()):
             write_record(workspace.folder(run) / "result.json", _RECORD | {"id": run.id, "errors": found})
             (workspace.folder(run) / "model.safetensors").touch()

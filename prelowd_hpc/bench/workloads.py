@@ -123,7 +123,7 @@ def evaluation(run: Run, baseline: bool, stride: int = 1) -> Workload:
         return Workload(plain_evaluation, count)
     prepare_process(torch.get_num_threads())
     predict = predictor(model, run.data.grid)
-    scores, snapshots = RolloutScores(run.domain, run.rollout, run.exams[0].metrics), run.data.snapshots
+    scores, snapshots = RolloutScores(run.domain, run.rollout, run.eval_specs[0].metrics), run.data.snapshots
     return Workload(
         lambda: scores.add(predict, lambda times: trajectories[:, times], range(0, snapshots - 1, stride), snapshots),
         count,

@@ -48,7 +48,7 @@ class TaskState:
             return True
         if self.task.start and (self.record.get("forecast") != self.task.forecast_key or FORECAST not in self.names):
             return False
-        return all(exam.is_in(self.record["errors"]) for exam in self.task.exams)
+        return all(eval_spec.is_in(self.record["errors"]) for eval_spec in self.task.eval_specs)
 
     @property
     def usable(self) -> bool:

@@ -99,7 +99,7 @@ class Workspace:
             stored = cls.open(new.root).study
         except InputError:
             return new
-        if any(family.files for family in study.datasets):
+        if any(dataset.files for dataset in study.datasets):
             from prelowd_hpc.experiments.study.rereading import continued
 
             study = continued(stored, study)

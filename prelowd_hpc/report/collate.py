@@ -158,7 +158,7 @@ def _run_lines(results: Results, run: Run, coordinates: tuple[object, ...]) -> I
     """Yield a run's lines of steps.csv. `coordinates` are its id, its configuration and the last columns."""
     evaluation, channels = results.workspace.study.evaluation, run.domain.predicted
     listed = [Path(one.path).stem if isinstance(one, Code) else one for one in evaluation.metrics]
-    for spec in run.exams:
+    for spec in run.eval_specs:
         if entry := results.errors_of(run, spec.rollout, spec):
             metrics = _stored_names(entry, listed) if listed else list(entry["metrics"])
             before, after = (

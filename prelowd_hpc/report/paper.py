@@ -271,8 +271,8 @@ def compare(results: Results) -> Iterator[Comparison]:
 
 def _is_papers_dataset(case: Case) -> bool:
     """Tell whether a dataset is generated as in the paper: periodic, by the built-in solver, without parameters."""
-    family = case.family
-    return not (family.target or family.solver or family.parameters) and case.domain.is_periodic
+    dataset = case.dataset
+    return not (dataset.target or dataset.solver or dataset.parameters) and case.domain.is_periodic
 
 
 def _side_by_side_tables(both: dict[CellKey, str]) -> Iterator[Table]:

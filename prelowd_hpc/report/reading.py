@@ -278,7 +278,7 @@ class ResultReader:
         """Yield a run's rows of `Results.scores`: one for each held-out set, rollout length and field."""
         channels, evaluation = run.domain.predicted, self.workspace.study.evaluation
         passes = epochs(run, record["steps"])
-        for spec in run.exams:
+        for spec in run.eval_specs:
             for length in sorted({1, evaluation.rollout}):
                 if (entry := record["errors"].get(spec.key(length))) is None:
                     continue

@@ -99,7 +99,7 @@ class Results:
 
     def splits(self, dataset: str) -> list[str]:
         """List a dataset's held-out sets: "validation", and "test" if it has one."""
-        return [split_of(spec) for spec in self._first_runs[dataset].exams]
+        return [split_of(spec) for spec in self._first_runs[dataset].eval_specs]
 
     @property
     def has_test(self) -> bool:
@@ -111,7 +111,7 @@ class Results:
 
         They are those of the validation set, unless `spec` is another of the run's evaluations.
         """
-        return self.record(run).get("errors", {}).get((spec or run.exams[0]).key(length))
+        return self.record(run).get("errors", {}).get((spec or run.eval_specs[0]).key(length))
 
     @cached_property
     def coordinates(self) -> pd.DataFrame:

@@ -139,7 +139,7 @@ class CaseSummary:
     @property
     def pretraining(self) -> Run | ModelImport | None:
         """The first pretraining or imported model from which a run of this case takes its weights, if any."""
-        return next((run.parent for run in self.runs if run.parent and not run.fits), None)
+        return next((run.parent for run in self.runs if run.parent and not run.grid_scalings), None)
 
     @cached_property
     def sizes(self) -> list[int]:

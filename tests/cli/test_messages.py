@@ -68,7 +68,7 @@ def test_with_a_hung_solver_the_first_ctrl_c_is_answered_and_the_second_ends_it(
 def test_letters_that_the_font_lacks_get_one_warning_whose_advice_works():
     name = "\N{MATHEMATICAL SCRIPT CAPITAL A}"  # Matplotlib's own STIX has it, and DejaVu Sans not
     made_up(
-        lambda run, exam, n: entry([1] * n, h=[1] * n, hu=[1] * n),
+        lambda run, eval_spec, n: entry([1] * n, h=[1] * n, hu=[1] * n),
         (TWO_FIELDS % "").replace("pond,", f"{name},"),
         "grid.configs=C0",
     )

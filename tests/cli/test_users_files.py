@@ -30,7 +30,7 @@ def given():
 @pytest.fixture
 def collected():
     """A workspace in out/ with results, and no training."""
-    return made_up(lambda run, exam, length: entry([2] * length), "grid.sample_sizes=[2, 4]").root
+    return made_up(lambda run, eval_spec, length: entry([2] * length), "grid.sample_sizes=[2, 4]").root
 
 
 def plant(folder, *names):

@@ -292,4 +292,4 @@ def test_with_a_stride_trajectories_take_turns_in_their_starts_and_no_id_changes
     plain = [((model(start[None])[0] - truth).norm() / truth.norm()).item() for start, truth in pairs]
     assert errors["1"]["error_percent"] == pytest.approx(100 * np.mean(plain), rel=1e-5)
     assert run.id == whole.runs[-1].id
-    assert not whole.runs[-1].exams[0].is_in(errors)  # asking for all starts scores it again
+    assert not whole.runs[-1].eval_specs[0].is_in(errors)  # asking for all starts scores it again

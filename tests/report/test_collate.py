@@ -60,7 +60,7 @@ def test_one_overflowing_seed_makes_its_cell_over_100(known):
 
 
 def test_an_exploded_rollout_keeps_its_error_and_is_flagged_everywhere():
-    def errors(run, exam, length):
+    def errors(run, eval_spec, length):
         if run.config.name == "C0" or length == 1:
             return entry([8] * length)
         of_format_1 = {key: value for key, value in entry([1, 1e17]).items() if key not in ("metrics", "exploded_at")}
@@ -81,7 +81,7 @@ def test_an_exploded_rollout_keeps_its_error_and_is_flagged_everywhere():
     [(13, 4, "| 13.00 ! | **4.00** |"), (13, 7, "| 13.00 ! | 7.00 ! |"), (4, 13, "| **4.00** | 13.00 ! |")],
 )
 def test_no_gain_is_shown_for_or_over_a_model_that_does_not_beat_persistence(scratch, tuned, line):
-    made_up(lambda run, exam, length: entry([tuned if run.parent else scratch] * length, 7), "grid.seeds=0")
+    made_up(lambda run, eval_spec, length: entry([tuned if run.parent else scratch] * length, 7), "grid.seeds=0")
     assert line in unpadded(invoke("collate", "out", "--format", "markdown").stdout)
     (row,) = rows("summary", config="C1", rollout=1)
     assert float(row["change_vs_c0_percent"]) == pytest.approx(100 * (tuned / scratch - 1))
@@ -90,7 +90,7 @@ def test_no_gain_is_shown_for_or_over_a_model_that_does_not_beat_persistence(scr
 def test_swept_words_stay_text_and_swept_paths_lose_their_folders():
     Path("mine.py").write_text("def build(domain, kind, weights): ...")
     sweep = "sweep.model.options={kind: ['=GELU|*x*', '[a_]'], weights: [/home/me/a/w.pt, /home/me/b/w.pt]}"
-    made_up(lambda run, exam, length: entry([1] * length), "model.file=mine.py", sweep)
+    made_up(lambda run, eval_spec, length: entry([1] * length), "model.file=mine.py", sweep)
     assert "Only C0 can run where model.kind is mine" in invoke("collate", "out").stderr
     assert r"| =GELU\|\*x\* | a/w.pt | 1 |" in unpadded(Path("out/tables/tables.md").read_text())
     assert "\n{}[a\\_] & b/w.pt & 1 &" in Path("out/tables/tables.tex").read_text()

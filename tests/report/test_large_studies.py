@@ -28,7 +28,7 @@ main()
 @pytest.fixture
 def large():
     return made_up(
-        lambda run, exam, n: entry([1 + run.seed / 100] * n), f"grid.seeds={[*range(520)]}", "grid.configs=C0"
+        lambda run, eval_spec, n: entry([1 + run.seed / 100] * n), f"grid.seeds={[*range(520)]}", "grid.configs=C0"
     )
 
 
@@ -88,7 +88,7 @@ def test_collate_reads_only_changed_results_and_writes_what_it_would_from_scratc
 
 
 def test_report_draws_again_only_the_figures_of_changed_results():
-    workspace = made_up(lambda run, exam, length: entry([2] * length), "grid.sample_sizes=[2, 4]")
+    workspace = made_up(lambda run, eval_spec, length: entry([2] * length), "grid.sample_sizes=[2, 4]")
 
     def drawn(*options):
         before = snapshot("out/report", "*.png")

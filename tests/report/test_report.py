@@ -152,7 +152,7 @@ def test_no_verdict_and_no_gain_rests_on_a_cell_that_is_no_better_than_persisten
 def test_an_equation_with_other_edges_or_another_solver_is_not_the_papers(more, count):
     Path("mine.py").write_text("def solve(*given, **more): ...")
     dataset = f"datasets={{pde: diffusion, coefficients: 0.004{more}}}"
-    (comparison,) = compare(Results(made_up(lambda run, exam, length: entry([1] * length), dataset)))
+    (comparison,) = compare(Results(made_up(lambda run, eval_spec, length: entry([1] * length), dataset)))
     assert len(comparison.tables) == count
 
 
@@ -175,7 +175,7 @@ def test_a_style_overrides_the_house_style_names_stay_text_and_no_torch_or_path_
     Path("big.mplstyle").write_text("# mine\nsavefig.dpi: 50\ntext.usetex: True\ntext.parse_math: True\n")
     dataset = "datasets=[{name: '$\\bad{$', target: {path: pond.npy, axes: ntcxy}, validation: 2}]"
     made_up(
-        lambda run, exam, length: entry([1], u0=[1], u1=[2]),
+        lambda run, eval_spec, length: entry([1], u0=[1], u1=[2]),
         dataset,
         "model.file=my data/mine.py",
         "store=kept",
@@ -214,7 +214,7 @@ def test_a_bad_style_is_refused_before_anything_is_written(style, text, words):
 
 
 def test_the_weights_figure_has_the_groups_that_the_records_hold():
-    workspace = made_up(lambda run, exam, length: entry([1] * length))
+    workspace = made_up(lambda run, eval_spec, length: entry([1] * length))
     for run in workspace.runs:
         path = workspace.folder(run) / "result.json"
         write_record(path, read_record(path) | {"weight_change": {"stem": 0.5, "last.ff": 0.25, "head": 1}})
@@ -252,7 +252,7 @@ def test_a_difference_from_the_paper_is_listed_if_any_run_has_it(changes, words,
 
 def test_zero_shot_runs_are_shown_apart_from_the_fine_tuned_runs_of_their_configuration():
     workspace = made_up(
-        lambda run, exam, n: entry([10 / run.samples if run.parent else 9] * n), "grid.sample_sizes=2,4"
+        lambda run, eval_spec, n: entry([10 / run.samples if run.parent else 9] * n), "grid.sample_sizes=2,4"
     )
     for run in [run for run in workspace.runs if run.config.name == "C1" and run.samples == 2]:
         workspace.runs.append(zero_shot := dataclasses.replace(run, samples=0))

@@ -16,7 +16,7 @@ def best(*options):
 
 def by_run(table):
     """From {"C0-s0": (the next step's entry, the rollout's)}."""
-    return lambda run, exam, length: table.get(f"{run.config.name}-s{run.seed}", (None, None))[length - 1]
+    return lambda run, eval_spec, length: table.get(f"{run.config.name}-s{run.seed}", (None, None))[length - 1]
 
 
 def test_rollouts_that_were_lost_go_behind_and_the_least_bad_of_them_leads():
@@ -50,11 +50,11 @@ def test_an_error_above_100_percent_is_no_fault_where_persistence_has_more():
 
 @pytest.fixture
 def two_fields():
-    def errors(run, exam, length):
+    def errors(run, eval_spec, length):
         whole, h, hu = {"C0-s0": (1, 0.5, 30), "C0-s1": (2, 3, 9), "C1-s0": (3, 8, 7)}[
             f"C{run.seed // 2}-s{run.seed % 2}"
         ]
-        if exam.is_test:
+        if eval_spec.is_test:
             whole, h, hu = 40 / whole, 20 / h, 40 / hu
         made = entry([whole] * length, h=[h] * length, hu=[hu, 20 / whole][:length])
         made["metrics"]["peak"] = {"model": [[abs(whole - 2.1)] * length], "no_change": [[9] * length], "pooled": True}
@@ -94,7 +94,7 @@ def test_best_refuses_what_the_runs_do_not_have():
 
 
 def test_results_without_fields_are_ranked_by_the_whole_with_a_warning():
-    def errors(run, exam, length):
+    def errors(run, eval_spec, length):
         made = entry([3 - run.seed] * length)
         return {key: value for key, value in made.items() if key not in ("metrics", "scored_with", "exploded_at")}
 
@@ -114,9 +114,9 @@ RATES = "sweep.training.learning_rate=0.001,0.01,0.1"
 def test_each_configuration_is_compared_at_its_own_best_setting(monkeypatch):
     validation = {"C0": {0.001: 20, 0.01: 8, 0.1: 10}, "C1": {0.001: 6, 0.01: 9, 0.1: 12}}
 
-    def errors(run, exam, length):
+    def errors(run, eval_spec, length):
         error = validation[run.config.name][run.training.learning_rate]
-        return entry([120 / error if exam.is_test else error + 2 * run.seed - 1] * length)
+        return entry([120 / error if eval_spec.is_test else error + 2 * run.seed - 1] * length)
 
     made_up(errors, RATES, "data.test=2")
     table = unpadded(invoke("collate", "out", "--format", "markdown").stdout)
@@ -135,7 +135,7 @@ def test_each_configuration_is_compared_at_its_own_best_setting(monkeypatch):
 
 
 def test_a_setting_that_lacks_a_seed_or_exploded_is_chosen_last_and_the_worst_field_decides():
-    def errors(run, exam, length):
+    def errors(run, eval_spec, length):
         rate = run.training.learning_rate
         whole, hu = {0.001: (1, 1), 0.01: (2, 2), 0.1: (3, 30), 0.2: (4, 9)}[rate]
         exploded_at = 2 if (rate, run.seed, length) == (0.01, 0, 2) else None
@@ -148,7 +148,7 @@ def test_a_setting_that_lacks_a_seed_or_exploded_is_chosen_last_and_the_worst_fi
 
 
 def test_architectures_keep_their_own_rows_and_a_setting_without_effect_is_not_called_best():
-    def errors(run, exam, length):
+    def errors(run, eval_spec, length):
         return entry(
             [(run.labels["source.resolution"] / 8 if run.parent else 5) + (run.labels["model.kind"] == "fno")] * length
         )

@@ -128,7 +128,7 @@ def test_the_figures_show_each_field_by_name_with_its_own_values(trained):
 
 
 def test_a_bad_field_shows_and_marks_the_whole():
-    def errors(run, exam, length):
+    def errors(run, eval_spec, length):
         return entry([0.7] * length, 19, h=[0.5] * length, hu=[16 + 8 * run.seed] * length)
 
     made_up(errors, TWO_FIELDS % "")
@@ -159,7 +159,7 @@ def test_a_bad_field_shows_and_marks_the_whole():
     ids=["constant and exact", "constant and drifting", "zero and exact", "zero and drifting"],
 )
 def test_a_field_that_never_changes_counts_against_a_model_only_if_it_is_wrong(relative, by_variance, beats):
-    def errors(run, exam, length):
+    def errors(run, eval_spec, length):
         made = entry([1] * length)
         made["metrics"] = {
             name: {"model": [[0.01] * length, [ours] * length], "no_change": [[0.5] * length, [still] * length]}
@@ -173,7 +173,7 @@ def test_a_field_that_never_changes_counts_against_a_model_only_if_it_is_wrong(r
 
 
 def test_a_rollout_is_not_useful_again_once_it_has_been_too_wrong():
-    made_up(lambda run, exam, length: entry([[40, 10], [10, None]][run.seed][:length], 20), "grid.configs=C0")
+    made_up(lambda run, eval_spec, length: entry([[40, 10], [10, None]][run.seed][:length], 20), "grid.configs=C0")
     invoke("collate", "out")
     assert [(row["value"], row["no_change"]) for row in rows("steps", metric="useful")] == [
         (value, "1") for value in "0010"

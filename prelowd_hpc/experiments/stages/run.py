@@ -133,8 +133,8 @@ def execute(
         is_ours = before is not None and before["train_seconds"] == training["train_seconds"]
         earlier = (before["errors"], before["evaluation_seconds"]) if before and is_ours else ({}, 0.0)
         errors, seconds = team.broadcast(earlier)
-        for exam in [exam for exam in run.exams if not exam.is_in(errors)]:
-            scored, taken = _sit(workspace, run, exam, model, pace, team, repeated)
+        for eval_spec in [eval_spec for eval_spec in run.eval_specs if not eval_spec.is_in(errors)]:
+            scored, taken = _sit(workspace, run, eval_spec, model, pace, team, repeated)
             errors, seconds = errors | scored, seconds + taken
     if not team.is_root:
         return
@@ -188,7 +188,7 @@ def check_held_out(workspace: Workspace, run: Run) -> list[int]:
         for leak in leaks.among([run]).values():
             raise InputError(" ".join(leak.splitlines()))
         return []
-    if repeated := sorted(leaks.repeats(run.exams[0], run.data, training_rows(run))):
+    if repeated := sorted(leaks.repeats(run.eval_specs[0], run.data, training_rows(run))):
         log.warning(
             "%d of the source's %d held-out trajectories repeat ones that it trains on, and do not count in its error.",
             *(len(repeated), len(run.held_out)),
@@ -203,23 +203,23 @@ def check_held_out(workspace: Workspace, run: Run) -> list[int]:
 def _sit(
     workspace: Workspace,
     run: Run,
-    exam: EvalSpec,
+    eval_spec: EvalSpec,
     model: Operator,
     pace: CheckpointPolicy,
     team: ProcessGroup,
     left_out: list[int],
 ) -> tuple[dict[str, Any], float]:
     def between(share: float, save: Callable[[], None], position: str) -> None:
-        share = (run.exams.index(exam) + share) / len(run.exams)
+        share = (run.eval_specs.index(eval_spec) + share) / len(run.eval_specs)
         pace.between_steps(TRAINING_FRACTION + (1 - TRAINING_FRACTION) * share, save, position)
 
     folder = workspace.folder(run)
     sitting = Evaluator(
-        model, run.domain, exam, ShardedDataset(workspace.folder(exam.data)), default_device(), left_out
+        model, run.domain, eval_spec, ShardedDataset(workspace.folder(eval_spec.data)), default_device(), left_out
     )
-    checkpoint = folder / ("test-" * exam.is_test + SCORING)
+    checkpoint = folder / ("test-" * eval_spec.is_test + SCORING)
     scored = sitting.score(checkpoint, sample_cost(run).forward, between, team)
-    if team.is_root and not exam.is_test:
+    if team.is_root and not eval_spec.is_test:
         sitting.save_example(folder / EXAMPLE)
     return scored
 

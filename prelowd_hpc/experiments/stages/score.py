@@ -29,30 +29,34 @@ Between = Callable[[float, Callable[[], None], str], None]  # hears the share th
 
 
 class Evaluator:
-    """One model in one exam."""
+    """Scores one model on one validation or test set."""
 
     def __init__(
         self,
         model: Operator,
         domain: Domain,
-        exam: EvalSpec,
+        eval_spec: EvalSpec,
         dataset: ShardedDataset,
         device: torch.device,
         left_out: Collection[int] = (),
     ) -> None:
-        self.rows = tuple(row for row in exam.rows if row not in left_out)
-        self.domain, self.exam, self.dataset, self.device = domain, exam, dataset, device
-        self.predict: Predictor = predictor(model.to(device), exam.data.grid)
-        self._snapshot = exam.data.channels * math.prod(exam.data.grid)
-        self._is_small = exam.data.snapshots * self._snapshot <= _WHOLE[device.type]
+        self.rows = tuple(row for row in eval_spec.rows if row not in left_out)
+        self.domain, self.eval_spec, self.dataset, self.device = domain, eval_spec, dataset, device
+        self.predict: Predictor = predictor(model.to(device), eval_spec.data.grid)
+        self._snapshot = eval_spec.data.channels * math.prod(eval_spec.data.grid)
+        self._is_small = eval_spec.data.snapshots * self._snapshot <= _WHOLE[device.type]
 
     def score(
         self, checkpoint: Path, flops: float, between: Between, team: ProcessGroup = SINGLE_PROCESS
     ) -> tuple[dict[str, Any], float]:
         """The errors by their keys, and the seconds that they took. `flops` are those of one prediction."""
-        exam, started, scores, saved = self.exam, time.monotonic(), self._blank(), {}
-        name = [exam.key(exam.rollout), *(metric.key for metric in exam.metrics), *[exam.stride] * (exam.stride > 1)]
-        name += [f"{len(self.rows)} rows"] * (len(self.rows) < len(exam.rows))
+        eval_spec, started, scores, saved = self.eval_spec, time.monotonic(), self._blank(), {}
+        name = [
+            eval_spec.key(eval_spec.rollout),
+            *(metric.key for metric in eval_spec.metrics),
+            *[eval_spec.stride] * (eval_spec.stride > 1),
+        ]
+        name += [f"{len(self.rows)} rows"] * (len(self.rows) < len(eval_spec.rows))
         with contextlib.suppress(FileNotFoundError, DamagedError):
             saved = read_record(checkpoint)
         if saved := team.broadcast(saved if saved.get("exam") == name else {}):
@@ -71,24 +75,24 @@ class Evaluator:
                 self._add(own, places)
             for state in team.all_gather(own.state()) if team.size > 1 else ():
                 scores.take_in(state)
-            role = "test" if exam.is_test else "validation"
+            role = "test" if eval_spec.is_test else "validation"
             between(scores.count / len(self.rows), save, f"{role} trajectory {scores.count}")
-        thinned = {"stride": exam.stride} if exam.stride > 1 else {}
-        errors = {exam.key(length): entry | thinned for length, entry in scores.errors().items()}
+        thinned = {"stride": eval_spec.stride} if eval_spec.stride > 1 else {}
+        errors = {eval_spec.key(length): entry | thinned for length, entry in scores.errors().items()}
         return errors, earlier + time.monotonic() - started
 
     def _blank(self) -> RolloutScores:
-        return RolloutScores(self.domain, self.exam.rollout, self.exam.metrics, self.exam.from_first)
+        return RolloutScores(self.domain, self.eval_spec.rollout, self.eval_spec.metrics, self.eval_spec.from_first)
 
     def _blocks(self, size: int, done: int) -> Iterator[range]:
         """Places among the trajectories, but for the first `done`. Those with the same starts go together."""
-        for turn in range(self.exam.stride):
-            places = range(turn, len(self.rows), self.exam.stride)
+        for turn in range(self.eval_spec.stride):
+            places = range(turn, len(self.rows), self.eval_spec.stride)
             yield from (places[first : first + size] for first in range(done, len(places), size))
             done = max(0, done - len(places))
 
     def _add(self, scores: RolloutScores, places: range) -> None:
-        snapshots, stride = self.exam.data.snapshots, self.exam.stride
+        snapshots, stride = self.eval_spec.data.snapshots, self.eval_spec.stride
         at_once = snapshots if self._is_small else max(1, _AT_ONCE[self.device.type] // self._snapshot)
         with self._reading(places) as read:
             scores.add(self.predict, read, range(places.start % stride, snapshots - 1, stride), at_once)
@@ -96,7 +100,7 @@ class Evaluator:
     def _block_size(self, flops: float) -> int:
         """Trajectories between two chances to stop: about a second's work, and little memory."""
         work, values = (2e11, 2**24) if self.device.type == "cuda" else (2e8, 2**21)
-        by_memory = values // (self.exam.data.snapshots * self._snapshot) if self._is_small else 1
+        by_memory = values // (self.eval_spec.data.snapshots * self._snapshot) if self._is_small else 1
         return max(1, min(int(work / flops), by_memory, 64))
 
     @contextlib.contextmanager
@@ -113,7 +117,7 @@ class Evaluator:
 
     def save_example(self, path: Path) -> None:
         """The first trajectory's start, truth and prediction after a rollout, with their spectra. Of 3D, a plane."""
-        steps = self.exam.rollout
+        steps = self.eval_spec.rollout
         with self._reading(range(1)) as read:
             start, truth = (read(slice(time, time + 1))[0] for time in (0, steps))
         state = functools.reduce(lambda u, _: self.predict(u), range(steps), start)

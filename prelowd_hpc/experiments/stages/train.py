@@ -209,8 +209,8 @@ class RunMetadata:
 
 def fit_spec(run: Run, source_models: list[Operator], trajectories: torch.Tensor) -> FitSpec:
     """A run as the training loop sees it, given its parents' models and its samples."""
-    models = source_models if run.fits else [_as_source_of(run, model) for model in source_models]
-    scalings = run.fits or [GridScaling.plain(run.domain.dims)] * len(models)
+    models = source_models if run.grid_scalings else [_as_source_of(run, model) for model in source_models]
+    scalings = run.grid_scalings or [GridScaling.plain(run.domain.dims)] * len(models)
     domains = [parent.domain or model.domain for parent, model in zip(run.parents, models, strict=True)]
     sources = tuple(map(SourceModel, models, scalings, domains))
     return FitSpec(

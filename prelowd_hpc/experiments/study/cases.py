@@ -90,7 +90,7 @@ def metrics_of(evaluation: Evaluation) -> tuple[Metric, ...]:
 class Case:
     whole: Study
     swept: dict[str, Any]
-    family: DatasetConfig
+    dataset: DatasetConfig
     coefficient: float | None  # one of the dataset's `coefficients`
     within: "Case | None" = None  # if this is one of that case's `terms`
     axes: tuple[int, ...] | None = None  # that such a term is for
@@ -102,16 +102,16 @@ class Case:
 
     @property
     def name(self) -> str:
-        family = self.family
-        if files := family.start if family.only_forecasts else family.target:
-            return family.name or Path(files.path[0]).stem
-        if self.coefficient is None or (family.name and len(family.coefficients or ()) == 1):
-            return family.name or str(family.pde)
-        return f"{family.name or family.pde}-{self.coefficient:g}"
+        dataset = self.dataset
+        if files := dataset.start if dataset.only_forecasts else dataset.target:
+            return dataset.name or Path(files.path[0]).stem
+        if self.coefficient is None or (dataset.name and len(dataset.coefficients or ()) == 1):
+            return dataset.name or str(dataset.pde)
+        return f"{dataset.name or dataset.pde}-{self.coefficient:g}"
 
     @cached_property
     def labels(self) -> dict[str, Any]:
-        return {"pde": self.family.pde, "coefficient": self.coefficient, "dataset": self.name, **self.swept}
+        return {"pde": self.dataset.pde, "coefficient": self.coefficient, "dataset": self.name, **self.swept}
 
     @cached_property
     def model(self) -> ModelSpec:
@@ -119,14 +119,14 @@ class Case:
 
     def obstacle(self, config: MethodConfig) -> str | None:
         """Why it cannot run."""
-        family, method = self.family, config.method
-        if family.only_forecasts and (config.variant.samples or not method.traits.source):
+        dataset, method = self.dataset, config.method
+        if dataset.only_forecasts and (config.variant.samples or not method.traits.source):
             return f"a dataset has no target, as with {self.name!r}"
         if not method.traits.source:
             return None
         if not (method.pretrains or self.model.architecture.moves):
             return f"model.kind is {self.model.architecture.name}, which has no `transfer` between dimensions"
-        has_source = family.pde or family.source or (family.rates if method.pretrains else family.pretrained)
+        has_source = dataset.pde or dataset.source or (dataset.rates if method.pretrains else dataset.pretrained)
         return None if has_source else f"a dataset has no source, as with {self.name!r}"
 
     @cached_property
@@ -157,45 +157,45 @@ class Case:
         if not any(config.method.pretrains for config in self.configs):
             return []
         terms = []
-        for lines in self.family.rates or [TermSource(source=self.family.source)]:
-            is_ours = lines.coefficient is None and lines.pde in (None, self.family.pde)
+        for lines in self.dataset.rates or [TermSource(source=self.dataset.source)]:
+            is_ours = lines.coefficient is None and lines.pde in (None, self.dataset.pde)
             coefficient = self.coefficient if is_ours else lines.coefficient
-            terms.append(Case(self.whole, self.swept, self.family.with_only(lines), coefficient, self, lines.axes))
+            terms.append(Case(self.whole, self.swept, self.dataset.with_only(lines), coefficient, self, lines.axes))
         return terms
 
     @property
     def sample_sizes(self) -> tuple[int, ...]:
-        return self.family.sample_sizes or self.study.grid.sample_sizes
+        return self.dataset.sample_sizes or self.study.grid.sample_sizes
 
     @cached_property
     def domain(self) -> Domain:
         if self.within:
             return self.within.domain
-        files, side = self.family.scored_on, self.study.target
-        return domains.target_domain(self.family, files.known.shape[3:] if files else (side.resolution,) * side.dims)
+        files, side = self.dataset.scored_on, self.study.target
+        return domains.target_domain(self.dataset, files.known.shape[3:] if files else (side.resolution,) * side.dims)
 
     @cached_property
     def target(self) -> DataTask:
         if self.within:
             return self.within.target
-        if (files := self.family.scored_on) is None:
+        if (files := self.dataset.scored_on) is None:
             return self._generated(self.domain, self.coefficient, self.study.data.samples)
-        apart = [self.family.validation] if isinstance(self.family.validation, Files) else []
+        apart = [self.dataset.validation] if isinstance(self.dataset.validation, Files) else []
         return DataImport(*apart, files)
 
     @property
     def validation(self) -> int:
         """The target's trajectories that a run holds out."""
-        if self.family.only_forecasts:
+        if self.dataset.only_forecasts:
             return self.source_validation
-        given = self.family.validation or self.study.data.validation
+        given = self.dataset.validation or self.study.data.validation
         return given.known.shape[0] if isinstance(given, Files) else given if isinstance(given, int) else 1
 
     @cached_property
     def test(self) -> tuple[DataTask, range] | None:
         """Generated ones are a dataset of their own, so that asking for them later trains nothing again."""
-        given, target = self.family.test or self.study.data.test, self.target
-        if self.family.only_forecasts:
+        given, target = self.dataset.test or self.study.data.test, self.target
+        if self.dataset.only_forecasts:
             return None
         if isinstance(given, Files):
             return DataImport(given), range(given.known.shape[0])
@@ -209,34 +209,34 @@ class Case:
 
     @property
     def folds(self) -> range | list[None]:
-        return range(self.target.samples - self.reserved) if self.family.validation == LEAVE_ONE_OUT else [None]
+        return range(self.target.samples - self.reserved) if self.dataset.validation == LEAVE_ONE_OUT else [None]
 
     @cached_property
     def source_domain(self) -> Domain | None:
         """Unknown for a saved model whose file does not state it."""
-        family, side, target = self.family, self.study.source, self.domain
+        dataset, side, target = self.dataset, self.study.source, self.domain
         if not self.transfers:
             return None
-        if family.only_forecasts:
+        if dataset.only_forecasts:
             return target
         if self.axes and self.axes[0] < target.dims:
             target = target.turned(self.axes[0])
-        if saved := family.pretrained:
+        if saved := dataset.pretrained:
             plain = Domain.plain(saved.dims, saved.channels) if saved.dims and saved.channels else None
             return domains.saved_domain(known, target) if (known := saved.domain or plain) else None
-        if family.source:
-            return domains.source_domain(family.source, target, family.target.supplied if family.target else None)
+        if dataset.source:
+            return domains.source_domain(dataset.source, target, dataset.target.supplied if dataset.target else None)
         names = target.channels if side.components == "all" else target.along(side.dims)
-        names = tuple(name for name in names if name not in target.parameters or name in family.varying)
+        names = tuple(name for name in names if name not in target.parameters or name in dataset.varying)
         return target.reduced(side.dims, names, (side.resolution,) * side.dims)
 
     @cached_property
     def source(self) -> DataTask | None:
         """The data to pretrain on, if any is needed."""
-        if self.family.pretrained or self.source_domain is None:
+        if self.dataset.pretrained or self.source_domain is None:
             return None
-        if self.family.source:
-            return DataImport(self.family.source)
+        if self.dataset.source:
+            return DataImport(self.dataset.source)
         side = self.study.source
         coefficient = self.coefficient if side.coefficient is None else side.coefficient
         lines_of = self.target.dims if side.initial == "lines" else None
@@ -245,16 +245,16 @@ class Case:
     @property
     def source_validation(self) -> int:
         """A pretraining's error is only for the log, so the user's source files give up just a tenth for it."""
-        files = self.family.source
+        files = self.dataset.source
         return min(max(files.known.shape[0] // 10, 1), 2000) if files else self.study.data.validation
 
     def _generated(
         self, domain: Domain, coefficient: float | None, samples: int, lines_of: int | None = None
     ) -> Generation:
-        data, equation = self.study.data, self.family.equation
+        data, equation = self.study.data, self.dataset.equation
         assert equation
         parameters: dict[str, float | Range] = dict(equation.traits.parameters)
-        for name, value in (self.family.parameters or {}).items():
+        for name, value in (self.dataset.parameters or {}).items():
             assert value is not None
             parameters[name] = Range(value.low, value.high, value.log) if isinstance(value, Span) else value
         if isinstance(fixed := parameters.get(COEFFICIENT), float):
@@ -276,7 +276,7 @@ class Case:
 
 
 def cases_of(study: Study) -> Iterator[Case]:
-    for family in study.datasets:
-        coefficients: tuple[float | None, ...] = family.coefficients or (None,)
+    for dataset in study.datasets:
+        coefficients: tuple[float | None, ...] = dataset.coefficients or (None,)
         for coefficient, *values in itertools.product(coefficients, *study.sweep.values()):
-            yield Case(study, dict(zip(study.sweep, values, strict=True)), family, coefficient)
+            yield Case(study, dict(zip(study.sweep, values, strict=True)), dataset, coefficient)

@@ -40,7 +40,7 @@ def check(study: Study) -> None:
             )
     named: dict[str, object] = {}
     for case in (every := list(cases_of(study))):
-        if named.setdefault(case.name, (case.family, case.coefficient)) != (case.family, case.coefficient):
+        if named.setdefault(case.name, (case.dataset, case.coefficient)) != (case.dataset, case.coefficient):
             raise SettingsConflict(f"two datasets are called {case.name!r}.\nGive each its own `name`.", "datasets")
         try:
             _check_case(case)
@@ -54,10 +54,10 @@ def check(study: Study) -> None:
 def _check_count(study: Study) -> None:
     """Refuse a grid of too many tasks. They are counted by arithmetic, since listing them could take too long."""
     grid, tasks = study.grid, 0
-    for family in study.datasets:
-        folds = family.target.known.shape[0] if family.target and family.validation == LEAVE_ONE_OUT else 1
-        runs = len(grid.configs) * len(family.sample_sizes or grid.sample_sizes) * folds
-        tasks += len(family.coefficients or [0]) * (2 + len(grid.seeds) * (1 + runs))
+    for dataset in study.datasets:
+        folds = dataset.target.known.shape[0] if dataset.target and dataset.validation == LEAVE_ONE_OUT else 1
+        runs = len(grid.configs) * len(dataset.sample_sizes or grid.sample_sizes) * folds
+        tasks += len(dataset.coefficients or [0]) * (2 + len(grid.seeds) * (1 + runs))
     tasks *= math.prod(map(len, study.sweep.values()))
     if tasks > MAX_TASKS:
         raise SettingsConflict(
@@ -74,7 +74,7 @@ def _check_case(case: Case) -> None:
             f"only {able} can run where {case.first_obstacle}.\nAdd one to grid.configs.", "grid.configs"
         )
     if case.model.scale == "rms" and (
-        case.domain.fixed_values or not (case.family.linear or case.family.traits.linear)
+        case.domain.fixed_values or not (case.dataset.linear or case.dataset.traits.linear)
     ):
         raise SettingsConflict(
             f"model.scale is rms, which is valid only for linear equations with no fixed value but 0, and "
@@ -102,19 +102,19 @@ def _check_case(case: Case) -> None:
     check_plane_waves(case)
     if case.source:
         _check_unroll(case.study.pretraining, case.source, "pretraining")
-    if case.family.pretrained and case.transfers:
-        _check_saved_model(case, case.family.pretrained)
+    if case.dataset.pretrained and case.transfers:
+        _check_saved_model(case, case.dataset.pretrained)
     for config in case.configs:
         for one in case.terms if config.method.pretrains else [case]:
             config.method.check(config, one.source_domain, case.domain)
         if config.method.traits.custom or (config.variant.trains and config.method.traits.source):
             case.model.architecture.check_groups(config.name, config.variant.trains)
     for term in case.terms:
-        if case.family.rates and case.study.source.coefficient is not None:
+        if case.dataset.rates and case.study.source.coefficient is not None:
             raise SettingsConflict(
                 "source.coefficient would override that of every rate.\nRemove it.", "source.coefficient"
             )
-        if drawn := [name for name in term.family.varying if name not in case.domain.parameters]:
+        if drawn := [name for name in term.dataset.varying if name not in case.domain.parameters]:
             raise SettingsConflict(
                 f"a rate draws {drawn[0]}, and its dataset does not.\nGive it one value.", "datasets"
             )
@@ -199,7 +199,7 @@ def _check_equation(data: Generation, target: Domain) -> None:
 
 
 def _check_sizes(case: Case) -> None:
-    target, rollout, files = case.target, case.study.evaluation.rollout, case.family.target
+    target, rollout, files = case.target, case.study.evaluation.rollout, case.dataset.target
     left = max(target.samples - case.validation - case.reserved, 0)
     if case.sample_sizes[-1] * any(config.variant.samples for config in case.configs) > left:
         way_out = (
@@ -267,7 +267,7 @@ def _check_saved_model(case: Case, saved: SavedModel) -> None:
 
 
 def _check_files(case: Case) -> None:
-    named = case.family.files
+    named = case.dataset.files
     for (role, one), (other_role, other) in itertools.combinations(named.items(), 2):
         shared = set(one.path) & set(other.path)
         apart = one.fields and other.fields and set(one.fields).isdisjoint(other.fields)
@@ -329,7 +329,7 @@ def _cautions(case: Case, config: MethodConfig) -> Iterator[str]:
     if uses_plane_waves(case, config):
         yield from plane_wave_cautions(case)
         return
-    is_open = case.family.vectors is None and not (domain.vectors or case.family.traits.channels)
+    is_open = case.dataset.vectors is None and not (domain.vectors or case.dataset.traits.channels)
     if method.traits.vectors and is_open and len(domain.predicted) > 1 and domain.dims > 1:
         yield "will take every channel for a scalar. List the dataset's `vectors`, or write `vectors: []` for none."
     for one in case.terms if method.pretrains else [case] * method.traits.source:

@@ -34,11 +34,11 @@ def epochs(run: Run, steps: int) -> float | None:
     return steps / _epoch(run)[1] if steps and run.samples else None
 
 
-def _passes(exam: EvalSpec) -> float:
+def _passes(eval_spec: EvalSpec) -> float:
     """The forward passes that an evaluation takes. A rollout's first step is one of the next-step predictions."""
-    snapshots = exam.data.snapshots
-    rollouts = 1 if exam.from_first else (snapshots - exam.rollout) / exam.stride
-    return len(exam.rows) * ((snapshots - 1) / exam.stride + rollouts * (exam.rollout - 1))
+    snapshots = eval_spec.data.snapshots
+    rollouts = 1 if eval_spec.from_first else (snapshots - eval_spec.rollout) / eval_spec.stride
+    return len(eval_spec.rows) * ((snapshots - 1) / eval_spec.stride + rollouts * (eval_spec.rollout - 1))
 
 
 def work(task: Task) -> float:
@@ -51,7 +51,7 @@ def work(task: Task) -> float:
         line = task.model.cost(task.waves.domain.reduced(1, task.domain.channels, task.domain.grid[:1]))
         lines = training.batch_size * (LINES_PER_SAMPLE if task.samples else 1)
         steps += training.iterations * lines * training.unroll * 2 * line.step / cost.step
-    return cost.preparation + steps * cost.step + sum(map(_passes, task.exams)) * cost.forward
+    return cost.preparation + steps * cost.step + sum(map(_passes, task.eval_specs)) * cost.forward
 
 
 def disk_bytes(task: Task) -> int:

@@ -19,15 +19,15 @@ log = logging.getLogger(__name__)
 def check_data(study: Study) -> None:
     """Raises a Conflict, or warns."""
     notes: list[str] = []
-    distinct = {id(case.family): case for case in cases_of(study)}.values()
+    distinct = {id(case.dataset): case for case in cases_of(study)}.values()
     for case in (one for whole in distinct for one in (whole, *whole.terms)):
-        for role, files in case.family.files.items():
+        for role, files in case.dataset.files.items():
             domain = case.source_domain if role == "source" else case.domain
             if domain and files.are_there:
                 notes += [*_check_channels(files, role, examine(files).findings, domain), *files.own.warnings]
         _check_names(case)
         check_steps(case)
-        if (saved := case.family.pretrained) and saved.dims == case.target.dims:
+        if (saved := case.dataset.pretrained) and saved.dims == case.target.dims:
             record = recorded_in(Path(saved.path))
             if record and not record.complete:
                 notes.append(
@@ -71,8 +71,8 @@ def _check_channels(files: Files, role: str, findings: Findings, domain: Domain)
 
 def _check_names(case: Case) -> None:
     """Refuse to match fields by their order where both files have names of their own, and these differ."""
-    family, target = case.family, case.family.target
-    for role, files in family.files.items() if target and not (family.channels or family.pde) else ():
+    dataset, target = case.dataset, case.dataset.target
+    for role, files in dataset.files.items() if target and not (dataset.channels or dataset.pde) else ():
         assert target
         ours, theirs = files.own.channels, target.own.channels
         if files.channels or files.fields or default_names(len(ours)) == ours or default_names(len(theirs)) == theirs:

@@ -20,13 +20,13 @@ def data_rows(study: Study) -> list[dict[str, str]]:
     Returns:
         Rows with the keys dataset, role, file, grid, spacing, time_step, boundaries, fields and decided.
     """
-    distinct = {id(case.family): case for case in cases_of(study)}.values()
+    distinct = {id(case.dataset): case for case in cases_of(study)}.values()
     rows = [row for whole in distinct for case in (whole, *whole.terms) for row in _rows_of(case, whole.name)]
     return list({tuple(row.values()): row for row in rows}.values())
 
 
 def _rows_of(case: Case, dataset: str) -> Iterator[dict[str, str]]:
-    for role, files in case.family.files.items():
+    for role, files in case.dataset.files.items():
         if domain := case.source_domain if role == "source" else case.domain:
             yield {"dataset": dataset, "role": role} | _described(files, domain)
 

@@ -190,11 +190,11 @@ class DatasetConfig(Settings):
 _TOGETHER = "pde and coefficients go together, as in {pde: diffusion, coefficients: 0.004}."
 
 
-def merged(families: tuple[DatasetConfig, ...]) -> tuple[DatasetConfig, ...]:
+def merged(datasets: tuple[DatasetConfig, ...]) -> tuple[DatasetConfig, ...]:
     """The entries in a fixed order, those that differ only in coefficients made one."""
     groups: dict[str, DatasetConfig] = {}
-    for family in families:
-        key = family.model_dump_json(exclude={"coefficients"} if family.coefficients and not family.target else None)
-        values = {*(groups.get(key, family).coefficients or ()), *(family.coefficients or ())}
-        groups[key] = family.model_copy(update={"coefficients": tuple(sorted(values)) or None})
-    return tuple(sorted(groups.values(), key=lambda family: (family.traits.rank, family.model_dump_json())))
+    for dataset in datasets:
+        key = dataset.model_dump_json(exclude={"coefficients"} if dataset.coefficients and not dataset.target else None)
+        values = {*(groups.get(key, dataset).coefficients or ()), *(dataset.coefficients or ())}
+        groups[key] = dataset.model_copy(update={"coefficients": tuple(sorted(values)) or None})
+    return tuple(sorted(groups.values(), key=lambda dataset: (dataset.traits.rank, dataset.model_dump_json())))

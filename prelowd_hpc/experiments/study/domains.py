@@ -9,18 +9,18 @@ from prelowd_hpc.numerics.domain import Domain, default_names
 from prelowd_hpc.settings.validation import SettingsConflict, did_you_mean
 
 
-def target_domain(family: DatasetConfig, grid: Sequence[int]) -> Domain:
-    facts, dims, files = family.traits, len(grid), family.scored_on
+def target_domain(dataset: DatasetConfig, grid: Sequence[int]) -> Domain:
+    facts, dims, files = dataset.traits, len(grid), dataset.scored_on
     supplied = files.own if files else Supplied()
-    static, varying = facts.static if family.static is None else family.static, family.varying
+    static, varying = facts.static if dataset.static is None else dataset.static, dataset.varying
     own = Domain((), facts.channels, vectors=facts.vectors)
-    channels = family.channels or own.along(dims)
-    if family.channels and facts.channels:
-        if len(family.channels) not in (len(own.along(dims)), len(own.along(dims)) + len(family.varying)):
+    channels = dataset.channels or own.along(dims)
+    if dataset.channels and facts.channels:
+        if len(dataset.channels) not in (len(own.along(dims)), len(own.along(dims)) + len(dataset.varying)):
             raise _conflict(
-                f"{family.pde} has the channels {_listed(own.along(dims))}.\nName as many, or leave it out."
+                f"{dataset.pde} has the channels {_listed(own.along(dims))}.\nName as many, or leave it out."
             )
-        own = own.reduced(0, own.along(dims)).renamed(family.channels[: len(own.along(dims))])
+        own = own.reduced(0, own.along(dims)).renamed(dataset.channels[: len(own.along(dims))])
     if files:
         inputs = (*varying, *static, *supplied.static, *supplied.parameters)
         channels = _named(files, channels or supplied.channels, inputs)
@@ -29,14 +29,14 @@ def target_domain(family: DatasetConfig, grid: Sequence[int]) -> Domain:
         static += tuple(unlisted[own] for own in supplied.static if own in unlisted)
         varying += tuple(unlisted[own] for own in supplied.parameters if own in unlisted)
     else:
-        channels = _with(channels or default_names(1), (*static, *family.varying))
-    vectors = family.vectors
+        channels = _with(channels or default_names(1), (*static, *dataset.varying))
+    vectors = dataset.vectors
     if vectors is None:
         vectors = tuple(tuple(channels[place] for place in vector) for vector in supplied.vectors)
         vectors = vectors or tuple(vector[:dims] for vector in own.vectors)
     domain = Domain(("periodic",) * dims, channels, tuple(grid), vectors, varying, static)
     _check_names(domain)
-    return _bounded(domain, family.boundaries) if family.boundaries else _as_supplied(domain, supplied)
+    return _bounded(domain, dataset.boundaries) if dataset.boundaries else _as_supplied(domain, supplied)
 
 
 def source_domain(files: Files, target: Domain, targets_own: Supplied | None) -> Domain:

@@ -51,13 +51,18 @@ def _parents(case: Case, config: MethodConfig, seed: int) -> dict[str, Any]:
         return {"parent": None}
     if config.method.pretrains:
         first, *others = (_pretraining(term, config, seed) for term in case.terms)
-        return {"parent": first, "others": tuple(others), "fits": tuple(map(grid_scaling_of, case.terms))}
-    if case.family.pretrained:
-        return {"parent": ModelImport(case.family.pretrained, case.model, case.source_domain)}
+        return {"parent": first, "others": tuple(others), "grid_scalings": tuple(map(grid_scaling_of, case.terms))}
+    if case.dataset.pretrained:
+        return {"parent": ModelImport(case.dataset.pretrained, case.model, case.source_domain)}
     parent = _pretraining(case, config, seed)
     if uses_plane_waves(case, config):
-        exam = dataclasses.replace(parent.exams[0], data=case.target, rows=range(case.validation))
-        on_target: dict[str, Any] = {"data": case.target, "domain": case.domain, "samples": 0, "exams": (exam,)}
+        eval_spec = dataclasses.replace(parent.eval_specs[0], data=case.target, rows=range(case.validation))
+        on_target: dict[str, Any] = {
+            "data": case.target,
+            "domain": case.domain,
+            "samples": 0,
+            "eval_specs": (eval_spec,),
+        }
         parent = dataclasses.replace(parent, **on_target, waves=waves_of(case))
     return {"parent": parent, "waves": parent.waves}
 
@@ -74,12 +79,12 @@ def _pretraining(case: Case, config: MethodConfig, seed: int) -> Run:
         samples=case.source.samples - case.source_validation,
         seed=seed,
         parent=None,
-        exams=(EvalSpec(case.source, range(case.source_validation), 1, tuple(map(Metric.find, ALWAYS_SCORED))),),
+        eval_specs=(EvalSpec(case.source, range(case.source_validation), 1, tuple(map(Metric.find, ALWAYS_SCORED))),),
         stage="pretrain",
     )
 
 
-def _exams(case: Case, fold: int | None) -> tuple[EvalSpec, ...]:
+def _eval_specs(case: Case, fold: int | None) -> tuple[EvalSpec, ...]:
     evaluation, first = case.study.evaluation, fold or 0
     metrics = cases.metrics_of(evaluation)
     required = frozenset(metric.key for metric in metrics if evaluation.metrics)
@@ -95,9 +100,9 @@ def _exams(case: Case, fold: int | None) -> tuple[EvalSpec, ...]:
 
 def _finetunings(case: Case) -> Iterator[Run]:
     study = case.study
-    if (start := case.family.start) and not start.steps:
+    if (start := case.dataset.start) and not start.steps:
         start = start.model_copy(update={"steps": study.evaluation.rollout})
-    exams = {fold: _exams(case, fold) for fold in case.folds}
+    eval_specs = {fold: _eval_specs(case, fold) for fold in case.folds}
     shared: dict[object, dict[int, dict[str, Any]]] = {}  # so that each parent's id is hashed once
     for config in case.configs:
         sizes, without_samples = sample_sizes_of(case, config), zero_shot(config)
@@ -113,7 +118,7 @@ def _finetunings(case: Case) -> Iterator[Run]:
                 config=config if samples else without_samples,
                 samples=samples,
                 seed=seed,
-                exams=exams[fold],
+                eval_specs=eval_specs[fold],
                 fold=fold,
                 labels=case.labels,
                 start=start,

@@ -56,53 +56,53 @@ class Leaks:
         found = {}
         for run in filter(could_leak, runs):
             sources = [one.id if isinstance(one, ModelImport) else (one.data.id, one.held_out) for one in run.parents]
-            key = (*((exam.data.id, exam.rows) for exam in run.exams), *sources, run.samples > 0)
+            key = (*((spec.data.id, spec.rows) for spec in run.eval_specs), *sources, run.samples > 0)
             if key not in verdicts:
                 verdicts[key] = next(self._of(run), None)
             if verdict := verdicts[key]:
                 found[run.id] = verdict
         return found
 
-    def repeats(self, exam: EvalSpec, data: DataTask, rows: Sequence[int]) -> dict[int, int]:
-        """For each of the exam's trajectories that is among these rows of `data`, the row that it repeats."""
-        if data.dims != exam.data.dims or not rows:
+    def repeats(self, spec: EvalSpec, data: DataTask, rows: Sequence[int]) -> dict[int, int]:
+        """For each of the held-out trajectories that is among these rows of `data`, the row that it repeats."""
+        if data.dims != spec.data.dims or not rows:
             return {}
-        if (held_out := self._digests_of(exam.data)) is None or (used := self._digests_of(data)) is None:
+        if (held_out := self._digests_of(spec.data)) is None or (used := self._digests_of(data)) is None:
             return {}
-        return {exam.rows[one]: rows[other] for one, other in used[rows].repeated_in(held_out[exam.rows]).items()}
+        return {spec.rows[one]: rows[other] for one, other in used[rows].repeated_in(held_out[spec.rows]).items()}
 
     def _of(self, run: Run) -> Iterator[str]:
         used = [("target", run.data, training_rows(run))] if run.samples else []
         used += [("source", one.data, training_rows(one)) for one in run.parents if isinstance(one, Run)]
-        for exam in run.exams:
-            purpose = "the test" if exam.is_test else "validation"
-            role = "test" if exam.data is not run.data else "target"
-            for other_role, data, rows in [*used, *[("target", run.data, run.held_out)] * exam.is_test]:
-                if repeats := self.repeats(exam, data, rows):
+        for spec in run.eval_specs:
+            purpose = "the test" if spec.is_test else "validation"
+            role = "test" if spec.data is not run.data else "target"
+            for other_role, data, rows in [*used, *[("target", run.data, run.held_out)] * spec.is_test]:
+                if repeats := self.repeats(spec, data, rows):
                     row, other = next(iter(repeats.items()))
                     yield (
-                        f"{_named(exam.data, row, role)} repeats snapshots of {_named(data, other, other_role)}, so "
-                        f"its error would be too low. That holds for {len(repeats)} of the {len(exam.rows)} held out "
+                        f"{_named(spec.data, row, role)} repeats snapshots of {_named(data, other, other_role)}, so "
+                        f"its error would be too low. That holds for {len(repeats)} of the {len(spec.rows)} held out "
                         f"for {purpose}.\nTake the repeats out of one of them."
                     )
             for saved in (one for one in run.parents if isinstance(one, ModelImport)):
-                if trained := self._trained_on(saved, run, exam):
+                if trained := self._trained_on(saved, run, spec):
                     yield (
-                        f"{saved.file.path} has trained on {_named(exam.data, trained[0], role)}, so its error would "
-                        f"be too low. That holds for {len(trained)} of the {len(exam.rows)} held out for {purpose}.\n"
-                        f"Hold out other {'data: change data.seed' if isinstance(exam.data, Generation) else 'files'}."
+                        f"{saved.file.path} has trained on {_named(spec.data, trained[0], role)}, so its error would "
+                        f"be too low. That holds for {len(trained)} of the {len(spec.rows)} held out for {purpose}.\n"
+                        f"Hold out other {'data: change data.seed' if isinstance(spec.data, Generation) else 'files'}."
                     )
 
-    def _trained_on(self, saved: ModelImport, run: Run, exam: EvalSpec) -> list[int]:
-        if saved.file.dims != exam.data.dims:
+    def _trained_on(self, saved: ModelImport, run: Run, spec: EvalSpec) -> list[int]:
+        if saved.file.dims != spec.data.dims:
             return []
         # The copy in the workspace counts, since the user's file may have changed. The run's model inherits from it.
         paths = [self._workspace.folder(task) / MODEL for task in (saved, run)] if self._workspace else []
         record = next(filter(None, map(recorded_in, paths or [Path(saved.file.path)])), TrainingData())
-        rows = record.rows_in(seed_digests(exam.data, exam.rows)) if isinstance(exam.data, Generation) else []
-        if record.datasets and (digests := self._digests_of(exam.data)):
-            rows += record.rows_in(digests[exam.rows])
-        return [exam.rows[row] for row in sorted(set(rows))]
+        rows = record.rows_in(seed_digests(spec.data, spec.rows)) if isinstance(spec.data, Generation) else []
+        if record.datasets and (digests := self._digests_of(spec.data)):
+            rows += record.rows_in(digests[spec.rows])
+        return [spec.rows[row] for row in sorted(set(rows))]
 
     def _digests_of(self, data: DataTask) -> Digests | None:
         if data.id not in self._digests:

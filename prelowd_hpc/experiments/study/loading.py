@@ -17,7 +17,7 @@ from prelowd_hpc.experiments.study import cases
 from prelowd_hpc.experiments.study.datasets import LEAVE_ONE_OUT, DatasetConfig, equation_name
 from prelowd_hpc.experiments.study.documents import StudySource, checked, is_name, read_document
 from prelowd_hpc.experiments.study.files import Files, SavedModel
-from prelowd_hpc.experiments.study.schema import Data, Evaluation, Grid, Study
+from prelowd_hpc.experiments.study.schema import Data, Evaluation, RunGrid, Study
 from prelowd_hpc.io.model_description import ModelDescription, read_description
 from prelowd_hpc.numerics.domain import Domain
 from prelowd_hpc.plugins.architecture import Architecture
@@ -116,34 +116,34 @@ def complete(document: Document) -> None:
         return
     values["datasets"] = list(as_list(values["datasets"]))
     read_plugins(document)
-    families = [_completed(document, index) for index in range(len(values["datasets"]))]
-    if any(family.vectors or family.traits.vectors for family in families):
+    datasets = [_completed(document, index) for index in range(len(values["datasets"]))]
+    if any(dataset.vectors or dataset.traits.vectors for dataset in datasets):
         _suggest(values, "model", share_axes=False)
-    shapes = [files.known.shape for family in families for files in (family.source, family.target) if files]
+    shapes = [files.known.shape for dataset in datasets for files in (dataset.source, dataset.target) if files]
     if shapes:
         _suggest(values, "model", modes=min(Model().modes, *(min(shape[3:]) // 2 + 1 for shape in shapes)))
-    if all(family.only_forecasts for family in families):
+    if all(dataset.only_forecasts for dataset in datasets):
         _suggest(values, "grid", configs=["R0"], seeds=[0])
-    if lengths := [family.scored_on.known.shape[1] for family in families if family.scored_on]:
+    if lengths := [dataset.scored_on.known.shape[1] for dataset in datasets if dataset.scored_on]:
         _suggest(values, "evaluation", rollout=min(Evaluation().rollout, min(lengths) - 1))
 
 
 def _completed(document: Document, index: int) -> DatasetConfig:
     """Describe the files and the saved model of one entry of `datasets`, in place, and return the validated entry."""
     entries, key = document.values["datasets"], ("datasets", index)
-    family = validate(DatasetConfig, document, key)
-    if family.pretrained:
+    dataset = validate(DatasetConfig, document, key)
+    if dataset.pretrained:
         try:
-            entries[index] = entries[index] | {"pretrained": _described_model(family.pretrained, document.values)}
+            entries[index] = entries[index] | {"pretrained": _described_model(dataset.pretrained, document.values)}
         except InputError as error:
             raise SettingError(document.place((*key, "pretrained")), error) from error
-    if family.has_files:
+    if dataset.has_files:
         from prelowd_hpc.experiments.study.describing import described_files
 
-        entries[index] = entries[index] | described_files(family, document, key)
-    family = validate(DatasetConfig, document, key)
-    if family.target:
-        entries[index] |= _sizes(family, family.target.known.shape[0], document)
+        entries[index] = entries[index] | described_files(dataset, document, key)
+    dataset = validate(DatasetConfig, document, key)
+    if dataset.target:
+        entries[index] |= _sizes(dataset, dataset.target.known.shape[0], document)
     return validate(DatasetConfig, document, key)
 
 
@@ -155,25 +155,25 @@ def _described_model(saved: SavedModel, study: dict[str, Any]) -> SavedModel:
     return saved
 
 
-def _sizes(family: DatasetConfig, trajectories: int, document: Document) -> dict[str, Any]:
+def _sizes(dataset: DatasetConfig, trajectories: int, document: Document) -> dict[str, Any]:
     """The `validation` and `sample_sizes` of a dataset of files: its own, else the study's, else ones that suit it."""
 
     def is_set(section: str, key: str) -> bool:
         return isinstance(given := document.values.get(section), dict) and given.get(key) is not None
 
-    reserved = family.test or (validate(Data, document, ("data",)).test if is_set("data", "test") else 0)
+    reserved = dataset.test or (validate(Data, document, ("data",)).test if is_set("data", "test") else 0)
     trajectories -= reserved if isinstance(reserved, int) else 0
-    validation = family.validation
+    validation = dataset.validation
     if validation is None and is_set("data", "validation"):
         validation = validate(Data, document, ("data",)).validation
     elif validation is None:
         validation = LEAVE_ONE_OUT if trajectories < _FEW else min(trajectories // 5, Data().validation)
-    if family.sample_sizes or is_set("grid", "sample_sizes"):
+    if dataset.sample_sizes or is_set("grid", "sample_sizes"):
         return {"validation": validation}
     held = 0 if isinstance(validation, Files) else validation if isinstance(validation, int) else 1
     return {
         "validation": validation,
-        "sample_sizes": [min(size, max(trajectories - held, 1)) for size in Grid().sample_sizes],
+        "sample_sizes": [min(size, max(trajectories - held, 1)) for size in RunGrid().sample_sizes],
     }
 
 
@@ -232,7 +232,7 @@ def _check_environment_and_data(study: Study) -> None:
             "tensorboard is not installed.\nRun `pip install 'prelowd-hpc[tensorboard]'`.", "tensorboard"
         )
     # Most studies need neither numpy nor h5py to load.
-    if any(family.has_files or family.pretrained for family in study.datasets):
+    if any(dataset.has_files or dataset.pretrained for dataset in study.datasets):
         from prelowd_hpc.experiments.study.data_checks import check_data
 
         check_data(study)

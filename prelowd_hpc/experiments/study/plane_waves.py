@@ -23,7 +23,7 @@ def waves_of(case: Case) -> WaveSource:
     assert lines
     assert case.source_domain
     if isinstance(lines, Generation):
-        is_isotropic = case.family.isotropic or lines.equation.traits.isotropic
+        is_isotropic = case.dataset.isotropic or lines.equation.traits.isotropic
         lines = dataclasses.replace(
             lines, lines_of=target.dims, plane_waves="isotropic" if is_isotropic else "directed"
         )
@@ -63,7 +63,7 @@ def check_plane_waves(case: Case) -> None:
     """Refuse a case whose lines cannot stand for plane waves of its target."""
     if not any(uses_plane_waves(case, config) for config in case.configs):
         return
-    lines, family, architecture = case.source, case.family, case.model.architecture
+    lines, dataset, architecture = case.source, case.dataset, case.model.architecture
     assert lines
     if not architecture.trains_on_plane_waves:
         raise SettingsConflict(
@@ -74,11 +74,11 @@ def check_plane_waves(case: Case) -> None:
     if lines.dims != 1 or case.target.dims == 1:
         raise SettingsConflict(f"{_KEY} is all, which needs a 1D source and a target of 2D or 3D.\nUse axis.", _KEY)
     traits = lines.equation.traits if isinstance(lines, Generation) else None
-    if family.isotropic and traits and traits.directed:
+    if dataset.isotropic and traits and traits.directed:
         raise SettingsConflict(
-            f"{family.pde} is not isotropic, and solves its lines for each direction.\nRemove `isotropic`.", "datasets"
+            f"{dataset.pde} is not isotropic, and solves its lines for each direction.\nRemove `isotropic`.", "datasets"
         )
-    if not (family.isotropic or (traits and (traits.isotropic or traits.directed))):
+    if not (dataset.isotropic or (traits and (traits.isotropic or traits.directed))):
         own = " Or let your solver follow `problem.direction`, and state `directed` in its PRELOWD." if traits else ""
         raise SettingsConflict(
             f"{_KEY} is all, but the lines of {case.name} show one direction.\n"
@@ -106,8 +106,8 @@ def plane_wave_cautions(case: Case) -> list[str]:
     if missing := [name for name in domain.predicted if name not in known]:
         return [f"will pretrain without {', '.join(missing)}, and so learn nothing of a flow across a wave."]
     if (
-        case.family.vectors is None
-        and not (domain.vectors or case.family.traits.channels)
+        case.dataset.vectors is None
+        and not (domain.vectors or case.dataset.traits.channels)
         and len(domain.predicted) > 1
     ):
         return ["will take every channel for a scalar. List the dataset's `vectors`, or write `vectors: []` for none."]

@@ -20,26 +20,26 @@ from prelowd_hpc.settings.validation import SettingsConflict
 
 def continued(old: Study, new: Study) -> Study:
     """The study that was just loaded, as it goes on in the workspace that stores `old`."""
-    families = []
-    for family in new.datasets:
-        before = next((one for one in old.datasets if _has_same_files(one, family)), None)
-        entries = [one.model_dump(mode="json", exclude_none=True) for one in (before or family, family)]
+    datasets = []
+    for dataset in new.datasets:
+        before = next((one for one in old.datasets if _has_same_files(one, dataset)), None)
+        entries = [one.model_dump(mode="json", exclude_none=True) for one in (before or dataset, dataset)]
         if (entry := continued_dataset(*entries)) and _are_unchanged(kept := DatasetConfig.model_validate(entry)):
-            family = kept
-        families.append(family)
-    return new.model_copy(update={"datasets": tuple(families)})
+            dataset = kept
+        datasets.append(dataset)
+    return new.model_copy(update={"datasets": tuple(datasets)})
 
 
 def _has_same_files(old: DatasetConfig, new: DatasetConfig) -> bool:
-    def options(family: DatasetConfig) -> dict[str, Any]:
-        return {role: [getattr(files, key) for key in ("path", *READING)] for role, files in family.files.items()}
+    def options(dataset: DatasetConfig) -> dict[str, Any]:
+        return {role: [getattr(files, key) for key in ("path", *READING)] for role, files in dataset.files.items()}
 
     return options(old) == options(new)
 
 
-def _are_unchanged(family: DatasetConfig) -> bool:
+def _are_unchanged(dataset: DatasetConfig) -> bool:
     try:
-        return all(examine(one).content == one.known for one in _files_of(family) if one.are_there)
+        return all(examine(one).content == one.known for one in _files_of(dataset) if one.are_there)
     except InputError:
         return False
 
@@ -52,8 +52,8 @@ def misread(study: Study, stored_at: Path) -> dict[str, str]:
     """
     doubtful = [one for one in study.datasets if any(files.as_stored and files.are_there for files in _files_of(one))]
     found = {}
-    for family in filter(_are_unchanged, doubtful):
-        old = study.model_copy(update={"datasets": (family,)})
+    for dataset in filter(_are_unchanged, doubtful):
+        old = study.model_copy(update={"datasets": (dataset,)})
         name = next(cases_of(old)).name
         if why := _why_others(old, stored_at):
             found[name] = (
@@ -79,11 +79,11 @@ def _why_others(old: Study, stored_at: Path) -> str | None:
     ids = [{run.id for run in grid_runs(one)} for one in (old, new)]
     if not (others := ids[0] - ids[1]):
         return None
-    read = [files for family in new.datasets for files in _files_of(family)]
+    read = [files for dataset in new.datasets for files in _files_of(dataset)]
     decided = [f"{Path(files.path[0]).name}: {one}" for files in read for one in files.own.decisions]
     return " ".join([f"That changes {len(others):,} of its {len(ids[0]):,} runs.", *decided])
 
 
-def _files_of(family: DatasetConfig) -> Iterator[Files]:
-    yield from family.files.values()
-    yield from (lines.source for lines in family.rates or () if lines.source)
+def _files_of(dataset: DatasetConfig) -> Iterator[Files]:
+    yield from dataset.files.values()
+    yield from (lines.source for lines in dataset.rates or () if lines.source)

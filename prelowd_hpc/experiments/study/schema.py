@@ -87,7 +87,7 @@ class OwnMethod(Settings):
     options: Options = Field(default_factory=dict)
 
 
-class Grid(Settings):
+class RunGrid(Settings):
     """The runs of each dataset: one for every configuration, number of target samples and seed."""
 
     configs: SetOf[Annotated[str, AfterValidator(_config_name)]] = PAPERS_CONFIGS
@@ -211,7 +211,7 @@ class Study(Settings):
     rate: Rates = Field(default_factory=Rates)
     configurations: dict[str, _Groups] = Field(default_factory=dict)
     methods: dict[str, OwnMethod] = Field(default_factory=dict)
-    grid: Grid = Field(default_factory=Grid)
+    grid: RunGrid = Field(default_factory=RunGrid)
     sweep: Annotated[dict[str, tuple[Any, ...]], BeforeValidator(typed_sweep)] = Field(default_factory=dict)
     evaluation: Evaluation = Field(default_factory=Evaluation)
 

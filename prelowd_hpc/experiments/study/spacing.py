@@ -58,7 +58,7 @@ def grid_scaling_of(case: Case) -> GridScaling:
     lengths = [unit_conversion(here.spacing_of(a)[1], there.spacing_of(0)[1], "The spacing")[0] for a in range(dims)]
     spacing = tuple(one * unit / theirs.spacing[0] for one, unit in zip(ours.spacing, lengths, strict=True))
     time = ours.dt * unit_conversion(here.time_units, there.time_units, "The time step")[0] / theirs.dt
-    source, target = case.family.source, case.family.target
+    source, target = case.dataset.source, case.dataset.target
     if ours.knows_spacing != theirs.knows_spacing:
         if source and target and not (source.spacing or target.spacing):
             spacing = (target.space_stride / source.space_stride,) * dims
@@ -134,7 +134,7 @@ def difference(ours: Grid, theirs: Grid, *, keeps_box: bool) -> str | None:
 
 def source_difference(case: Case) -> str | None:
     """Why a network of the case's source data, or its saved model, does not step the target as it is."""
-    target, saved = Grid.of(case.target, "target"), case.family.pretrained
+    target, saved = Grid.of(case.target, "target"), case.dataset.pretrained
     if saved and saved.info:
         return difference(
             target, Grid(f"the model {Path(saved.path).name}", saved.info, saved.grid or ()), keeps_box=True
@@ -155,10 +155,10 @@ def check_steps(case: Case) -> None:
                 "datasets",
             )
     target = Grid.of(case.target, "target")
-    for role, files in case.family.files.items():
-        if role not in ("validation", "test") or not case.family.target:
+    for role, files in case.dataset.files.items():
+        if role not in ("validation", "test") or not case.dataset.target:
             continue
-        held_out, given = Grid.of(DataImport(files), f"{role} data"), case.family.target
+        held_out, given = Grid.of(DataImport(files), f"{role} data"), case.dataset.target
         # What the study states for the target holds for these files too.
         info = dataclasses.replace(held_out.info, spacing=()) if given.spacing else held_out.info
         held_out = held_out._replace(info=dataclasses.replace(info, dt=None) if given.dt else info)
@@ -175,7 +175,7 @@ def check_steps(case: Case) -> None:
 
 def _offset_difference(case: Case) -> str | None:
     """Of a saved model, whose offsets and units the user may never have seen."""
-    saved, domain, info = case.family.pretrained, case.source_domain, info_of(case.target)
+    saved, domain, info = case.dataset.pretrained, case.source_domain, info_of(case.target)
     if not (saved and saved.info and domain):
         return None
     for own, place in enumerate(case.domain.indices(domain.channels)):

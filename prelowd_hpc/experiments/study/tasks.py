@@ -242,6 +242,14 @@ class Run:
         samples: The number of trajectories that it trains on.
         seed: For the initial weights, the choice of samples and their order.
         parent: The pretraining that it starts from, if any.
+        eval_specs: How it is scored: on the validation set, then on the test set if there is one.
+        stage: `pretrain` or `finetune`.
+        fold: Under leave-one-out, the index of the one validation trajectory.
+        labels: Its dataset's name and its swept values, for the tables. They are not hashed.
+        others: Further parents, where an equation's terms are learned apart.
+        grid_scalings: For a method with its own pretraining, each parent's grid and time step against the data's.
+        waves: Lines to train on as plane waves. A pretraining with these has the target's domain, and no samples.
+        start: The initial condition of a forecast to write. It is not hashed, so another needs no new model.
     """
 
     data: DataTask
@@ -252,14 +260,14 @@ class Run:
     samples: int
     seed: int
     parent: "Run | ModelImport | None"
-    exams: tuple[EvalSpec, ...]  # on the validation set, then on the test set if there is one
+    eval_specs: tuple[EvalSpec, ...]
     stage: str = "finetune"
-    fold: int | None = None  # the one trajectory that is held out, in place of the first ones
-    labels: dict[str, Any] = field(default_factory=dict)  # not in the hash: its dataset's name and swept values
-    others: tuple["Run", ...] = ()  # further parents
-    fits: tuple[GridScaling, ...] = ()  # of all parents, where a method has its own pretraining
-    waves: WaveSource | None = None  # a pretraining with these is on the target's domain, and has no samples
-    start: Start | None = None  # not in the hash: another start is forecast from the same model
+    fold: int | None = None
+    labels: dict[str, Any] = field(default_factory=dict)
+    others: tuple["Run", ...] = ()
+    grid_scalings: tuple[GridScaling, ...] = ()
+    waves: WaveSource | None = None
+    start: Start | None = None
 
     @property
     def forecast_key(self) -> str | None:
@@ -273,16 +281,16 @@ class Run:
     @property
     def held_out(self) -> range:
         """The indices of the validation trajectories in `data`."""
-        return self.exams[0].rows
+        return self.eval_specs[0].rows
 
     @property
     def rollout(self) -> int:
-        return self.exams[0].rollout
+        return self.eval_specs[0].rollout
 
     @property
     def reserved(self) -> int:
         """How many trajectories at the end of `data` are the test set."""
-        return sum(len(exam.rows) for exam in self.exams[1:] if exam.data is self.data)
+        return sum(len(eval_spec.rows) for eval_spec in self.eval_specs[1:] if eval_spec.data is self.data)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -301,7 +309,7 @@ class Run:
             "source_channels": None if order == list(range(self.data.channels)) else order,
             "reserved": self.reserved,
             "others": [[other.id, self.domain.indices(other.domain.channels)] for other in self.others],
-            "fits": self.fits,
+            "fits": self.grid_scalings,
             "fold": self.fold,
             "waves": self.waves and self.waves.settings(self.domain),
         }
@@ -322,7 +330,7 @@ class Run:
 
     @cached_property
     def datasets(self) -> tuple[DataTask, ...]:
-        return tuple(dict.fromkeys(exam.data for exam in self.exams))
+        return tuple(dict.fromkeys(eval_spec.data for eval_spec in self.eval_specs))
 
     @property
     def inputs(self) -> tuple["Task", ...]:
