@@ -239,7 +239,7 @@ class Forecast:
 
     def _trained_on(self) -> str:
         rows = self.trained_rows
-        listed = ", ".join(map(str, rows[:10])) + ", ..." * (len(rows) > 10)
+        listed = ", ".join(map(str, rows[:10])) + " and others" * (len(rows) > 10)
         return (
             f"The model or its source has trained on {len(rows)} of the {len(self.rows)} trajectories: number {listed}."
         )

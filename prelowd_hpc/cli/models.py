@@ -122,7 +122,8 @@ def fit(
     if discovers:
         model = discover(data, **arguments)
     else:
-        model = train(data, **{"dims": dims, "isotropic": isotropic, "method": method or "ffno"} | arguments)
+        arguments = {"dims": dims, "isotropic": isotropic, "method": method or "ffno", **arguments}
+        model = train(data, **arguments)
     with output.writing() as temporary:
         save_with_history(check_storable(model), temporary, None)
     click.echo(f"Wrote {text.argument(out)}: {model!r}")

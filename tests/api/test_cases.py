@@ -58,6 +58,8 @@ def test_fit_says_what_it_read_and_decided_and_scores_beside_persistence(tmp_pat
     u = pl.read(lines)["u"].transpose("time", "x").values[-21:]
     persistence = np.mean(np.linalg.norm(u[1:] - u[0], axis=1) / np.linalg.norm(u[1:], axis=1))
     assert f"(persistence {100 * persistence:.3g}%), on the last 20 of 101 snapshots" in printed
+    assert "None is left" in invoke("score", "model.safetensors", lines, expect=2).stderr
+    assert pl.evaluate("model.safetensors", lines, snapshots="80:")["persistence"].mean() == pytest.approx(persistence)
 
 
 def test_fit_trains_on_2d_data_alone_and_fine_tunes_what_it_wrote():
