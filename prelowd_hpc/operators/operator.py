@@ -287,12 +287,6 @@ class Operator(nn.Module):
         return None
 
     @property
-    def arguments(self) -> dict[str, Any]:
-        change: dict[str, Any] = {"predicts": self.predicts} if self.predicts == "change" else {}
-        change |= {"conserve": True} if self.conserve else {}
-        return dict(zip(("dims", "channels"), self._shape, strict=True)) | self.options | {"scale": self.scale} | change
-
-    @property
     def description(self) -> ModelDescription:
         code = self.plugin.mark if self.plugin else None
         source = self.source.description if self.source else None
@@ -324,10 +318,6 @@ class ModuleOperator(Operator):
     @property
     def source(self) -> Operator | None:
         return self._source[0]
-
-    @property
-    def arguments(self) -> dict[str, Any]:
-        return super().arguments | dict(zip(("dims", "channels"), self._shape, strict=True))
 
     def advance(self, x: Tensor) -> Tensor:
         y = self.net(x)

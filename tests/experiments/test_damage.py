@@ -90,6 +90,6 @@ def test_no_flipped_bit_or_cut_in_a_model_file_gives_another_model(tmp_path):
         except pl.PrelowdError:
             refused += 1
         else:
-            assert loaded.arguments == model.arguments
+            assert loaded.description == model.description
             torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
     assert refused > len(whole)

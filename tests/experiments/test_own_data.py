@@ -241,7 +241,7 @@ def test_a_study_starts_from_a_saved_model_and_takes_its_architecture():
     run_in_process(study(dataset, "grid.configs=C0,C4", "model.share_axes=false"))
     tuned, scratch = (pl.load_model(folder_of("out", name) / "model.safetensors") for name in ("C4", "C0"))
     assert torch.equal(tuned.state_dict()["layers.0.fourier.1"], saved.state_dict()["layers.0.fourier.0"])
-    assert tuned.arguments == scratch.arguments
+    assert (tuned.options, tuned.scale, tuned.domain.dims) == (scratch.options, scratch.scale, scratch.domain.dims)
     assert "All done" in invoke("status", "out").stdout
     with pytest.raises(InputError, match=r"Set model: \{width: 6\}"):
         run_in_process(study(dataset, "model.width=7"))

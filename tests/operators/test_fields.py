@@ -186,7 +186,7 @@ def test_a_source_may_lack_a_component_or_hold_it_at_zero_and_the_vector_has_one
     unit = np.sqrt(np.square(np.load("lines.npy")[1:, :, 1]).mean())
     assert model.channel_std[1:].tolist() == pytest.approx([unit, unit], rel=1e-5)
     assert model.channel_mean[1:].tolist() == [0, 0]
-    assert (model.domain, model.arguments["share_axes"]) == (dataclasses.replace(BASIN, grid=(8, 8)), False)
+    assert (model.domain, model.options["share_axes"]) == (dataclasses.replace(BASIN, grid=(8, 8)), False)
     assert any("C1 cannot swap" in note for note in limitations(workspace.study))
     assert any("leave the components" in note for note in limitations(workspace.study)) == (source != "padded.npy")
 

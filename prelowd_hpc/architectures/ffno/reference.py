@@ -9,7 +9,7 @@ from prelowd_hpc.operators.operator import Operator
 
 def reference_forward(model: Operator, u: Tensor) -> Tensor:
     """What `model(u)` must equal, computed from the same weights by the plain formula."""
-    weights, given = dict(model.named_parameters()), model.arguments
+    weights, given = dict(model.named_parameters()), model.options
 
     def linear(name: str, x: Tensor) -> Tensor:
         return F.linear(x.movedim(1, -1), weights[f"{name}.weight"], weights[f"{name}.bias"]).movedim(-1, 1)
@@ -18,7 +18,7 @@ def reference_forward(model: Operator, u: Tensor) -> Tensor:
     for i in range(given["layers"]):
         terms = [
             _spectral_convolution(z, weights[f"layers.{i}.fourier.{0 if given['share_axes'] else axis}"], axis + 2)
-            for axis in range(given["dims"])
+            for axis in range(model.domain.dims)
         ]
         branch = linear(f"layers.{i}.ff2", linear(f"layers.{i}.ff1", sum(terms[1:], terms[0])).relu())
         z = z + branch
