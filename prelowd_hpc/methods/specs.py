@@ -77,7 +77,7 @@ def _edge(domain: Domain, axis: int, source: Domain) -> tuple[str, dict[str, lis
 
 
 _EVALUATIONS = 16  # of the rate in a step. The real number is only known after the fit
-_FIT = 3e12  # operations that a core does in the time of a typical fit
+_FIT = 3e11  # operations that a core does in the time of a typical fit
 _ENOUGH = 0.9  # of the change
 
 
@@ -85,12 +85,6 @@ class RateSpec(Method):
     def check(self, config: MethodConfig, source: Domain | None, target: Domain) -> None:
         if source is None:
             return
-        if source.dims > 1:
-            raise SettingsConflict(
-                f"R0 and R1 learn on lines, but the source is {source.dims}D.\nUse a 1D source.",
-                "source.dims",
-                "datasets",
-            )
         if not source.predicted:
             raise SettingsConflict("the source has nothing to predict.\nCheck its `channels`.", "datasets")
 
@@ -107,12 +101,12 @@ class RateSpec(Method):
             return None
         share = f"{math.floor(1e4 * explained) / 100:g}%" if explained > 0 else "none"
         where = f" in its worst field, {channel}" if channel else ""
-        words = f"the rate of {config.name} explains {share} of a step's change{where}."
+        words = f"the equation of {config.name} explains {share} of a step's change{where}."
         if explained >= _ENOUGH:
             return Diagnosis(words, is_warning=False)
         return Diagnosis(
-            f"{words} It takes the axes for alike, and misses mixed derivatives and terms that are not local. R1 "
-            "learns those from a few samples, and C1 assumes no sum at all. Check `vectors`, `spacing` and `dt` first.",
+            f"{words} The report has the equation and its diagnosis. If that is good, the target has terms that the "
+            "source cannot show: R1 learns those from a few samples. Check `vectors`, `spacing` and `dt` first.",
             is_warning=True,
         )
 

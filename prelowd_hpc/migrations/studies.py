@@ -15,6 +15,7 @@ ADDED_SETTINGS: dict[str, dict[str, Any]] = {
     "model": {"scale": "none", "predicts": "state", "conserve": False},
     "training": {"loss": "relative", "unroll": 1, "noise": 0.0, "clip": 0.0, "relative_noise": 0.0, "select": False},
     "evaluation": {"starts": "all", "stride": 1},
+    "rate": {"terms": [], "lift": "isotropic"},  # which no stored run consults: its model is there, or is fitted anew
 }
 
 # The other defaults of formats 1 and 2 that decide a trained model: the paper's recipe.

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from prelowd_hpc.errors import InputError
+from prelowd_hpc.numerics.data_info import DataInfo
 from prelowd_hpc.numerics.domain import Domain
 from prelowd_hpc.operators.building import build_method_model, build_operator
 from prelowd_hpc.operators.operator import Operator
@@ -44,6 +45,7 @@ class MethodContext:
         sources: The pretrained models. There are several only where an equation's terms are learned apart.
         seed: For the method's own randomness.
         checkpoint: For a method that takes long, to save its progress and resume.
+        info: The spacing, time step, units and offsets of the trajectories, as far as they are known.
     """
 
     domain: Domain
@@ -53,6 +55,7 @@ class MethodContext:
     _config: MethodConfig
     seed: int = 0
     checkpoint: Checkpoint = Checkpoint()  # noqa: RUF009 (it is immutable)
+    info: DataInfo = DataInfo()  # noqa: RUF009 (it is immutable)
 
     @property
     def source(self) -> Operator | None:

@@ -45,8 +45,8 @@ _CAPTIONS = {  # by section, which is the first word of a figure's name
     "spectra": "Energy spectra of the first validation trajectory at the end of a rollout: the truth, and the "
     "prediction of each configuration's first seed.",
     "learned": "The right-hand side that the first seed learned from the 1D data, beside the true one where that is "
-    "known. The reaction term is the right-hand side of a constant field, with the other fields at their means. Speed "
-    "and diffusivity come from the linearisation about the mean state, with one curve for each wave family.",
+    "known. The reaction term is the right-hand side of a constant field, with the other fields at mid-range. Speed "
+    "and diffusivity come from the linearisation about the mid-range state, with one curve for each wave family.",
     "weights": "The relative change |after - before| / |before| of each group of weights in training, in percent. "
     "Blank groups were frozen.",
     "cost": "Next-step error against the number of trainable parameters, and against the training time.",
@@ -137,7 +137,8 @@ def _figure_contents(
     yield "examples", fields, plots.example_predictions
     yield "spectra", fields, plots.energy_spectra
     for number, one in enumerate(learned.read_curves(results.workspace), start=1):
-        yield f"learned-{number}", [one], learned.plot_curves
+        if one.record["panels"]:
+            yield f"learned-{number}", [one], learned.plot_curves
     yield "weights", overall, plots.weight_changes
     yield "cost", overall, plots.error_vs_cost
 

@@ -21,6 +21,7 @@ from prelowd_hpc.report.collate import COMPARISON_FILES, PAGE_FILE
 from prelowd_hpc.report.drawing import figure_style, read_style
 from prelowd_hpc.report.figures import plan_figures, save_figures
 from prelowd_hpc.report.formats import Table, markdown_table, to_csv
+from prelowd_hpc.report.learned import read_curves
 from prelowd_hpc.report.results import Results, undertrained_warning
 from prelowd_hpc.report.tables import MARKS, all_tables, legend
 from prelowd_hpc.version import __version__
@@ -94,6 +95,7 @@ def write_report(
         headline=tables.best_table(results, cases),
         by_size=[tables.best_table_by_size(outcome) for outcome in cases if len(outcome.sizes) > 1],
         figures=pictures,
+        equations=[one for one in read_curves(results.workspace) if "equation" in one.record],
         tables=list(all_tables(results)),
         legend=legend(),
         marks=MARKS,

@@ -21,6 +21,7 @@ from prelowd_hpc.evaluation.errors import max_magnitudes
 from prelowd_hpc.hardware.devices import device_name
 from prelowd_hpc.hardware.process_group import SINGLE_PROCESS, ProcessGroup
 from prelowd_hpc.io.digests import Digests, TrainingData
+from prelowd_hpc.numerics.data_info import DataInfo
 from prelowd_hpc.numerics.domain import MIRRORED, Domain
 from prelowd_hpc.operators.method_context import Checkpoint, MethodContext, SourceModel
 from prelowd_hpc.operators.model_files import check_storable, set_training_data, training_data
@@ -55,6 +56,7 @@ class FitSpec:
         is_pretraining: Whether this fit makes a source model, for which a method may define `pretrain`.
         waves: Plane waves, on which an FFNO trains too. If there are none and the source was trained on some, its own
             predictions stand in for them.
+        info: The spacing, time step, units and offsets of the trajectories, for a method that needs them.
     """
 
     domain: Domain
@@ -66,6 +68,7 @@ class FitSpec:
     sources: tuple[SourceModel, ...] = ()
     is_pretraining: bool = False
     waves: PlaneWaves | None = None
+    info: DataInfo = DataInfo()  # noqa: RUF009 (it is immutable)
 
 
 class FitHooks:
@@ -208,7 +211,7 @@ def prepare_model(spec: FitSpec, checkpoint: Checkpoint) -> Operator:
     own = (Digests.of(one.numpy() for one in spec.trajectories),) if len(spec.trajectories) else ()
     record = sum(inherited, TrainingData(own))  # before the method can change the samples
     context = MethodContext(
-        spec.domain, spec.trajectories, spec.sources, _architecture(spec), spec.config, spec.seed, checkpoint
+        spec.domain, spec.trajectories, spec.sources, _architecture(spec), spec.config, spec.seed, checkpoint, spec.info
     )
     function = "pretrain" if spec.is_pretraining and method.pretrains else "prepare"
     model = getattr(method.load(), function)(context, **spec.config.options)

@@ -97,3 +97,7 @@ class Rates(Settings):
     conserve: bool = True
     effort: Positive = 1.0
     cross_width: Whole = 16
+    terms: Annotated[list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)] = Field(
+        default_factory=list
+    )
+    lift: Annotated[str, one_of("isotropic", "axes")] = "isotropic"

@@ -19,7 +19,6 @@ import prelowd_hpc as pl
         ("paper", "datasets={pde: difusion}"),
         ("paper", "source.dims=3"),
         ("beyond", "source.dims=2"),
-        ("rates", "source.dims=2"),
         ("starter", "datasets={pde: burgers, coefficients: 0.01}"),
     ],
 )

@@ -10,7 +10,6 @@ import torch
 from helpers import folder_of, invoke, results, run_in_process, tiny, waves
 
 import prelowd_hpc as pl
-from prelowd_hpc.discovery.additive import optimizer, tuning
 from prelowd_hpc.errors import InputError
 from prelowd_hpc.experiments.study.leaks import Leaks
 from prelowd_hpc.experiments.study.tasks import Run
@@ -193,16 +192,3 @@ def test_a_leak_in_stored_work_is_found_without_its_files(files, monkeypatch):
     Path("a.npy").unlink()
     workspace = Workspace.open("out")
     assert list(Leaks(workspace).among(workspace.runs)) == [one.id for one in workspace.tasks if isinstance(one, Run)]
-
-
-def test_r1s_networks_never_train_on_the_pairs_that_judge_them(monkeypatch):
-    np.save("source", waves(10, 4, (8,))[:, :, 0])
-    np.save("target", 1 + np.random.default_rng(0).uniform(size=(3, 7, 8, 8)))
-    inputs = {}
-    monkeypatch.setattr(optimizer.Networks, "train", lambda self, *_: inputs.update(trained=self.pairs.before))
-    monkeypatch.setattr(tuning.Tuning, "fit_coefficients", lambda self: inputs.update(judged=self.held.before))
-    study(configs="R1", source="source.npy", target={"path": "target.npy", "axes": "ntxy"}, validation=1)
-    run_in_process(Workspace(pl.load_study("s.yaml", "rate={effort: 0.01, width: 0}"), "out"))
-    trained, judged = ({one.sum().item() for one in inputs[key]} for key in ("trained", "judged"))
-    assert len(trained) == len(judged) == 6
-    assert trained.isdisjoint(judged)

@@ -5,12 +5,13 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from prelowd_hpc.discovery.additive.rhs import OFFSETS, AxisRHS, Coefficients, Polynomial
+from prelowd_hpc.errors import InputError
 from prelowd_hpc.numerics.boundaries import BoundaryPadding, per_channel
 from prelowd_hpc.numerics.domain import Domain
 from prelowd_hpc.numerics.etdrk import etdrk_stepper
@@ -278,6 +279,9 @@ class AdditivePDE(Operator, Foldable):
         form = self.each_rate[0].form
         return self.steps or (form.order, form.substeps)
 
+    def equation(self) -> NoReturn:
+        raise InputError("This model was fitted by release 0.1.0, which kept no equation. Fit it again to see one.")
+
     def settled(self) -> "AdditivePDE":
         """With the `options` that rebuild it as it is now."""
         self.options = {
@@ -297,7 +301,7 @@ class AdditivePDE(Operator, Foldable):
             return self.advance(u)
 
     def _adapted(self, domain: Domain, spacings: Sequence[float], time: float) -> "AdditivePDE | None":
-        from prelowd_hpc.discovery.additive.lift import adapted  # which builds on this module
+        from prelowd_hpc.discovery.additive.lifting import adapted  # which builds on this module
 
         return adapted(self, domain, spacings, time)
 

@@ -3,8 +3,6 @@
     du/dt = reaction(u) + symbol(k) u + d/dx flux(u, u_x) + drift(u, u_x) + what the networks add
 
 All but the reaction vanish on a constant field, which is why a line can tell them apart.
-
-Nothing there would hold the weights that concern such a channel, so these stay zero until samples show them.
 """
 
 import dataclasses
@@ -39,12 +37,6 @@ class Coefficients(nn.Module):
         self.rows: list[int] = []
         self.columns: list[int] = []
         self.register_load_state_dict_post_hook(_note_use)
-
-    @torch.no_grad()
-    def allow(self, free: Tensor) -> None:
-        self.free.copy_(free)
-        self.weight.mul_(self.free)
-        _note_use(self)
 
     def forward(self, parameters: Tensor) -> Tensor:
         """From (batch, parameters) to (batch or 1, rows, columns)."""
@@ -178,9 +170,6 @@ class AxisRHS(nn.Module):
         self.along = _network(count + len(OFFSETS) * fields, width, 2 * rows + open_rows * (fields + 1))
         self.pointwise = _network(count, width, open_rows) if open_rows else None
 
-    def drop_networks(self) -> None:
-        self.form, self.along, self.pointwise = self.form.but(width=0), None, None
-
     @property
     def moves_things(self) -> bool:
         """Whether it has terms along an axis that are stepped explicitly."""
@@ -214,35 +203,3 @@ def _network(inputs: int, width: int, outputs: int) -> nn.Sequential:
     nn.init.zeros_(last.weight)
     nn.init.zeros_(last.bias)
     return nn.Sequential(nn.Linear(inputs, width), nn.GELU(), nn.Linear(width, width), nn.GELU(), last)
-
-
-@torch.no_grad()
-def leave_out(rate: AxisRHS) -> None:
-    """Of the coefficients that are free, and of the networks' inputs."""
-    form = rate.form
-    own = ~_silent(rate, ("", *form.parameters))[:, None, None] & ~_silent(rate, form.predicted)[:, None]
-    rate.symbol.allow(rate.symbol.free & own)
-    rate.reaction.allow(rate.reaction.free & own & (_factors(rate, rate.reaction_terms) == 0))
-    rate.transport.allow(rate.transport.free & own.repeat(1, 2, 1) & (_factors(rate, rate.transport_terms) == 0))
-    for network in filter(None, (rate.along, rate.pointwise)):
-        first = network.get_parameter("0.weight")
-        first.mul_(~_silent(rate, (form.channels + form.fields * len(OFFSETS))[: first.shape[1]]))
-
-
-def admit(rate: AxisRHS) -> None:
-    """Each may be carried along from now on, by fluxes that are linear in such channels."""
-    rows = _silent(rate, rate.form.predicted)
-    products = rows.new_tensor([len(term) > 1 for term in rate.transport_terms])  # the symbol has the others
-    fluxes = rows[:, None] & products & (_factors(rate, rate.transport_terms) == 1)
-    rate.transport.allow(rate.transport.free | torch.cat([fluxes, torch.zeros_like(fluxes)]))
-    rate.form = rate.form.but(silent=())
-
-
-def _silent(rate: AxisRHS, names: Sequence[str]) -> Tensor:
-    return torch.tensor([name in rate.form.silent for name in names], device=rate.scale.device)
-
-
-def _factors(rate: AxisRHS, terms: Sequence[Product]) -> Tensor:
-    """How many of each term's are silent fields, or their slopes."""
-    silent = [name in rate.form.silent for name in 2 * rate.form.fields]
-    return torch.tensor([sum(silent[place] for place in term) for term in terms], device=rate.scale.device)

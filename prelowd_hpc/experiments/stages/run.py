@@ -124,7 +124,8 @@ def execute(
             model, training = train_run(workspace, run, device, pace, team)
         if team.is_root:
             (folder / CHECKPOINT).unlink(missing_ok=True)
-        if team.is_root and run.stage == "pretrain" and run.config.method.defines("readings"):
+        is_described = saved is not None and (folder / LEARNED).exists()
+        if team.is_root and run.stage == "pretrain" and run.config.method.defines("readings") and not is_described:
             truth = true_rate(run.data) if isinstance(run.data, Generation) else None
             write_record(folder / LEARNED, run.config.method.load().readings(model, truth))
 

@@ -213,8 +213,9 @@ def fit_spec(run: Run, source_models: list[Operator], trajectories: torch.Tensor
     scalings = run.grid_scalings or [GridScaling.plain(run.domain.dims)] * len(models)
     domains = [parent.domain or model.domain for parent, model in zip(run.parents, models, strict=True)]
     sources = tuple(map(SourceModel, models, scalings, domains))
+    is_pretraining, info = run.stage == "pretrain", info_of(run.data)
     return FitSpec(
-        run.domain, trajectories, run.model, run.config, run.training, run.seed, sources, run.stage == "pretrain"
+        run.domain, trajectories, run.model, run.config, run.training, run.seed, sources, is_pretraining, info=info
     )
 
 

@@ -61,16 +61,6 @@ def adapted(model: AdditivePDE, domain: Domain, spacings: Sequence[float], time:
     return AdditivePDE(domain, model.each_rate, uses, scheme, conserved).settled()
 
 
-def untied(model: AdditivePDE) -> AdditivePDE:
-    """The same function, with weights of its own for each axis."""
-    rates = [copy.deepcopy(model.each_rate[use.rate]) for use in model.uses]
-    for rate, use in zip(rates, model.uses, strict=True):
-        if not any(use.reacts):
-            rate.reaction.allow(rate.reaction.free.new_zeros(()))
-    uses = [dataclasses.replace(use, rate=place) for place, use in enumerate(model.uses)]
-    return AdditivePDE(model.domain, rates, uses, model.steps, model.conserved)
-
-
 def _shares(form: RHSConfig, domain: Domain, axes: Sequence[int]) -> dict[int, tuple[float, ...]]:
     """Each channel reacts once, in the first view that has it. Lines for only some axes bring that share of it.
 

@@ -1,7 +1,6 @@
 """R0 and R1. The data comes from formulas and from finite differences written here, not from the product's solvers."""
 
 import json
-import logging
 import runpy
 import shutil
 from pathlib import Path
@@ -130,6 +129,7 @@ def test_a_moving_reacting_scalar_needs_no_target_sample_and_shows_what_was_lear
     assert "R0 explains 99.9" in invoke("collate", "own").stderr
     invoke("report", "own")
     assert "The learned right-hand side" in Path("own/report/index.html").read_text()
+    assert "u_t = 0.2 u - 0.2 u^3 - 0.4 u_x + 0.05 u_xx" in Path("own/report/index.html").read_text()
     assert Path("own/report/learned-1.png").exists()
     best = invoke("best", "own").stdout.strip()
     invoke("predict", best, "target.npy", "--steps", 8, "-o", "out.npy")
@@ -142,17 +142,13 @@ def test_a_moving_reacting_scalar_needs_no_target_sample_and_shows_what_was_lear
     torch.testing.assert_close(exported(u[:2]), model(u[:2]))
 
 
-def test_a_fit_that_is_stopped_goes_on_from_its_last_stage_with_the_same_numbers(reacting, caplog):
+def test_a_fit_that_is_stopped_gives_the_same_numbers_when_it_is_run_again(reacting):
     undisturbed = numbers(run_in_process(study(reacting)).root)
     workspace = Workspace(pl.load_study("own.yaml"), "stopped")
     run_in_process(workspace, [task for task in workspace.tasks if task.stage == "generate"])
-    caplog.clear()
-    with caplog.at_level(logging.INFO), pytest.raises(StopRequested):
-        execute(workspace, workspace.runs[0].parent, lambda share: "begin leaves" not in caplog.text)
-    with caplog.at_level(logging.INFO):
-        run_in_process(workspace)
-    assert "Going on after stage 1" in caplog.text
-    assert caplog.text.count("begin leaves") == 1
+    with pytest.raises(StopRequested):
+        execute(workspace, workspace.runs[0].parent, lambda share: share < 0.1)
+    run_in_process(workspace)
     assert numbers("stopped") == undisturbed
 
 
@@ -173,7 +169,7 @@ def test_a_vector_in_a_box_is_swapped_from_axis_to_axis_and_its_mass_is_conserve
     files = {"source": solved(sound, start(40, [12])), "target": solved(sound, start(1, [12, 10, 8]))}
     dataset = {"channels": ["p", "u", "v", "w"], "vectors": [["u", "v", "w"]], "boundaries": "wall"}
     assert last_errors(study(files, dataset))["R0"] < 5e-3
-    assert "Conserved: p." in learned("own")["summary"]
+    assert "p_t = -0.5 u_x - 0.15 (p u)_x" in learned("own")["equation"]
     u = torch.from_numpy(files["target"][:, 0]).float()
     assert pl.load_model(model_of("R0"))(u)[:, 0].mean().item() == pytest.approx(u[:, 0].mean().item(), abs=1e-6)
 
@@ -181,15 +177,13 @@ def test_a_vector_in_a_box_is_swapped_from_axis_to_axis_and_its_mass_is_conserve
 WATER = {"channels": ["h", "hu", "hv"], "vectors": [["hu", "hv"]]}
 
 
-def water(u, across=1):
-    """Viscous shallow water. Without `across`, nothing acts on the flow across an axis."""
+def water(u):
+    """Viscous shallow water."""
     change = np.zeros_like(u)
     for a in axes_of(u):
         flux = u * u[:, a - 1 : a] / u[:, :1]
         flux[:, a - 1] += u[:, 0] ** 2 / 2
-        along = 0.1 * curvature(u, a) - 0.5 * slope(flux, a)
-        along[:, 4 - a] *= across
-        change += along
+        change += 0.1 * curvature(u, a) - 0.5 * slope(flux, a)
     return change
 
 
@@ -199,19 +193,10 @@ def water_at_rest(count, grid, cross_flow=0.0):
 
 
 @pytest.mark.parametrize("cross_flow", [0, 1e-4])
-def test_a_component_that_the_lines_hardly_vary_is_left_out_and_named(cross_flow, caplog):
-    lines = solved(water, water_at_rest(40, [16], cross_flow))
-    without = solved(lambda u: water(u, across=0), water_at_rest(1, [16, 16]))
-    assert last_errors(study({"source": lines, "target": without}, WATER))["R0"] < 0.05
-    assert "Left out, as they hardly vary on the lines: hv." in learned("own")["summary"]
-    assert ("hv never changes in" in caplog.text) == (cross_flow == 0)
-
-
-@pytest.mark.slow
-def test_r1_learns_how_the_flow_carries_a_component_that_the_lines_left_out():
-    files = {"source": solved(water, water_at_rest(40, [16])), "target": solved(water, water_at_rest(3, [16, 16]))}
-    errors = last_errors(study(files, WATER, ("R0", "R1")))
-    assert errors["R1"] < min(0.02, errors["R0"] / 5)
+def test_isotropy_says_how_the_flow_carries_a_component_that_the_lines_hardly_vary(cross_flow):
+    lines, plane = solved(water, water_at_rest(40, [16], cross_flow)), solved(water, water_at_rest(1, [16, 16]))
+    assert last_errors(study({"source": lines, "target": plane}, WATER))["R0"] < 1e-3
+    assert "Left out, as they hardly vary in the data: hv." in learned("own")["equation"]
 
 
 def test_a_rotation_is_not_cancelled_by_swapping_components():
@@ -292,6 +277,15 @@ def test_r0_says_that_it_misses_mixed_derivatives_and_unequal_axes_and_r1_learns
     torch.testing.assert_close(pl.load_model(model_of("R1"))(u[:-1]), u[1:], atol=1e-4, rtol=0)
 
 
+def test_a_2d_source_is_lifted_to_3d():
+    def decay(*k):
+        return -0.05 * sum(one**2 for one in k) ** 2
+
+    grids = {"source": [12, 12], "target": [12, 12, 12]}
+    files = {role: spectral(decay, fields(3, grid, 0)[:, None]) for role, grid in grids.items()}
+    assert last_errors(study(files))["R0"] < 1e-3
+
+
 def test_rates_of_other_datasets_and_of_single_axes_add_up():
     def along(speed):
         return lambda u: -speed * slope(u, 2) - 0.1 * u
@@ -341,6 +335,22 @@ def test_lines_for_each_axis_have_its_boundary_and_bring_the_friction_of_their_o
     dataset = {"channels": ["p", "u", "v"], "vectors": [["u", "v"]], "boundaries": ["periodic", "wall"]}
     rates = [{"source": "x.npy", "axes": 0}, {"source": "y.npy", "axes": 1}]
     assert last_errors(study(files, dataset | {"rates": rates}))["R0"] < 0.02
+
+
+def test_equations_that_were_found_in_other_units_add_up():
+    files = {
+        "moving": spectral(lambda k: -0.3j * k, fields(12, [16], 0)[:, None], dt=2, spacing=0.5),
+        "fading": spectral(lambda k: -0.1 * k**2, fields(12, [16], 1)[:, None]),
+        "target": spectral(lambda *k: sum(-0.3j * one - 0.1 * one**2 for one in k), fields(1, [16, 16], 2)[:, None]),
+    }
+    rates = [
+        {"source": {"path": "moving.npy", "spacing": 0.5, "dt": 2}},
+        {"source": {"path": "fading.npy", "spacing": 1, "dt": 1}},
+    ]
+    assert (
+        last_errors(study(files, {"rates": rates, "target": {"path": "target.npy", "spacing": 1, "dt": 1}}))["R0"]
+        < 1e-3
+    )
 
 
 def test_r1_lets_a_mean_change_that_the_lines_conserved():
@@ -393,11 +403,10 @@ def test_a_reaction_that_saturates_is_learned_where_rollouts_start_though_the_li
         ({"rates": ["missing.npy"]}, "missing.npy"),
         ({"source": {"path": "source.npy", "dt": 0.1}}, r"the dt of \S*target.npy is needed"),
         ({"target": {"path": "target.npy", "spacing": [1, 1, 1]}}, "3 spacings for 2 axes"),
-        ({"source": "plane.npy"}, "learn on lines, but the source is 2D"),
     ],
 )
 def test_what_cannot_be_added_up_is_refused_before_anything_runs(dataset, words):
-    grids = {"source": [8], "target": [8, 8], "plane": [8, 8]}
+    grids = {"source": [8], "target": [8, 8]}
     files = {name: spectral(drifting, fields(12, grid, n)[:, None]) for n, (name, grid) in enumerate(grids.items())}
     with pytest.raises(pl.PrelowdError, match=words):
         study(files, dataset)

@@ -1,0 +1,225 @@
+"""From trajectories to their equation: a term library, regression in weak form, refinement through the integrator."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from prelowd_hpc.discovery.diagnostics import diagnose
+from prelowd_hpc.discovery.equation import Discretization, Equation
+from prelowd_hpc.discovery.expressions import parse
+from prelowd_hpc.discovery.library import complexity, forcing_terms, network_terms, term_library
+from prelowd_hpc.discovery.lift import joint_ranges
+from prelowd_hpc.discovery.model import EquationModel
+from prelowd_hpc.discovery.refinement import Refinement
+from prelowd_hpc.discovery.sparse_regression import PRICE, RESOLUTION
+from prelowd_hpc.discovery.statistics import Array, measure
+from prelowd_hpc.discovery.terms import AXES, Term, Variable
+from prelowd_hpc.discovery.weak_regression import Candidate, WeakRegression
+from prelowd_hpc.errors import InputError
+from prelowd_hpc.numerics.domain import Domain
+
+log = logging.getLogger(__name__)
+
+# At an effort of 1: the values that the weak form reads, the points of the pairs that refinement takes, the values of
+# all copies of those that it integrates at once, and the values that it takes through a substep in all.
+_VALUES, _PAIR_POINTS, _COPIED_VALUES, _WORK = 2**21, 2**12, 2**19, 6e7
+_FEWEST_SNAPSHOTS = 25  # of a trajectory, if the whole is more than the weak form reads
+
+
+@dataclass(frozen=True)
+class Options:
+    degree: int = 3  # of the library's polynomials
+    terms: tuple[str, ...] = ()  # further pointwise functions, such as "sin(u)"
+    width: int = 32  # of the network for the remainder; 0 for none
+    substeps: int | None = None  # per snapshot
+    conserve: bool = True  # offer terms less their mean, for fields whose mean is constant
+    mirror: bool = False  # offer only terms that are unchanged when an axis is reversed
+    lift: str = "isotropic"  # or "axes"
+    effort: float = 1.0  # multiplies the data that is used and the budget of refinement
+
+
+def discover_equation(
+    trajectories: NDArray[np.floating],
+    domain: Domain,
+    spacing: Sequence[float],
+    dt: float,
+    options: Options | None = None,
+    *,
+    offsets: dict[str, float] | None = None,
+    prior: Equation | None = None,
+    seed: int = 0,
+    progress: Callable[[float], None] = lambda share: None,
+) -> Equation:
+    """Find the equation that made the trajectories.
+
+    Args:
+        trajectories: (samples, snapshots, channels, *grid), in 1D, 2D or 3D.
+        domain: Their channels and boundaries.
+        spacing: Of each axis.
+        dt: Between snapshots.
+        options: Of the library and of the fit.
+        offsets: What was subtracted from each channel.
+        prior: An equation on this domain, as lifted from lines. It is kept unless another is better by the rule.
+        seed: Of all draws.
+        progress: Called often, with the share of the stages that are done. It may raise to stop the fit.
+
+    Returns:
+        The equation, with uncertainties and a diagnosis.
+    """
+    options = options or Options()
+    if trajectories.shape[1] < 2:
+        raise InputError("An equation cannot be found from one snapshot. Give trajectories of at least two.")
+    with torch.no_grad(), np.errstate(all="ignore"):
+        u = _excerpt(trajectories, _VALUES * options.effort)
+        discovery = _Discovery(u, domain, tuple(spacing), dt, options, offsets or {}, seed, progress)
+        best = discovery.fit(prior)
+        if options.width and not best.is_within_noise and RESOLUTION < best.unexplained.max() < 0.7:
+            best = discovery.with_remainder(best)
+        equation = (
+            discovery.refinement.calibrated(best.equation, (best.unexplained + best.noise / 10).min())
+            if best.equation.blocks
+            else best.equation
+        )
+    worst = int(np.argmax(best.unexplained + 0.1 * best.residuals))
+    diagnosis = diagnose(
+        equation.estimates, float(best.residuals[worst]), float(best.unexplained[worst]), discovery.statistics
+    )
+    estimates = sorted(equation.estimates, key=lambda one: (len(one.term.parts[0].axes), complexity(one.term)))
+    ranges = joint_ranges([equation, prior] if prior else [equation])
+    return dataclasses.replace(equation, estimates=tuple(estimates), ranges=ranges, diagnosis=diagnosis)
+
+
+def _excerpt(trajectories: NDArray[np.floating], values: float) -> Array:
+    """At most about so many values: trajectories from all over the set, or stretches of a few if they are large."""
+    samples, snapshots, size = *trajectories.shape[:2], trajectories[0, 0].size
+    length = min(snapshots, max(int(values / size / min(samples, 4)), _FEWEST_SNAPSHOTS))
+    stretches = snapshots // length
+    count = min(max(int(values / size / length), 1), samples * stretches)
+    chosen = np.linspace(0, samples, count, endpoint=False).astype(int)
+    starts = np.linspace(0, snapshots - length, count).astype(int)
+    return np.stack([trajectories[one, at : at + length] for one, at in zip(chosen, starts, strict=True)], dtype=float)
+
+
+class _Discovery:
+    def __init__(
+        self,
+        u: Array,
+        domain: Domain,
+        spacing: tuple[float, ...],
+        dt: float,
+        options: Options,
+        offsets: dict[str, float],
+        seed: int,
+        progress: Callable[[float], None],
+    ) -> None:
+        self.u, self.domain, self.spacing, self.dt = u, domain, spacing, dt
+        self.options, self.seed, self.share = options, seed, 0.2
+        self.tick = lambda: progress(self.share)
+        statistics = measure(u, domain, spacing)
+        self.statistics = statistics = statistics if options.conserve else dataclasses.replace(statistics, conserved=())
+        self.blank = Equation(
+            domain,
+            (),
+            statistics.ranges,
+            wavenumber=max(max(k, 0.01) / h for k, h in zip(statistics.wavenumbers, spacing, strict=True)),
+            band=max(k / h for k, h in zip(statistics.bands, spacing, strict=True)),
+            constant=statistics.constant,
+            incompressible=statistics.incompressible,
+            # Incompressible flow piles up energy in the shortest waves unless it is dealiased.
+            discretization=Discretization(dealias=2 / 3 if statistics.incompressible else 1.0),
+            lift=options.lift,
+            offsets=offsets,
+        )
+        known = {name: offsets.get(name, 0.0) for name in (*domain.channels, *AXES[: domain.dims])}
+        functions = [Variable(formula, (), names) for formula, names in (parse(one, known) for one in options.terms)]
+        self.library = term_library(domain, statistics, options.degree, functions, options.mirror)
+        self.refinement = self._refinement(u)
+
+    def fit(self, prior: Equation | None) -> Candidate:
+        """The weak form proposes an equation. Where more than noise is left, refinement may find a better one."""
+        if not self.blank.blocks:
+            return Candidate(self.blank, np.zeros(1), np.zeros(1))
+        if prior:
+            prior = dataclasses.replace(self.blank, estimates=prior.estimates, discretization=prior.discretization)
+        self.library = list(dict.fromkeys([*(prior.terms if prior else ()), *self.library]))
+        regression = self._regression(self.u)
+        proposal = regression.fit(self.library, prior)
+        if proposal.unexplained.max() > 2 * RESOLUTION and (waves := self._forcing(proposal.equation)):
+            self.library = list(dict.fromkeys(self.library + waves))
+            proposal = regression.fit(self.library, prior)
+        log.debug("The weak form leaves %s of the rate of change, and noise %s.", proposal.residuals, proposal.noise)
+        self.share = 0.5
+        return self._refined(self.refinement, proposal, prior)
+
+    def with_remainder(self, plain: Candidate) -> Candidate:
+        """With a network among the reactions, if that is clearly better on snapshots that its fit has not seen."""
+        neurons = network_terms(self.domain, self.statistics, self.options.width, self.seed)
+        held, (samples, snapshots) = math.ceil(len(self.u) / 8), self.u.shape[:2]
+        if not neurons or (samples == 1 and snapshots < 8):
+            return plain
+        cut, self.share = snapshots * 3 // 4, 0.8
+        seen, unseen = (self.u[held:], self.u[:held]) if samples > 1 else (self.u[:, :cut], self.u[:, cut:])
+        regression = self._regression(seen)
+        without, proposal = (regression.fit(self.library + more) for more in ([], neurons))
+        if not (proposal.unexplained < 0.5 * without.unexplained).any():
+            return plain
+        richer, test = self._refined(self._refinement(seen), proposal._replace(ranking=())), self._refinement(unseen)
+        before, after = (test.fit_of(test.calibrated(one.equation, 1e-3)).errors.max() for one in (plain, richer))
+        log.debug("On held-out snapshots a network leaves %.2g of the change, against %.2g without.", after, before)
+        return richer if after < 0.5 * before else plain
+
+    def _refined(self, refinement: Refinement, proposal: Candidate, prior: Equation | None = None) -> Candidate:
+        if proposal.is_within_noise and proposal.residuals.max() > RESOLUTION:
+            return proposal
+        count = max(int(_COPIED_VALUES * self.options.effort / refinement.before.numel()), 12)
+        count *= bool(proposal.ranking) and not proposal.is_within_noise
+        candidates = list(dict.fromkeys([*proposal.ranking[: count // 3], *self.library]))[:count]
+        starts = [proposal.equation]
+        if prior:
+            starts = sorted([prior, *starts], key=lambda one: refinement.fit_of(refinement.calibrated(one)).cost)
+        fit = refinement.refine(starts[0], candidates, _WORK * self.options.effort)
+        refined = Candidate(fit.equation, fit.errors, np.zeros_like(fit.errors))
+        log.debug("Refinement leaves %s of a step's change.", fit.errors)
+        if refined.cost < proposal.cost + PRICE / 2:
+            return refined._replace(equation=refinement.with_uncertainties(fit))
+        return proposal
+
+    def _forcing(self, equation: Equation) -> list[Term]:
+        """Sources for the few waves that hold most of what the equation leaves on average, if there are such."""
+        if not self.domain.is_periodic:
+            return []
+        u, model = torch.from_numpy(self.u), EquationModel(equation, self.spacing, self.dt, substeps=1)
+        rates = torch.stack([torch.trapezoid(model.rate(run), dx=self.dt, dim=0) for run in u])
+        axes = tuple(range(1, self.domain.dims + 1))
+        left = torch.fft.rfftn(u[:, -1] - u[:, 0] - rates, dim=[axis + 1 for axis in axes])
+        power, terms = left.mean(0).abs().square().numpy(), []
+        for field in (name for block in self.blank.blocks for name in block):
+            own = np.nan_to_num(power[self.domain.channels.index(field)])
+            for mode in np.argwhere(own > 0.1 * own.sum()):
+                signed = [(m + n // 2) % n - n // 2 for m, n in zip(mode, self.u.shape[3:], strict=True)]
+                k = 2 * np.pi * np.array(signed) / (np.array(self.u.shape[3:]) * self.spacing)
+                terms += forcing_terms(field, (k * np.sign(k[k != 0][0])).tolist()) if k.any() else []
+        return list(dict.fromkeys(terms))
+
+    def _regression(self, u: Array) -> WeakRegression:
+        return WeakRegression(u, self.blank, self.statistics, self.spacing, self.dt, self.seed, self.tick)
+
+    def _refinement(self, u: Array) -> Refinement:
+        points = int(_PAIR_POINTS * max(self.options.effort, 0.5))
+        return Refinement(
+            u,
+            self.blank,
+            self.statistics,
+            self.spacing,
+            self.dt,
+            points=points,
+            substeps=self.options.substeps,
+            seed=self.seed,
+            tick=self.tick,
+        )

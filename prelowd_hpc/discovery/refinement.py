@@ -1,0 +1,263 @@
+"""Refinement through the integrator.
+
+The weak form integrates over time with the snapshots as its nodes, and fails where these are far apart. Here the
+equation itself is integrated from one snapshot to the next. Gauss-Newton linearises that step in the coefficients of
+present and candidate terms, which gives a linear regression again, and the same rule chooses the terms.
+"""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from prelowd_hpc.discovery.equation import Discretization, Equation, Estimate
+from prelowd_hpc.discovery.library import complexity, total_cost
+from prelowd_hpc.discovery.model import initial_modes, integrator, needed_substeps
+from prelowd_hpc.discovery.right_hand_side import Calculus, RightHandSide
+from prelowd_hpc.discovery.sparse_regression import RESOLUTION, Regression, price_of_a_term
+from prelowd_hpc.discovery.statistics import Array, Statistics
+from prelowd_hpc.discovery.terms import Term
+from prelowd_hpc.numerics.boundaries import BoundaryPadding, per_channel
+from prelowd_hpc.numerics.spectral import SpectralGrid
+
+log = logging.getLogger(__name__)
+
+_TOLERANCE = 1e-5  # of a step's change: the error of time stepping, and a residual that needs no refinement
+_MOST_SUBSTEPS = 512
+_ROUNDS = 12
+_OVERHEAD = 10_000  # of a substep, in the values that take as long
+_NUDGE = 1e-6  # of the fields, by which a term is switched on to take the derivative
+
+
+class Fit(NamedTuple):
+    equation: Equation
+    residual: Tensor  # (pairs, channels, *grid), smoothed, over each channel's typical change
+    errors: Array  # its root mean square, for each scalar or vector
+    cost: float
+
+
+class Refinement:
+    """Fits equations to pairs of successive snapshots.
+
+    Args:
+        u: Trajectories, (samples, snapshots, channels, *grid). Pairs that change more are drawn more often.
+        blank: Supplies the domain.
+        statistics: Of `u`.
+        spacing: Of each axis.
+        dt: Between snapshots.
+        points: How many grid points the pairs should have in all.
+        substeps: Per snapshot, or None to choose them.
+        seed: Of the draw.
+        tick: Called before each integration. It may raise to stop the fit.
+    """
+
+    def __init__(
+        self,
+        u: Array,
+        blank: Equation,
+        statistics: Statistics,
+        spacing: Sequence[float],
+        dt: float,
+        *,
+        points: int,
+        substeps: int | None,
+        seed: int,
+        tick: Callable[[], None],
+    ) -> None:
+        self.domain, self._spacing, self._dt, self._substeps = blank.domain, spacing, dt, substeps
+        self._seed, self._tick = seed, tick
+        self.blocks = blank.blocks
+        squares = np.square(np.diff(u, axis=1)).reshape(-1, u.shape[2], u[0, 0, 0].size).mean(2)
+        odds = np.sqrt(squares / (squares.mean(0) + 1e-300)).sum(1) + 1e-9
+        count = min(max(points // u[0, 0, 0].size, 1 + (self.domain.dims < 3)), len(odds))
+        drawn = np.sort(np.random.default_rng(seed).choice(len(odds), count, replace=False, p=odds / odds.sum()))
+        samples, times = np.divmod(drawn, u.shape[1] - 1)
+        self.before, self._after = torch.from_numpy(u[samples, times]), torch.from_numpy(u[samples, times + 1])
+        is_noisy = any(level > 1e-4 * statistics.spread[name] for name, level in statistics.noise.items())
+        self._grid = grid = SpectralGrid(BoundaryPadding(self.domain, mirrors=True), self.before)
+        if is_noisy:  # waves that hold only noise would ask for short steps, and bias the nonlinear terms
+            signal = Calculus(blank, grid, spacing).lowpass([1.2 * band for band in statistics.bands])
+            self.before = grid.state(grid.modes(self.before - grid.ramp) * signal)
+        # As in the weak form, short waves count less: they hold the noise and the aliasing.
+        exponent = sum((1.25 * k / corner) ** 2 for k, corner in zip(grid.k, statistics.corners[1:], strict=True))
+        self._smoothing, self._inside = torch.exp(-torch.as_tensor(exponent)), self._interior()
+        change = self._tested(grid.modes(self._after - self.before))
+        self._weights = torch.zeros(u.shape[2], dtype=torch.float64)
+        for places in map(self.domain.indices, self.blocks):
+            size = max(statistics.spread[self.domain.channels[place]] for place in places)
+            self._weights[places] = 1 / (change[:, places].square().mean().sqrt() + 1e-7 * size)
+        self._rows = self._after[:, 0].numel() * self._smoothing.square().mean().item()
+        self.price = price_of_a_term(self._rows)
+        self.work = 0  # values that have been taken through a substep
+
+    def fit_of(self, equation: Equation) -> Fit:
+        """How well an equation does, as it is."""
+        residual = self._tested(self._grid.modes(self._after - self._grid.ramp) - self._step(equation))
+        residual = residual * per_channel(self._weights, residual)
+        errors = np.array([residual[:, self.domain.indices(block)].square().mean().sqrt() for block in self.blocks])
+        errors = np.nan_to_num(errors, nan=np.inf, posinf=np.inf)
+        return Fit(equation, residual, errors, total_cost(errors, equation.terms, self.price))
+
+    def refine(self, proposal: Equation, candidates: Sequence[Term], budget: float) -> Fit:
+        """The best equation that Gauss-Newton reaches from the proposal, or from none if that is closer.
+
+        Args:
+            proposal: Where to start.
+            candidates: Terms that may be added.
+            budget: Of `work`, beyond which no further round begins.
+        """
+        best = fit = self._rediscretized(self.fit_of(self.calibrated(proposal)))
+        if not fit.errors.max() < 1:
+            neurons = [term for term in proposal.terms if term.neuron]
+            fit = self.fit_of(dataclasses.replace(proposal.with_terms(neurons, [0] * len(neurons)), max_step=None))
+        for _ in range(_ROUNDS):
+            if fit.errors.max() < _TOLERANCE or self.work > budget:
+                break
+            earlier = fit
+            affordable = int(budget / 4 / self._work_of(self._count(fit.equation), 1))
+            fit = self._gauss_newton(fit, candidates[: affordable * (fit.errors.max() > RESOLUTION)], selects=True)
+            for _ in range(2):
+                fit, previous = self._gauss_newton(fit, (), selects=False), fit
+                if _misfit(fit) > _misfit(previous) - 0.1 or self.work > budget:
+                    break
+            fit = self._rediscretized(self.fit_of(self.calibrated(fit.equation, fit.errors.min())))
+            log.debug("Refined to %s with %d terms: %s", fit.errors, len(fit.equation.terms), fit.equation.lines())
+            best = min(fit, best, key=lambda one: one.cost)
+            if _misfit(fit) > _misfit(earlier) - 0.05 and fit.cost > earlier.cost - 0.05:
+                break
+        if len(best.equation.terms) > 1 and best.errors.max() < RESOLUTION:  # some were needed only on the way
+            best = min(self._gauss_newton(best, (), selects=True), best, key=lambda one: one.cost)
+        return best
+
+    def with_uncertainties(self, fit: Fit) -> Equation:
+        terms = fit.equation.terms
+        if not terms:
+            return fit.equation
+        errors, inclusions = self._regression(fit, terms).bootstrap(range(len(terms)), self._seed)
+        estimates = map(Estimate, terms, fit.equation.coefficients, errors.tolist(), inclusions.tolist())
+        return dataclasses.replace(fit.equation, estimates=tuple(estimates))
+
+    def calibrated(self, equation: Equation, error: float = 0.0) -> Equation:
+        """With the longest `max_step` at which halving the step changes far less than the fit's `error`."""
+        if self._substeps:
+            return dataclasses.replace(equation, max_step=self._dt / self._substeps)
+        count = needed_substeps(dataclasses.replace(equation, max_step=None), self._spacing, self._dt)
+        coarse, tolerance = self._step(equation, count), max(_TOLERANCE, min(error, 1) / 30)
+        while 2 * count <= _MOST_SUBSTEPS:
+            fine = self._step(equation, 2 * count)
+            difference = self._tested(fine - coarse)
+            size = (difference * per_channel(self._weights, difference)).square().mean().sqrt().item()
+            if size < 16 * tolerance:  # the error falls with the fourth power of the step
+                steps = count * (size / tolerance) ** 0.25
+                return dataclasses.replace(equation, max_step=self._dt / max(steps, 0.25) if size > 1e-12 else None)
+            if count >= 32 and not math.isfinite(size):  # the equation itself blows up
+                break
+            count, coarse = 2 * count, fine
+        return dataclasses.replace(equation, max_step=self._dt / count)
+
+    def _gauss_newton(self, fit: Fit, candidates: Sequence[Term], *, selects: bool) -> Fit:
+        """One step, shortened until it helps."""
+        equation, present = fit.equation, range(len(fit.equation.terms))
+        if not (terms := list(dict.fromkeys([*equation.terms, *candidates]))):
+            return fit
+        regression = self._regression(fit, terms)
+        support = regression.select(present) if selects else list(present)
+        old, new = np.zeros((2, len(terms)))
+        old[present], new[support] = equation.coefficients, regression.coefficients(support)
+        for share in (1, 0.5, 0.2, 0.05):
+            values = old + share * (new - old)
+            used = np.flatnonzero(values)
+            trial = self.fit_of(equation.with_terms([terms[place] for place in used], values[used].tolist()))
+            if _misfit(trial) < _misfit(fit) or (share == 1 and trial.cost < fit.cost):
+                return trial
+        return fit
+
+    def _regression(self, fit: Fit, terms: Sequence[Term]) -> Regression:
+        """The step, linearised in the coefficients of `terms`, which begin with the equation's own.
+
+        Each field's rows are divided by its error, so that the sum of squares stands for the sum of their logarithms.
+        """
+        weights, floors = torch.zeros_like(self._weights), []
+        for block, error in zip(self.blocks, np.hypot(fit.errors, RESOLUTION), strict=True):
+            weights[self.domain.indices(block)] = 1 / (error * math.sqrt(len(block)))
+            floors.append(RESOLUTION / error)
+        rows = weights.nonzero()[:, 0]
+        columns = self._sensitivities(fit.equation, terms) * per_channel(weights * self._weights, self.before)
+        matrix = columns[:, :, rows].flatten(1).nan_to_num(0, 0, 0).numpy().T
+        target = (fit.residual * per_channel(weights, self.before))[:, rows].flatten().numpy()
+        target = target + matrix[:, : len(fit.equation.terms)] @ fit.equation.coefficients
+        prices = np.array([0 if term.neuron else self.price * complexity(term) for term in terms]) / len(self.blocks)
+        return Regression(matrix, target, prices, math.hypot(*floors) * math.sqrt(fit.residual[:, 0].numel()))
+
+    def _sensitivities(self, equation: Equation, terms: Sequence[Term]) -> Tensor:
+        """The derivative of the step with respect to each term's coefficient, (terms, pairs, channels, *grid).
+
+        One copy of the pairs for each term is integrated beside the original, which forces it with a little of that.
+        """
+        pairs, copies = len(self.before), len(terms) + 1
+        many = self.before.repeat(copies, *[1] * (self.before.ndim - 1))
+        side = self._side(equation, many)
+        ones = torch.ones(len(terms), dtype=torch.float64)
+        forcing = RightHandSide(side.calculus, terms, ones, self.before, separately=True).nonlinear
+        start = initial_modes(side, many)
+        sizes = (forcing(start[:pairs]) * per_channel(self._weights, self.before)).abs().flatten(1).amax(1)
+        nudges = _NUDGE * (start[:pairs] * per_channel(self._weights, self.before)).abs().max() / (self._dt * sizes)
+        nudges = nudges.nan_to_num(0, 0, 0).view(-1, *[1] * start.ndim)
+
+        def nonlinear(modes: Tensor) -> Tensor:
+            rates = side.nonlinear(modes)
+            rates[pairs:] += (nudges * forcing(modes[:pairs])).flatten(0, 1)
+            return rates
+
+        count = self._count(equation)
+        self._tick()
+        self.work += self._work_of(count, copies) + _OVERHEAD * count
+        ends = integrator(side, nonlinear, self._dt, count)(start).unflatten(0, (copies, pairs))
+        return self._tested(((ends[1:] - ends[0]) / nudges).flatten(0, 1)).unflatten(0, (copies - 1, pairs))
+
+    def _rediscretized(self, fit: Fit) -> Fit:
+        """With whichever of the usual dealiasing rules fits clearly best. They are rounded in two ways."""
+        if fit.errors.max() < 10 * _TOLERANCE or all(part.degree < 2 for part in fit.equation.parts):
+            return fit
+        highest, stencil = min(self._grid.period) / 2, fit.equation.discretization.stencil
+        shares = [(math.ceil(rule * highest) - less) / highest for rule in (2 / 3, 1 / 2) for less in (1, 2)]
+        rules = [Discretization(stencil, share, both) for share in shares for both in (True, False)]
+        rules = [rule for rule in [Discretization(stencil), *rules] if rule != fit.equation.discretization]
+        best = min((self.fit_of(dataclasses.replace(fit.equation, discretization=one)) for one in rules), key=_misfit)
+        return best if _misfit(best) < _misfit(fit) - 0.1 else fit
+
+    def _side(self, equation: Equation, u: Tensor) -> RightHandSide:
+        coefficients = torch.tensor(equation.coefficients, dtype=torch.float64)
+        return RightHandSide(Calculus(equation, self._grid, self._spacing), equation.terms, coefficients, u)
+
+    def _work_of(self, substeps: int, copies: int) -> int:
+        return substeps * copies * self.before.numel()
+
+    def _count(self, equation: Equation) -> int:
+        return self._substeps or needed_substeps(equation, self._spacing, self._dt)
+
+    def _step(self, equation: Equation, substeps: int | None = None) -> Tensor:
+        """The modes after one snapshot. They are NaN if the equation is too stiff to try."""
+        self._tick()
+        side, count = self._side(equation, self.before), substeps or self._count(equation)
+        if count > _MOST_SUBSTEPS and not self._substeps:
+            return initial_modes(side, self.before) * math.nan
+        self.work += self._work_of(count, 1) + _OVERHEAD * count
+        return integrator(side, side.nonlinear, self._dt, count)(initial_modes(side, self.before))
+
+    def _tested(self, modes: Tensor) -> Tensor:
+        return self._grid.values(modes * self._smoothing)[self._inside]
+
+    def _interior(self) -> tuple[slice, ...]:
+        """Nothing says what comes in through an open boundary, so the outer quarters there do not count."""
+        margins = [n // 4 * (kind == "open") for n, kind in zip(self._grid.grid, self.domain.boundaries, strict=True)]
+        return (slice(None), slice(None), *(slice(margin, -margin or None) for margin in margins))
+
+
+def _misfit(fit: Fit) -> float:
+    return float(np.log(np.hypot(fit.errors, _TOLERANCE)).sum())
