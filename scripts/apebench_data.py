@@ -11,10 +11,12 @@ It needs JAX and not this package. Each scenario gets a folder of these, as (tra
     validation.npy   further trajectories, from a seed of their own
     lines.npy        runs of the same stepper on fields that vary along the first axis alone
 
+With TEST_TRAJECTORIES=3 in the environment, only the first three of each test set are solved.
 `score` prints the score of a forecast as APEBench's own code computes it.
 """
 
 import copy
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -86,7 +88,7 @@ def trajectories(name: str, scenario: Any, role: str) -> Values:
     count, seed, kept = {
         "train": (scenario.num_train_samples, scenario.train_seed, TRAINING),
         "validation": (VALIDATION, VALIDATION_SEED, None),
-        "test": (scenario.num_test_samples, scenario.test_seed, None),
+        "test": (scenario.num_test_samples, scenario.test_seed, int(os.getenv("TEST_TRAJECTORIES", 0)) or None),
     }[role]
     found = solved(scenario.get_ref_stepper(), starts(scenario, count, seed, kept), SCORED_STEPS)
     return found.swapaxes(-1, -2) if name in TURNED else found

@@ -1,6 +1,6 @@
 """Solve the equations on which discovery is measured, with exponax and SciPy, and write them for scripts/discovery_targets.py.
 
-    python -m venv ~/peers && ~/peers/bin/pip install apebench==0.1.1 pysindy==2.1.0
+    python -m venv ~/peers && ~/peers/bin/pip install exponax==0.2.0 pysindy==2.1.0
     ~/peers/bin/python scripts/discovery_data.py FOLDER [NAME ...]
 
 It needs JAX and not this package, and skips the files that are there. Each equation gets NAME.npz with `u`, of shape
@@ -174,7 +174,30 @@ def save(path: Path, make: Callable[[], Any], **about: Any) -> None:
         print(path, values.shape, flush=True)
 
 
+def navier_stokes() -> Any:
+    """Four runs of decaying 2D flow at Re = 400, solved for the vorticity and stored as the velocity."""
+    stepper = exponax.stepper.NavierStokesVorticity(2, 2 * np.pi, 96, 0.02, diffusivity=1 / 400, order=4)
+    modes = np.fft.rfft2(trajectories(stepper.step_fourier, random_fields((4, 1, 96, 96), 4, 0), 5, 61)[:, :, 0])
+    d = np.asarray(exponax.spectral.build_derivative_operator(2, 2 * np.pi, 96))
+    stream = modes / np.where(laplace(d) == 0, 1, laplace(d))
+    return np.fft.irfft2(np.stack([d[1] * stream, -d[0] * stream], 2))
+
+
+def taylor_green() -> Any:
+    """The vortex on 64^3 points at Re = 400, until t = 10."""
+    stepper = exponax.stepper.NavierStokesVelocity(3, 2 * np.pi, 64, 0.05, diffusivity=1 / 400, order=4)
+    x, y, z = np.meshgrid(*[2 * np.pi * np.arange(64) / 64] * 3, indexing="ij")
+    start = np.stack([np.sin(x) * np.cos(y) * np.cos(z), -np.cos(x) * np.sin(y) * np.cos(z), 0 * x])
+    return trajectories(stepper.step_fourier, start[None], 10, 21)
+
+
+FLOWS = {"navier-stokes": (navier_stokes, 0.1), "taylor-green": (taylor_green, 0.5)}
+
+
 def write(folder: Path, name: str) -> None:
+    if name in FLOWS:
+        save(folder / f"{name}.npz", FLOWS[name][0], dt=FLOWS[name][1])
+        return
     problem = PROBLEMS[name]
     about = {"length": problem.length, "dt": problem.dt, "truth": json.dumps(problem.truth)}
     save(folder / f"{name}.npz", lambda: solve(problem, 1, SEEDS * (LINES if problem.lifted else 1)), **about)
@@ -184,5 +207,5 @@ def write(folder: Path, name: str) -> None:
 
 if __name__ == "__main__":
     Path(sys.argv[1]).mkdir(parents=True, exist_ok=True)
-    for one in sys.argv[2:] or PROBLEMS:
+    for one in sys.argv[2:] or [*PROBLEMS, *FLOWS]:
         write(Path(sys.argv[1]), one)

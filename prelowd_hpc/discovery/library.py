@@ -8,7 +8,7 @@ import numpy as np
 from prelowd_hpc.discovery.lift import isotropic_forms, summed_over_axes
 from prelowd_hpc.discovery.sparse_regression import RESOLUTION
 from prelowd_hpc.discovery.statistics import Array, Statistics
-from prelowd_hpc.discovery.terms import AXES, Monomial, Part, Term, Variable, monomial_of, product
+from prelowd_hpc.discovery.terms import AXES, Derivative, Monomial, Part, Term, Variable, monomial_of, product
 from prelowd_hpc.numerics.domain import Domain
 
 HIGHEST_ORDER = 6
@@ -127,7 +127,8 @@ def _anisotropic(
         return [one for n in orders for one in itertools.combinations_with_replacement(range(domain.dims), n)]
 
     for field in predicted:
-        shapes = [((), monomial) for monomial in [(), *map(monomial_of, [*fields, *functions])]]
+        sources = [(), *map(monomial_of, fields), *map(monomial_of, functions)]
+        shapes: list[tuple[Derivative, Monomial]] = [((), monomial) for monomial in sources]
         if not (projected and len(domain.vector_of(field)) > 1):
             shapes += [(one, monomial_of(name)) for name in fields for one in derivatives(1, 2)]
             shapes += [(one, monomial_of(field)) for one in derivatives(3, 4)]

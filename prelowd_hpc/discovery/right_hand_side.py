@@ -233,7 +233,7 @@ class RightHandSide:
         return None if sees_the_ramp else self.domain.channels.index(fields[0][0].name)
 
     def _parameters(self, part: Part, u: Tensor) -> Tensor | float:
-        corner, factor = u[(..., *[slice(1)] * self.domain.dims)].double(), 1.0
+        corner, factor = u.flatten(2)[..., 0].double().view(*u.shape[:2], *[1] * self.domain.dims), 1.0
         given = [(one.name, power) for one, power in part.monomial if one.name in self.domain.parameters]
         return math.prod((corner[:, self.domain.channels.index(name)] ** power for name, power in given), start=factor)
 

@@ -108,6 +108,8 @@ class Regression:
         The latter is the share of resamples in which the support beats both dropping the term and exchanging it for
         its closest rival.
         """
+        if not support:
+            return np.zeros(0), np.zeros(0)
         support, rng = list(support), np.random.default_rng(seed)
         rests = [[one for one in support if one != term] for term in support]
         costs = [self._costs_of_adding(rest, support) for rest in rests]
@@ -139,7 +141,7 @@ class Regression:
     def _solve(self, support: Sequence[int]) -> tuple[Array, float]:
         at = list(support)
         solution = np.linalg.solve(self._gram[np.ix_(at, at)], self._moments[at])
-        return solution, self._total - float(solution @ self._moments[at])
+        return solution.astype(float), self._total - float(solution @ self._moments[at])
 
     def _misfit(self, squares: Array | float) -> Array:
         return np.asarray(0.5 * np.log(np.maximum(squares, 0) + self._floor**2))

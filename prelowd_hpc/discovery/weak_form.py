@@ -125,8 +125,8 @@ class WeakForm:
         """
         tests: list[list[tuple[str, Derivative, int]]] = [[(field, (), 1)] for field in fields]
         for vector in (vector for vector in self._equation.solenoidal if vector[0] in fields):
-            curls = [[(vector[b], (a,), 1), (vector[a], (b,), -1)] for a, b in combinations(range(len(vector)), 2)]
-            tests = [*curls, *(test for test in tests if test[0][0] not in vector)]
+            tests = [test for test in tests if test[0][0] not in vector]
+            tests += [[(vector[b], (a,), 1), (vector[a], (b,), -1)] for a, b in combinations(range(len(vector)), 2)]
         pieces = [
             (row, column, sign * part.weight, (part.monomial, tuple(sorted(part.derivative + extra)), term.centred))
             for row, test in enumerate(tests)
@@ -136,7 +136,8 @@ class WeakForm:
             if part.field == field
         ]
         self._integrate({key for *_, key in pieces})
-        target = torch.stack([sum(sign * self._rate(field, extra) for field, extra, sign in test) for test in tests], 1)
+        rates = [[sign * self._rate(field, extra) for field, extra, sign in test] for test in tests]
+        target = torch.stack([torch.stack(each).sum(0) for each in rates], 1)
         columns, sizes = torch.zeros(len(terms), *target.shape, dtype=torch.float64), np.zeros(len(terms))
         for row, column, weight, key in pieces:
             columns[column, :, row] += weight * self._integrals[key]

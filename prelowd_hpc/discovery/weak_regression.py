@@ -101,7 +101,7 @@ class WeakRegression:
                 regression.allow_for_noise(gram, support, ranking[: len(support) + 6])
                 support = regression.select(support)
                 regression.allow_for_noise(gram, support)
-            uncertainties = regression.bootstrap(support, self._seed) if support else ([], [])
+            uncertainties = regression.bootstrap(support, self._seed)
             for place, *numbers in zip(support, regression.coefficients(support), *uncertainties, strict=True):
                 estimates.append(Estimate(terms[place], *map(float, numbers)))
             residuals.append(regression.residual(support))

@@ -46,7 +46,7 @@ def pretrain(
 
 def prepare(start: MethodContext, *, cross_width: int, **of_pretrain: Any) -> Operator:
     """Lift the sources' equations to the target and add them up. Samples, if there are any, may correct the sum."""
-    options = _options(**of_pretrain | {"width": cross_width})
+    options = dataclasses.replace(_options(**of_pretrain), width=cross_width)
     models = [source.model for source in start.sources if isinstance(source.model, EquationModel)]
     if len(models) < len(start.sources):
         if len(start.trajectories):
