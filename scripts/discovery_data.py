@@ -1,4 +1,4 @@
-"""Solve the equations on which discovery is measured, with exponax and SciPy, and write them for scripts/discovery_targets.py.
+"""Solve the equations that scripts/discovery_targets.py measures on, with exponax and SciPy.
 
     python -m venv ~/peers && ~/peers/bin/pip install exponax==0.2.0 pysindy==2.1.0
     ~/peers/bin/python scripts/discovery_data.py FOLDER [NAME ...]

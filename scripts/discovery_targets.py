@@ -54,7 +54,7 @@ def discovered(data: Any, seed: int, **options: Any) -> tuple[Any, dict[str, Any
     import prelowd_hpc as pl
 
     started = time.process_time()
-    model = pl.discover(data, seed=seed, **options)
+    model: Any = pl.discover(data, seed=seed, **options)
     return model, {"seconds": time.process_time() - started, "equation": str(model.equation())}
 
 
@@ -111,7 +111,7 @@ def taylor_green(folder: Path) -> Measurements:
         model, record = discovered(dataset(noisy(runs["u"], 1, seed), 2 * np.pi, runs["dt"], vector=True), seed)
         start = dataset(truth["u"][:, :1], 2 * np.pi, truth["dt"], vector=True)
         found = pl.rollout(model, start, truth["u"].shape[1] - 1, dt=float(truth["dt"]))
-        energy = sum(np.square(found[name].values.astype(float)).mean((-3, -2, -1)) for name in "uvw").ravel()
+        energy = np.square(found.to_array().values.astype(float)).mean((-3, -2, -1)).sum(0).ravel()
         wanted = np.square(truth["u"][0].astype(float)).mean((2, 3, 4)).sum(1)
         errors = {"error": energy / wanted, "persistence": wanted[0] / wanted}
         return record | {key: 100 * float(abs(ratio - 1).max()) for key, ratio in errors.items()}
@@ -220,10 +220,10 @@ def main(folder: Path, path: Path, sections: list[str]) -> None:
     for section in sections:
         for key, measure in SECTIONS[section](folder):
             if (section, *key) not in done:
-                record = dict(zip(keys, (section, *key), strict=True)) | measure()
+                record: dict[str, Any] = dict(zip(keys, (section, *key), strict=True)) | measure()
                 with path.open("a") as file:
                     print(json.dumps(record), file=file)
-    groups = defaultdict(list)
+    groups: dict[tuple[Any, ...], list[dict[str, Any]]] = defaultdict(list)
     for record in read(path):
         groups[tuple(record[key] for key in keys[:3])].append(record)
     for (section, problem, noise), records in groups.items():
