@@ -6,15 +6,17 @@ import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
-import h5py
 import numpy as np
 from numpy.typing import NDArray
 
 from prelowd_hpc.errors import DamagedError, check_format
 from prelowd_hpc.io.files import atomic, set_aside
 from prelowd_hpc.io.records import MANIFEST, read_record, write_record
+
+if TYPE_CHECKING:
+    import h5py
 
 FORMAT_VERSION = 1
 _MAX_BYTES = 64 * 2**20
@@ -33,12 +35,18 @@ def file_name(number: int) -> str:
     return f"shard-{number:05}.h5"
 
 
+def _hdf5_file(file: Path | BinaryIO, mode: str, **options: Any) -> "h5py.File":
+    import h5py  # only here, so that the commands of a login node load HDF5 only if they must open a shard
+
+    return h5py.File(file, mode, **options)
+
+
 @contextlib.contextmanager
-def new_hdf5(path: Path) -> Iterator[h5py.File]:
+def new_hdf5(path: Path) -> Iterator["h5py.File"]:
     """Python does the writing: HDF5's own driver takes locks, which many network file systems lack, and can crash when
     the disk is full.
     """
-    with atomic(path) as temporary, temporary.open("w+b") as raw, h5py.File(raw, "w", libver=("v110", "v110")) as file:
+    with atomic(path) as temporary, temporary.open("w+b") as raw, _hdf5_file(raw, "w", libver=("v110", "v110")) as file:
         yield file
 
 
@@ -78,7 +86,7 @@ def opened(path: Path, first: int, row: int, check: bool = True) -> Iterator[Cal
             for start in range(0, u.shape[1], size):
                 checksum = zlib.crc32(u[row, start : start + size].data, checksum)
             _check(checksum == file["crc32"][row], path, first + row)
-    with h5py.File(path, "r", locking=False) as file:  # outside `_open`, which would blame the caller's errors on it
+    with _hdf5_file(path, "r", locking=False) as file:  # outside `_open`, which would blame the caller's errors on it
         yield lambda times: file["u"][row, times]
 
 
@@ -108,9 +116,9 @@ def sha256(path: Path) -> str:
 
 
 @contextlib.contextmanager
-def _open(path: Path, first: int) -> Iterator[h5py.File]:
+def _open(path: Path, first: int) -> Iterator["h5py.File"]:
     try:
-        with h5py.File(path, "r", locking=False) as file:
+        with _hdf5_file(path, "r", locking=False) as file:
             check_format(int(file.attrs["format_version"]), FORMAT_VERSION, path)
             if file.attrs["first"] != first:
                 raise DamagedError(f"{path} is damaged: it holds another part of the dataset.")
