@@ -24,7 +24,6 @@ from prelowd_hpc.evaluation.errors import ErrorAccumulator, max_magnitudes
 from prelowd_hpc.evaluation.rollouts import predictor, roll
 from prelowd_hpc.evaluation.trained_on import trained_rows
 from prelowd_hpc.hardware.devices import default_device, exact_float32
-from prelowd_hpc.io.axes import AXES_OPTION
 from prelowd_hpc.io.files import check_room_for_file
 from prelowd_hpc.io.trajectories import Trajectories, cut
 from prelowd_hpc.io.write import forecast_writer
@@ -374,7 +373,7 @@ def _read_start(start: Any, model: Operator, options: dict[str, Any]) -> Traject
         return given.trajectories(start, model, training=False)
     except InputError as error:
         is_bare = isinstance(start, np.ndarray | Tensor) and "axes" not in options
-        if not (is_bare and start.ndim in (2, 3) and AXES_OPTION in str(error)):
+        if not (is_bare and start.ndim in (2, 3) and "Settle it with" in str(error)):
             raise
         one, space = "xyz"[: start.ndim], "xyz"[: start.ndim - 1]
         raise InputError(

@@ -99,3 +99,9 @@ def test_fit_refuses_bad_flags_and_writes_nothing(flags, words):
     shutil.copy("u.nc", "old.safetensors")
     assert words in invoke("fit", "u.nc", "-o", "a.safetensors", *flags.split(), expect=2).stderr
     assert not list(Path().glob("*a.*"))
+
+
+def test_fit_discovers_from_2d_data_alone():
+    runs(2).to_netcdf("u.nc")
+    invoke("fit", "u.nc", "-o", "model.safetensors")
+    assert pl.evaluate("model.safetensors", runs(2, seed=1))["error"].max() < 1e-3
