@@ -30,7 +30,7 @@ case $how in
         package="prelowd-hpc[%s] @ git+file://localhost$repository" path=$bin
         ;;
     lowest)
-        sed -En 's/^ +([A-Za-z0-9_-]+)>=([0-9.]+).*/\1==\2/p' source/setup.cfg >source/constraints.txt
+        sed -En 's/^ +([A-Za-z0-9_-]+)>=([0-9.]+)[^;]*/\1==\2/p' source/setup.cfg >source/constraints.txt
         install --editable './source[files,mpi,tensorboard]' hypothesis netCDF4 py-pde neuraloperator pytest pytest-xdist the-well
         cd source && PATH=$path "$bin/pytest" "$@"
         exit

@@ -101,7 +101,10 @@ def test_held_out_files_are_matched_by_name_converted_and_refused_on_another_ste
         held = pl.read(workspace.folder(workspace.tasks[0])).isel(sample=slice(3))
         np.testing.assert_allclose(held["heat"], 2 * fields["heat"], atol=1e-6)
     with pytest.raises(InputError, match=r"time step of 0\.1 s, and the target \(a\.nc\) of 0\.05 s"):
-        study({"target": target, "test": saved(other.assign_coords(time=2 * other.time), "slow.nc")}, NETWORK)
+        study(
+            {"target": target, "test": saved(other.assign_coords(time=other.time.copy(data=2 * TIMES)), "slow.nc")},
+            NETWORK,
+        )
     renamed = saved(two_fields(1).rename(heat="T", salt="S"), "lines.nc")
     with pytest.raises(InputError, match="which is which cannot be known"):
         study({"source": renamed, "target": target})

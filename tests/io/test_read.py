@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import warnings
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 import scipy.io
 import torch
 import xarray as xr
+from helpers import DATA
 from hypothesis import given
 from hypothesis import strategies as st
 from layouts import LAYOUTS, waves
@@ -387,31 +389,32 @@ def test_an_obstacle_of_the_well_is_a_static_field():
     assert dataset.boundaries == "periodic unknown"
 
 
-def dedalus(name, steps):
-    """As Dedalus 3 writes a scalar, a vector, a profile and an integral on coordinates x and z."""
-    b = PLANE.transpose(2, 0, 1)[steps]
-    tasks = {"b": b, "u": np.stack([b, -b], 1), "profile": b[:, :1], "total": b[:, :1, :1]}
-    with h5py.File(name, "w") as file:
-        scales = {"sim_time": T[steps], "iteration": 10 * np.arange(7)[steps], "constant": [0.0]}
-        for key, vector in (scales | {"x_hash_1a": X, "z_hash_2b": Y}).items():
-            file.create_dataset(f"scales/{key}", data=vector).make_scale(key.partition("_hash")[0])
-        for key, array in tasks.items():
-            task = file.create_dataset(f"tasks/{key}", data=array)
-            task.attrs["grid_space"], task.dims[0].label = [True, True], "t"
-            for clock in ("sim_time", "iteration"):
-                task.dims[0].attach_scale(file["scales"][clock])
-            for axis, scale in enumerate(["x_hash_1a", "z_hash_2b"], array.ndim - 2):
-                scale = scale if array.shape[axis] > 1 else "constant"
-                task.dims[axis].label = scale.partition("_")[0]
-                task.dims[axis].attach_scale(file["scales"][scale])
+@pytest.mark.parametrize(
+    ("source", "names", "x", "y"),
+    [
+        ("dedalus/*.h5", ["b", "u_x", "u_y"], np.arange(8) / 8, np.arange(12) * np.pi / 6),
+        ("pyclaw", ["q0", "q1"], (np.arange(8) + 0.5) / 8, np.arange(6) / 2 - 0.75),
+        ("pyclaw/fort.*", ["q0", "q1"], (np.arange(8) + 0.5) / 8, np.arange(6) / 2 - 0.75),
+        ("matlab-7.3.mat", ["u"], np.arange(8) / 8, np.arange(6) / 2),
+        ("matlab-7.3-cells.mat", ["u0", "u1"], np.arange(8) / 8, np.arange(6) / 2),
+    ],
+)
+def test_files_that_the_real_libraries_wrote(source, names, x, y):
+    """data/solvers.tar.xz holds u = sin(2 pi x - t) cos(y), and -u as the last of several fields.
 
-
-def test_the_sets_of_dedalus_are_one_run_with_its_simulated_times():
-    dedalus("snapshots_s1.h5", slice(4)), dedalus("snapshots_s2.h5", slice(4, 7))
-    dataset = read("snapshots_s*.h5")
-    np.testing.assert_array_equal(values(dataset)[0], np.stack([PLANE, PLANE, -PLANE]).transpose(3, 0, 1, 2))
-    assert (list(dataset), dataset.vectors, dataset.source_dims) == (["b", "u_x", "u_y"], "u_x u_y", "y=z")
-    assert (dataset["time"].values.tolist(), dataset["y"].values.tolist()) == (T.tolist(), Y.tolist())
+    Dedalus 3.0.5 solved for it, and wrote two sets with a scalar, a vector, a profile, an integral and a spectrum.
+    PyClaw's `Solution.write` and hdf5storage 0.2.2 wrote the others.
+    """
+    shutil.unpack_archive(DATA / "solvers.tar.xz")
+    dataset, t = read(f"solvers/{source}"), 0.5 * np.arange(3)
+    u = np.sin(2 * np.pi * x[:, None] - t[:, None, None]) * np.cos(y)
+    assert list(dataset) == names
+    np.testing.assert_allclose(
+        values(dataset)[0], np.stack([*[u] * len(names[1:]), -u if names[1:] else u], 1), atol=1e-6
+    )
+    for name, expected in {"time": t, "x": x, "y": y}.items():
+        np.testing.assert_allclose(dataset[name], expected, atol=1e-12)
+    assert dataset.attrs.get("vectors") == ("u_x u_y" if "b" in names else None)
 
 
 def test_pdearena_has_a_velocity_and_a_row_of_coordinates_for_each_trajectory():

@@ -332,6 +332,15 @@ def test_a_file_of_the_well_supplies_its_facts_and_its_inputs_on_request(well):
     assert domain == Domain(("periodic", "open"), channels, (32, 32), (channels[:2],), ("a",), ("constant_field",))
 
 
+def test_an_obstacle_of_the_well_is_a_static_channel_of_the_study(well):
+    with h5py.File("a.hdf5", "a") as file:
+        block = file.create_group("boundary_conditions/block")
+        block.attrs.update(bc_type="WALL", associated_dims=["x", "y"], sample_varying=False, time_varying=False)
+        block["mask"] = np.pad(np.ones((4, 4), bool), 14)
+    domain = study("target: a.hdf5, channels: [vx, vy]").runs[0].domain
+    assert (domain.channels, domain.static) == (("vx", "vy", "block_mask"), ("block_mask",))
+
+
 def test_named_arrays_are_matched_by_name_in_a_source_in_a_saved_model_and_in_predict(water):
     lines = np.load("lines.npy")
     np.savez("l.npz", hu=lines[:, :, 1], h=lines[:, :, 0])

@@ -27,7 +27,7 @@ from prelowd_hpc.numerics.data_info import DataInfo
 from prelowd_hpc.numerics.domain import default_names
 
 _PY_PDE_RANKS = {"ScalarField": 0, "VectorField": 1, "Tensor2Field": 2}
-_CLAWPACK_FRAME = re.compile(r"(.*)\.[qtb](\d{4,})")
+_CLAWPACK_FRAME = re.compile(r"(.*)\.(?:[qtba]|pkl)(\d{4,})")
 
 
 def adapted(path: Path, file: xr.Dataset, axes: str | None) -> xr.Dataset:
