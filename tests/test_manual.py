@@ -1,6 +1,7 @@
 """The manual against the code."""
 
 import json
+import pkgutil
 import re
 
 import numpy as np
@@ -69,9 +70,10 @@ def test_the_references_example_plans(tmp_path):
     assert pl.load_study("a.yaml").grid.configs == ("C0", "C1", "ends")
 
 
-def test_the_readmes_lines_forecast_a_blob_that_drifts_and_spreads():
-    names = {}
-    exec(blocks_of("README.md", "python")[0], names)
+def test_the_readmes_lines_print_the_equation_and_forecast_a_blob_that_drifts_and_spreads(capsys):
+    names, code = {}, blocks_of("README.md", "python")[0]
+    exec(code, names)
+    assert f"  # {capsys.readouterr().out}" in code
     # The heat kernel widens a Gaussian, whose centre moves at speed 1 along each axis of the periodic square.
     t, distance = 0.25, (names["x"] - 0.75 + 0.5) % 1 - 0.5
     widening = 1 + 4 * 0.002 * 100 * t
@@ -95,6 +97,12 @@ def test_the_readmes_headline_figures_are_those_of_the_results():
 def test_the_python_reference_has_every_public_name():
     listed = re.findall(r"(?m)^::: prelowd_hpc\.(\w+)", (REPOSITORY / "docs/reference/python.md").read_text())
     assert sorted(listed) == sorted(set(pl.__all__) - {"__version__"})
+
+
+def test_the_map_of_the_code_has_every_package():
+    rows = re.findall(r"(?m)^\| (`.*?) \|", (REPOSITORY / "docs/contributing.md").read_text())
+    modules = {module.name for module in pkgutil.iter_modules(pl.__path__)} - {"__main__"}
+    assert set(re.findall(r"`(\w+)`", " ".join(rows))) == modules
 
 
 def test_the_notebook_is_stored_without_outputs():
