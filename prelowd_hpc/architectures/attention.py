@@ -23,6 +23,11 @@ _REACH = (0.02, 0.1)  # of the narrowest and the widest head at the start, as a 
 
 
 class AxialAttention(nn.Module):
+    """Multi-head attention along each axis (Ho et al., 2019), with a learned periodic bias by distance.
+
+    `axes` is the number of output projections: one for each axis, or 1 if the axes share it.
+    """
+
     def __init__(self, width: int, heads: int, axes: int) -> None:
         super().__init__()
         self.qkv = nn.Linear(width, 3 * width)
@@ -50,6 +55,8 @@ class AxialAttention(nn.Module):
 
 
 class AxialAttentionBlock(nn.Module):
+    """Residual attention, then a residual feed-forward network, on (batch, *grid, width)."""
+
     def __init__(self, width: int, heads: int, axes: int) -> None:
         super().__init__()
         self.attention = AxialAttention(width, heads, axes)
@@ -61,6 +68,8 @@ class AxialAttentionBlock(nn.Module):
 
 
 class AxialOperator(nn.Module):
+    """Maps (batch, channels, *grid) to the same shape: a lifting layer, `layers` blocks, and a readout."""
+
     def __init__(self, channels: int, width: int, layers: int, heads: int, axes: int) -> None:
         super().__init__()
         self.lift = nn.Linear(channels, width)
@@ -72,12 +81,14 @@ class AxialOperator(nn.Module):
 
 
 def build(domain: Domain, *, width: int, layers: int, share_axes: bool, heads: int = 2) -> AxialOperator:
+    """Build the operator for `domain`, with `layers` blocks of `width` hidden channels, split among `heads`."""
     if not isinstance(heads, int) or heads < 1 or width % heads:
         raise InputError(f"model.options.heads is {heads!r}. Give a whole number that divides model.width, {width}.")
     return AxialOperator(len(domain.channels), width, layers, heads, 1 if share_axes else domain.dims)
 
 
 def groups(model: AxialOperator) -> list[tuple[object, object]]:
+    """Each block's attention and its feed-forward network, which fine-tuning may freeze apart."""
     return [(block.attention, block.ff) for block in model.blocks]
 
 

@@ -66,8 +66,10 @@ class FNO(Operator):
 
 
 def build(domain: Domain, *, width: int, modes: int, layers: int) -> FNO:
+    """Build an FNO for `domain` with `layers` layers of `width` channels, which keep |k| < `modes` on each axis."""
     return FNO(domain, width, modes, layers)
 
 
 def groups(model: Any) -> list[tuple[Tensor, nn.Module]]:
+    """Each layer's Fourier weights and its pointwise linear map, which fine-tuning may freeze apart."""
     return [(layer.fourier, layer.pointwise) for layer in model.layers]

@@ -13,7 +13,7 @@ PRELOWD = {"settings": ["width", "layers"], "continued": True}
 
 
 class _Conv3d(nn.Conv3d):
-    """For a batch of one small cube torch passes over oneDNN, and takes ten times as long as for its two halves."""
+    """A 3D convolution that splits a batch of one small cube in two. Torch would skip oneDNN, at ten times the time."""
 
     def forward(self, x: Tensor) -> Tensor:
         if is_traced(x) or not (x.is_cpu and len(x) == 1 and x.shape[2] % 2 == 0 and self.padding_mode == "circular"):
@@ -29,6 +29,8 @@ def _convolution(dims: int, inputs: int, outputs: int, size: int) -> nn.Module:
 
 
 class ResidualBlock(nn.Module):
+    """z + conv(gelu(conv(z))) on (batch, width, *grid), with periodic three-point stencils (He et al., 2016)."""
+
     def __init__(self, dims: int, width: int) -> None:
         super().__init__()
         self.first, self.second = (_convolution(dims, width, width, 3) for _ in range(2))
@@ -38,6 +40,8 @@ class ResidualBlock(nn.Module):
 
 
 class ResNet(nn.Module):
+    """Maps (batch, channels, *grid) to the same shape: a lifting layer, `layers` residual blocks, and a readout."""
+
     def __init__(self, dims: int, channels: int, width: int, layers: int) -> None:
         super().__init__()
         self.lift = _convolution(dims, channels, width, 1)
@@ -49,14 +53,17 @@ class ResNet(nn.Module):
 
 
 def build(domain: Domain, *, width: int, layers: int) -> ResNet:
+    """Build a ResNet for `domain`, with `layers` residual blocks of `width` channels."""
     return ResNet(domain.dims, len(domain.channels), width, layers)
 
 
 def groups(model: ResNet) -> list[tuple[object, object]]:
+    """Each block's first and second convolution, which fine-tuning may freeze apart."""
     return [(block.first, block.second) for block in model.blocks]
 
 
 def transfer(source: ResNet, target: ResNet) -> None:
+    """Copy the weights to a ResNet of more dimensions, in place, extending each stencil by `_with_another_axis`."""
     for old, new in zip(source.parameters(), target.parameters(), strict=True):
         kernel: Tensor = old
         while kernel.ndim < new.ndim:

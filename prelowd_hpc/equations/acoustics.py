@@ -25,6 +25,7 @@ PRELOWD = {
 
 
 def solve(initial: Initial, problem: Problem) -> Doubles:
+    """Return the exact trajectory of p and the velocity, (snapshots, channels, *grid), with c as the coefficient."""
     grid, channels = FourierGrid(problem), range(1 + problem.components)
     start = grid.modes(grid.sample(lambda axes: np.stack([initial(axes, c, smooth=True) for c in channels])))
     size = np.sqrt(grid.k_squared)
@@ -41,6 +42,7 @@ def solve(initial: Initial, problem: Problem) -> Doubles:
 
 
 def true_rate(u: Doubles, problem: Problem) -> Doubles:
+    """The time derivative of a periodic state, (channels, *grid), with spectral derivatives."""
     grid = FourierGrid(problem)
     modes, change = grid.modes(u), np.zeros_like(u)
     change[0], change[1 : 1 + grid.dims] = grid.values(grid.divergence(modes[1:])), grid.values(grid.gradient(modes[0]))

@@ -18,8 +18,10 @@ _TERMS = SemilinearTerms(
 
 
 def solve(initial: Initial, problem: Problem) -> Doubles:
+    """Return the trajectory, (snapshots, channels, *grid), by the pseudo-spectral method with ETDRK4."""
     return integrate(lambda axes: initial(axes)[None], problem, _TERMS)
 
 
 def true_rate(u: Doubles, problem: Problem) -> Doubles:
+    """The right-hand side of the equation for a periodic state, (channels, *grid), with spectral derivatives."""
     return right_hand_side(u, problem, _TERMS)

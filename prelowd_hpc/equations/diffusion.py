@@ -23,6 +23,7 @@ PRELOWD = {
 
 
 def solve(initial: Initial, problem: Problem) -> Doubles:
+    """Return the trajectory, (snapshots, *grid), with nu as the coefficient. The steps are taken in the eigenbasis."""
     start = _modes(initial(problem.axes), problem)
     if not problem.domain.fixed_values:
         return _values(start * _decay(problem), problem)
@@ -31,12 +32,13 @@ def solve(initial: Initial, problem: Problem) -> Doubles:
 
 
 def true_rate(u: Doubles, problem: Problem) -> Doubles:
+    """The right-hand side u_t of a periodic field, (channels, *grid), with spectral derivatives."""
     grid = FourierGrid(problem)
     return -problem.parameters["coefficient"] * grid.values(grid.k_squared * grid.modes(u))
 
 
 def _inflow(problem: Problem) -> Doubles:
-    """What the fixed values add to the discrete Laplacian."""
+    """The inhomogeneous term that the Dirichlet values add to the discrete Laplacian, (*grid)."""
     inflow = np.zeros(problem.grid)
     for axis, points in enumerate(problem.grid):
         for cell, value in zip((0, -1), problem.ends(axis), strict=True):
@@ -46,13 +48,14 @@ def _inflow(problem: Problem) -> Doubles:
 
 @functools.lru_cache(maxsize=1)
 def _decay(problem: Problem) -> Doubles:
-    """Each mode's factor at each snapshot."""
+    """Implicit Euler's amplification (1 + nu dt lambda)^-n of each mode at each snapshot, (snapshots, *modes)."""
     step = 1 / (1 + problem.parameters["coefficient"] * problem.solver_dt * _eigenvalues(problem))
     return np.stack([step ** (i * problem.steps_per_snapshot) for i in range(problem.snapshots)])
 
 
 def _eigenvalues(problem: Problem) -> Doubles:
-    """Of minus the discrete Laplacian."""
+    """The eigenvalues lambda of minus the discrete Laplacian, (*modes): the sum over the axes of 4 n^2 sin^2(pi k / n).
+    """
     waves = []  # per unit of length
     for axis, (points, kind) in enumerate(zip(problem.grid, problem.boundaries, strict=True), -len(problem.grid)):
         if kind == "periodic":
@@ -65,17 +68,19 @@ def _eigenvalues(problem: Problem) -> Doubles:
 
 
 def _axes(problem: Problem, kind: str) -> list[int]:
-    """Counted from the last, so that snapshots may come first."""
+    """The axes with this kind of boundary, as negative indices, so that they hold with leading dimensions too."""
     return [axis for axis in range(-len(problem.grid), 0) if problem.boundaries[axis] == kind]
 
 
 def _modes(u: Doubles, problem: Problem) -> Modes:
+    """Transform (..., *grid) to the discrete Laplacian's eigenbasis: by DCT, DST or FFT, as each axis requires."""
     u = scipy.fft.dstn(scipy.fft.dctn(u, axes=_axes(problem, "wall")), axes=_axes(problem, "fixed"))
     periodic = _axes(problem, "periodic")
     return scipy.fft.rfftn(u, axes=periodic) if periodic else u
 
 
 def _values(modes: Modes, problem: Problem) -> Doubles:
+    """The inverse of `_modes`."""
     if periodic := _axes(problem, "periodic"):
         modes = scipy.fft.irfftn(modes, [problem.grid[axis] for axis in periodic], periodic, overwrite_x=True)
     return scipy.fft.idstn(scipy.fft.idctn(modes, axes=_axes(problem, "wall")), axes=_axes(problem, "fixed"))

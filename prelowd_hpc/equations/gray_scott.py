@@ -33,10 +33,12 @@ PRELOWD = {
 
 
 def _diffusion(grid: FourierGrid, parameters: Parameters) -> Modes:
+    """The symbol of the linear operator L, (2, *modes)."""
     return np.multiply.outer([1, parameters["ratio"]], -parameters["coefficient"] * grid.k_squared)
 
 
 def _reaction(modes: Modes, grid: FourierGrid, parameters: Parameters) -> Modes:
+    """The reaction terms without the factor `rate`, from and to Fourier coefficients, (2, *modes)."""
     u, v = grid.values(modes)
     feed, kill, eaten = parameters["feed"], parameters["kill"], u * v * v
     return grid.modes(np.stack([feed * (1 - u) - eaten, eaten - (feed + kill) * v]))
@@ -46,6 +48,7 @@ _TERMS = SemilinearTerms(_diffusion, _reaction, degree=3, forcing=lambda grid, p
 
 
 def solve(initial: Initial, problem: Problem) -> Doubles:
+    """Return the trajectory, (snapshots, channels, *grid), by the pseudo-spectral method with ETDRK4."""
     def state(axes: Sequence[Doubles]) -> Doubles:
         # Where there is much v there is little u. Otherwise v eats all of u at once, and then starves.
         v = 0.2 + 0.2 * initial(axes, 1, smooth=True)
@@ -55,4 +58,5 @@ def solve(initial: Initial, problem: Problem) -> Doubles:
 
 
 def true_rate(u: Doubles, problem: Problem) -> Doubles:
+    """The right-hand side of the equation for a periodic state, (channels, *grid), with spectral derivatives."""
     return right_hand_side(u, problem, _TERMS)

@@ -36,9 +36,7 @@ class RandomStreams:
         return _generator([self.seed, dims, self.index, *[1] * is_cut], key)
 
     def parameter(self, dims: int, name: str, span: Range) -> float:
-        """Draw a parameter, rounded to float32 as it is stored, so that a model reads the very value that the
-        solver had.
-        """
+        """Draw a parameter from `span`. It is rounded to float32, so that the solver and the stored data agree."""
         word = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "big")
         rng = _generator([self.seed, dims, self.index], (_PARAMETER, int(self.for_test), word))
         if span.log:

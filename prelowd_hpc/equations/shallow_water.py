@@ -35,10 +35,12 @@ PRELOWD = {
 
 
 def _viscosity(grid: FourierGrid, parameters: Parameters) -> Modes:
+    """The symbol of the linear operator L, (channels, *modes). It is zero for h."""
     return np.multiply.outer([0] + [-parameters["coefficient"]] * grid.problem.components, grid.k_squared)
 
 
 def _outflow(modes: Modes, grid: FourierGrid, parameters: Parameters) -> Modes:
+    """The divergence of the mass and momentum fluxes, from and to Fourier coefficients, (channels, *modes)."""
     values = grid.values(modes)
     h, q = values[0], values[1:]
     flux = (q[: grid.dims] / h)[:, None] * q  # (axis, component, *points)
@@ -53,6 +55,7 @@ _TERMS = SemilinearTerms(_viscosity, _outflow, degree=2, forcing=lambda grid, p:
 
 
 def solve(initial: Initial, problem: Problem) -> Doubles:
+    """Return the trajectory, (snapshots, channels, *grid), by the pseudo-spectral method with ETDRK4."""
     def state(axes: Sequence[Doubles]) -> Doubles:
         amplitude, speed = problem.parameters["amplitude"], np.sqrt(problem.parameters["gravity"])
         h, *q = (amplitude * initial(axes, channel, smooth=True) for channel in range(1 + problem.components))
@@ -62,4 +65,5 @@ def solve(initial: Initial, problem: Problem) -> Doubles:
 
 
 def true_rate(u: Doubles, problem: Problem) -> Doubles:
+    """The right-hand side of the equation for a periodic state, (channels, *grid), with spectral derivatives."""
     return right_hand_side(u, problem, _TERMS)

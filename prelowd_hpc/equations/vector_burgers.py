@@ -31,6 +31,7 @@ PRELOWD = {
 
 
 def _convection(modes: Modes, grid: FourierGrid, parameters: Parameters) -> Modes:
+    """div(u (x) u), from and to Fourier coefficients, (components, *modes)."""
     u = grid.values(modes)
     return grid.divergence(grid.modes(u[: grid.dims, None] * u))
 
@@ -41,6 +42,7 @@ _TERMS = SemilinearTerms(
 
 
 def solve(initial: Initial, problem: Problem) -> Doubles:
+    """Return the trajectory, (snapshots, channels, *grid), by the pseudo-spectral method with ETDRK4."""
     def state(axes: Sequence[Doubles]) -> Doubles:
         fields = [initial(axes, channel, smooth=True) for channel in range(problem.components)]
         return problem.parameters["amplitude"] * np.stack(fields)
@@ -49,4 +51,5 @@ def solve(initial: Initial, problem: Problem) -> Doubles:
 
 
 def true_rate(u: Doubles, problem: Problem) -> Doubles:
+    """The right-hand side of the equation for a periodic state, (channels, *grid), with spectral derivatives."""
     return right_hand_side(u, problem, _TERMS)

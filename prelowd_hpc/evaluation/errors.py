@@ -1,4 +1,7 @@
-"""Sums of errors over rollouts, step by step: of a model, and of predicting no change."""
+"""The errors of a model and of persistence at each step of a rollout, and the test for a blow-up.
+
+Persistence is the forecast that stays at the initial condition. Stored results call it `no_change`.
+"""
 
 import math
 from collections.abc import Sequence
@@ -17,29 +20,58 @@ _ROUNDING = 5e-7  # of the largest channel
 
 
 def relative_error(prediction: Tensor, target: Tensor) -> Tensor:
-    """|prediction - target| / |target| of each sample."""
+    """Compute the relative L2 error |prediction - target| / |target|, over all channels and points together.
+
+    Args:
+        prediction: (batch, channels, *grid).
+        target: The truth, of the same shape.
+
+    Returns:
+        A fraction for each sample, (batch,). It is not finite where the target is zero.
+    """
     norm = torch.linalg.vector_norm
     return norm((prediction - target).flatten(1), dim=1) / norm(target.flatten(1), dim=1)
 
 
 def predicted_channels(u: Tensor, domain: Domain) -> Tensor:
-    """The channels that are scored."""
+    """Select from (batch, channels, *grid) the channels that evolve in time. Only those are scored."""
     return u if domain.predicted == domain.channels else u[:, domain.indices(domain.predicted)]
 
 
 def max_magnitudes(u: Tensor, domain: Domain) -> Tensor:
-    """The largest magnitude in each channel, or in its vector: (batch, channels)."""
+    """The maximum norm of each channel of (batch, channels, *grid), as (batch, channels).
+
+    The components of a vector all get the largest among them.
+    """
     return max_over_components(u.flatten(2).abs().amax(2), domain)
 
 
 def has_exploded(state: Tensor, largest: Tensor, domain: Domain) -> Tensor:
-    """For each sample. A channel that has been zero so far, or mere rounding, is bounded by the largest other."""
+    """Detect a blow-up: a channel that is not finite, or exceeds `EXPLODED` times its largest true magnitude.
+
+    Args:
+        state: The prediction, (batch, channels, *grid).
+        largest: The `max_magnitudes` of the truth so far, (batch, channels). A channel that has been zero, up to
+            rounding, is bounded by the largest of the others.
+        domain: Tells which channels form vectors.
+
+    Returns:
+        A bool for each sample, (batch,).
+    """
     top = largest.amax(-1, keepdim=True)
     size, bound = max_magnitudes(state, domain), largest.where(largest > _ROUNDING * top, top)
     return (~size.isfinite() | ((size > EXPLODED * bound) & (bound > 0))).any(1)
 
 
 class ErrorAccumulator:
+    """Running sums of the errors of a model and of persistence, for each step of rollouts of one length.
+
+    Args:
+        steps: The length of the rollouts.
+        domain: The channels and the grid of the states.
+        metrics: What to measure beside the relative L2 error.
+    """
+
     def __init__(self, steps: int, domain: Domain, metrics: Sequence[Metric]) -> None:
         self.steps, self.domain, self.metrics = steps, domain, metrics
         self._scored = domain.reduced(domain.dims, domain.predicted, domain.grid)
@@ -47,7 +79,18 @@ class ErrorAccumulator:
         self.sums: dict[str, Tensor] = {}
 
     def add(self, step: int, state: Tensor, truth: Tensor, start: Tensor, exploded: Tensor) -> Tensor:
-        """Steps count from 1. Returns each sample's error over all its channels, the model's and no change's."""
+        """Add one step of a batch of rollouts.
+
+        Args:
+            step: Its number, from 1.
+            state: The prediction, (batch, channels, *grid).
+            truth: The true state, of the same shape.
+            start: The initial condition, which is persistence's prediction, of the same shape.
+            exploded: From `has_exploded`, (batch,).
+
+        Returns:
+            The relative L2 errors of the model and of persistence as fractions, (2, batch).
+        """
         state, truth, start = (predicted_channels(u, self.domain) for u in (state, truth, start))
         whole = torch.stack([relative_error(state, truth), relative_error(start, truth)])
         self._add("/whole", step, *whole)
@@ -70,7 +113,10 @@ class ErrorAccumulator:
         return named
 
     def _add(self, name: str, step: int, ours: Tensor, still: Tensor) -> None:
-        """Where even no change has no finite error, as for a truth of zero, the sample is left out."""
+        """Add a batch's errors to the sums of `name`.
+
+        A sample is left out where even persistence has no finite error, as for a truth of zero.
+        """
         defined = still.isfinite()
         sums = torch.stack([ours.double(), still.double(), defined.double()]).where(defined, 0).sum(1)
         if name not in self.sums:
@@ -79,12 +125,17 @@ class ErrorAccumulator:
         self.sums[name][step - 1] += sums
 
     def means(self, name: str) -> Tensor:
-        """(2, steps, ...). An overflow is infinite, and what is undefined NaN."""
+        """Average the metric `name` over the samples.
+
+        Returns:
+            The model's and persistence's means, (2, steps, channels), or (2, steps) for a metric of all channels
+            together. An overflow is infinite, and a step without a defined error is NaN.
+        """
         sums = self.sums[name].cpu().transpose(0, 1)
         return sums[:2].nan_to_num(math.inf, math.inf, -math.inf) / sums[2]
 
     def entry(self) -> dict[str, Any]:
-        """One of the `errors` of result.json. What is not finite is `null`."""
+        """Summarise the errors as one entry of `errors` in result.json. A value that is not finite becomes None."""
         model, no_change = 100 * self.means("/whole")
         exploded = self.sums["/exploded"][:, 0].nonzero().flatten().tolist()
         entry = {
@@ -106,13 +157,14 @@ class ErrorAccumulator:
         return {"model": rounded[0], "no_change": rounded[1], **({} if means.ndim == 3 else {"pooled": True})}
 
     def state(self) -> dict[str, Any]:
-        """As JSON that is exact, and can hold an overflow."""
+        """The sums as JSON, for a checkpoint or another rank. Hexadecimal floats keep every bit, and infinity."""
         return {
             name: {"shape": sums.shape, "values": [value.hex() for value in sums.flatten().tolist()]}
             for name, sums in self.sums.items()
         }
 
     def take_in(self, state: dict[str, Any]) -> None:
+        """Add the sums that another accumulator's `state` returned."""
         for name, saved in state.items():
             values = [float.fromhex(value) for value in saved["values"]]
             self.sums[name] = torch.tensor(values, dtype=torch.float64).view(saved["shape"]) + self.sums.get(name, 0)

@@ -21,7 +21,13 @@ _MOST_POINTS = 256  # trajectories whose parameters and errors a result lists
 
 
 def predictor(model: Operator, grid: Sequence[int]) -> Predictor:
-    """The model with its weights folded once, taking any number of snapshots piece by piece."""
+    """Prepare a model for inference on `grid`, the number of points along each axis.
+
+    Its linear maps are multiplied out once (see `fast_paths`), and large batches are split into micro-batches.
+
+    Returns:
+        A function from snapshots, (batch, channels, *grid), to the next ones, which records no gradients.
+    """
     device = next(model.parameters(), torch.empty(0)).device
     form = form_for(device)
     with torch.no_grad():
@@ -114,7 +120,12 @@ class RolloutScores:
     def _from(
         self, predict: Predictor, read: Snapshots, starts: range, rolled: int, counts_alone: bool = True
     ) -> Tensor | int:
-        """Predict from `starts`, and go on from the first `rolled`. Returns (2, trajectories) sums over those."""
+        """Take one step from each of `starts`, and a whole rollout from the first `rolled` of them.
+
+        Returns:
+            The relative L2 errors of the model and of persistence, summed over the rollouts' steps, (2, trajectories).
+            0 if there was no rollout.
+        """
 
         def at(step: int, count: int) -> Tensor:
             return read(slice(starts[0] + step, starts[count - 1] + step + 1, starts.step)).flatten(0, 1)
@@ -140,17 +151,18 @@ class RolloutScores:
         return total.unflatten(1, (-1, rolled)).sum(2)
 
     def errors(self) -> dict[int, dict[str, Any]]:
-        """By rollout length."""
+        """The `ErrorAccumulator.entry` of each rollout length: 1 and `rollout`."""
         entries = {length: tally.entry() for length, tally in self.tallies.items()}
         if self.points:
             entries[self.rollout]["by_trajectory"] = self.points
         return entries
 
     def state(self) -> dict[str, Any]:
+        """All that has been added so far as JSON, for a checkpoint or another rank."""
         return {"count": self.count, "points": self.points, "tallies": [one.state() for one in self.tallies.values()]}
 
     def take_in(self, state: dict[str, Any]) -> None:
-        """Add the trajectories of a saved state."""
+        """Add the scores that another instance's `state` returned."""
         self.count, self.points = self.count + state["count"], [*self.points, *state["points"]][:_MOST_POINTS]
         for tally, saved in zip(self.tallies.values(), state["tallies"], strict=True):
             tally.take_in(saved)

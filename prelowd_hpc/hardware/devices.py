@@ -12,6 +12,7 @@ from prelowd_hpc.hardware import gpu_info
 
 
 def default_device() -> torch.device:
+    """The GPU if torch sees one, and otherwise the CPU."""
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -23,6 +24,7 @@ def supports_precision(precision: str, device: torch.device) -> bool:
 
 
 def device_name(device: torch.device) -> str:
+    """The product name of the GPU or the processor, for the record of a run."""
     return (
         torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu_fact("model name") or platform.machine()
     )
@@ -36,7 +38,10 @@ def _cpu_fact(name: str) -> str:
 
 @contextlib.contextmanager
 def exact_float32() -> Iterator[None]:
-    """Whatever the process had set before, float32 is the default type and its products are not rounded to TF32."""
+    """A block in which float32 is the default type, products are not rounded to TF32, and cuDNN is deterministic.
+
+    Gradients are enabled too. The caller's settings are restored afterwards.
+    """
     cudnn, dtype = torch.backends.cudnn, torch.get_default_dtype()
     with contextlib.ExitStack() as undo:
         # Torch 2.9 added a setting for each backend. Once a user has set one, reading the older settings raises.

@@ -1,11 +1,15 @@
-"""What NVIDIA's own tool says of this machine's GPUs. It needs no torch, and takes no GPU."""
+"""Queries to nvidia-smi about this machine's GPUs. They need no torch, and occupy no GPU."""
 
 import contextlib
 import subprocess
 
 
 def ask(fact: str, card: str | None = None) -> list[str]:
-    """One answer for each card, and none without the tool."""
+    """Query a property such as "uuid", of the GPU with the index or UUID `gpu`, or of all.
+
+    Returns:
+        A line for each GPU, or an empty list if nvidia-smi is missing or fails.
+    """
     query = ["nvidia-smi", f"--query-gpu={fact}", "--format=csv,noheader", *([f"--id={card}"] if card else [])]
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         return subprocess.run(query, capture_output=True, text=True, check=True, timeout=30).stdout.splitlines()
@@ -13,4 +17,5 @@ def ask(fact: str, card: str | None = None) -> list[str]:
 
 
 def driver() -> str | None:
+    """The version of NVIDIA's driver, or None if there is none."""
     return next(iter(ask("driver_version")), None)

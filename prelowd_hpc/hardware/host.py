@@ -25,7 +25,7 @@ def _limits(*files: str) -> Iterator[list[int]]:
 
 
 def number_in(variable: str) -> int | None:
-    """The first number in an environment variable, unless that is zero."""
+    """The first whole number in an environment variable, or None if there is none or it is zero."""
     first = os.environ.get(variable, "").partition(",")[0].strip()
     return int(first) or None if first.isdecimal() else None
 
@@ -35,18 +35,19 @@ def _cores_of_job() -> int | None:
 
 
 def available_cores() -> int:
+    """The cores that this process may use: the least of its affinity, its Slurm job's and its cgroups' quotas."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quotas = [*_limits("cpu.max"), *_limits("cpu.cfs_quota_us", "cpu.cfs_period_us")]
     return min([count, _cores_of_job() or count, *(math.ceil(quota / period) for quota, period in quotas if quota > 0)])
 
 
 def most_threads() -> int | None:
-    """The user's limit for each process."""
+    """The user's limit on the threads of each process, OMP_NUM_THREADS, or None if it is not set."""
     return number_in("OMP_NUM_THREADS")
 
 
 def available_memory() -> int:
-    """In bytes."""
+    """The bytes that this process may use: the least of the machine's, its Slurm job's and its cgroups' limits."""
     of_job = number_in("SLURM_MEM_PER_NODE") or (number_in("SLURM_MEM_PER_CPU") or 0) * (_cores_of_job() or 0)
     limits = [limit for name in ("memory.max", "memory.limit_in_bytes") for (limit,) in _limits(name)]
     return min([psutil.virtual_memory().total, *limits, *([of_job * 2**20] if of_job else [])])

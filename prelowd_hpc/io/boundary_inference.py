@@ -129,7 +129,11 @@ class BoundaryTest:
         return best, [field.misfit(own, sign) for field, own, sign in errors]
 
     def is_smoother(self, other: Boundary, given: Boundary, deviations: float = 3) -> bool:
-        """A paired test over the lines. What `other` gains must also exceed what it leaves unexplained."""
+        """Decide by a paired test over the lines whether the field is smoother across `other` than across `given`.
+
+        The mean log ratio of their errors must exceed `deviations` standard errors, and the error that `other` removes
+        must exceed the one that it leaves unexplained.
+        """
         each = list(zip(self._fields, self._errors(given), self._errors(other), strict=True))
         gain = sum((ours - theirs).mean() / field.kink for field, ours, theirs in each)
         unexplained = sum(max(0.0, theirs.mean() - field.bound) / field.kink for field, _, theirs in each)
@@ -144,7 +148,7 @@ class BoundaryTest:
         return 0.002 + 0.2 * max((field.usual / field.kink for field in self._fields if field.varies), default=0.0)
 
     def _signs(self, boundary: Boundary) -> list[int]:
-        """Of each field's mirror image, or 0 if it wraps around."""
+        """Each field's parity at this boundary: 1 if even, -1 if odd, and 0 if it is periodic."""
         return [{"periodic": 0, "wall": -1 if odd else 1, "fixed": -1}[boundary.kind] for odd in self._normal]
 
     def _with_values(self, boundary: Boundary) -> Boundary:
@@ -196,7 +200,10 @@ class _Field:
         return self._residuals(np.concatenate([lines[:, -self._order - 1 :], ghosts], axis=1))
 
     def _error(self, lines: Values, sign: int, on_nodes: bool = False, value: float = 0.0) -> Values:
-        """Of each line. Noise is not independent of its mirror image, and the gain undoes what that changes."""
+        """The squared prediction error across the last point of each line, (lines,).
+
+        Noise is correlated with its mirror image. Dividing by the predictor's gain for white noise corrects for that.
+        """
         impulses = np.eye(2 * self._order + 2)
         gain = (
             np.square(self._across(impulses, sign, on_nodes)).sum() / np.square(self._across(impulses, 0, False)).sum()
@@ -204,13 +211,19 @@ class _Field:
         return np.square(self._across(lines, sign, on_nodes, value)).sum(1) / gain + self._floor
 
     def errors(self, sign: int, on_nodes: bool, values: Sequence[float] = (0.0, 0.0)) -> Values:
-        """At the low and the high edge, (2, lines)."""
+        """The squared prediction error of each line at the low and the high end, (2, lines).
+
+        Args:
+            sign: 1 for an even mirror image, -1 for an odd one, and 0 for a periodic continuation.
+            on_nodes: Whether the end points lie on the boundary.
+            values: The Dirichlet values at the two ends.
+        """
         return np.array(
             [self._error(one, sign, on_nodes, end) for one, end in zip(self._outwards, values, strict=True)]
         )
 
     def misfit(self, errors: Values, sign: int) -> float:
-        """Of the worse edge."""
+        """Turn the result of `errors` into the misfit of the worse end, as the module's docstring defines it."""
         # In a boundary layer the edge is steeper than the interior, and sets its own unit.
         unit = self.kink if sign == 1 else np.maximum(self.kink, self.errors(1, False).mean(1))
         return max(

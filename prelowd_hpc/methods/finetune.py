@@ -1,6 +1,4 @@
-"""The paper's fine-tunings C1 to C8: the source's weights are copied to the target's dimension, and some
-groups train.
-"""
+"""The paper's fine-tunings C1 to C8: the pretrained weights are copied to the target's dimension, and some train."""
 
 from prelowd_hpc.operators.method_context import MethodContext
 from prelowd_hpc.operators.operator import Operator
@@ -22,4 +20,5 @@ PRELOWD = {
 
 
 def prepare(start: MethodContext) -> Operator:
+    """Return the pretrained model in the target's dimension, with the configuration's other groups frozen."""
     return start.moved()

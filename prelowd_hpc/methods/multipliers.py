@@ -47,6 +47,7 @@ def _spectrum(u: Tensor) -> Tensor:
 
 
 def build(domain: Domain, source: None) -> Multipliers:
+    """Build the model for the grid of `domain`, with all multipliers zero."""
     return Multipliers(domain)
 
 

@@ -14,4 +14,5 @@ PRELOWD = {
 
 
 def prepare(start: MethodContext) -> Operator:
+    """Return the architecture with random weights, normalised to the training data."""
     return start.new()

@@ -9,6 +9,8 @@ from prelowd_hpc.settings.validation import SettingsConflict
 
 
 class FinetuneSpec(Method):
+    """Fine-tuning, C1 to C8."""
+
     def cautions(self, source: Domain, target: Domain) -> list[str]:
         if not target.vectors or source.dims == target.dims:
             return []
@@ -19,12 +21,16 @@ class FinetuneSpec(Method):
 
 
 class MultipliersSpec(Method):
+    """The least-squares Fourier multipliers, LS."""
+
     def cost(self, config: MethodConfig, model: ModelSpec, target: Domain) -> Cost:
         points = math.prod(target.padded_shape(target.grid))
         return Cost(10 * points * math.log2(points), 0, points * len(target.channels) ** 2)
 
 
 class SplitSpec(Method):
+    """Operator splitting, S0 and S1."""
+
     def check(self, config: MethodConfig, source: Domain | None, target: Domain) -> None:
         if config.variant.steps and not (config.options["correction_width"] or config.options["tune_source"]):
             raise SettingsConflict(
@@ -82,6 +88,8 @@ _ENOUGH = 0.9  # of the change
 
 
 class RateSpec(Method):
+    """Equation discovery, R0 and R1."""
+
     def check(self, config: MethodConfig, source: Domain | None, target: Domain) -> None:
         if source is None:
             return

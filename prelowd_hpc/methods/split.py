@@ -17,10 +17,10 @@ _LAYERS = 3
 
 
 class Correction(nn.Module):
-    """Convolutions over three points per axis, and a readout that starts at zero.
+    """A small convolutional network that learns the splitting error. It has three-point stencils, and starts at zero.
 
-    It is local because the error of splitting is: a product of derivatives along different axes. It works in units
-    of the step's own size, since that error falls by orders of magnitude as a trajectory smooths out.
+    It is local because that error is: a product of derivatives along different axes. It is scaled by the size of the
+    step's change, since the error falls by orders of magnitude as a trajectory smooths out.
     """
 
     def __init__(self, domain: Domain, width: int) -> None:
@@ -33,7 +33,16 @@ class Correction(nn.Module):
         nn.init.zeros_(self.readout.weight)
 
     def forward(self, u: Tensor, change: Tensor, gap: Tensor) -> Tensor:
-        """What to add to the step from `u` to `u + change`. `gap` is the difference of two estimates of that step."""
+        """Estimate the splitting error of one step. All tensors are (batch, channels, *grid), in normalised units.
+
+        Args:
+            u: The state before the step.
+            change: What the split step adds to `u`.
+            gap: The difference between the sweeps in forward and in reverse order.
+
+        Returns:
+            What to add to `u + change`.
+        """
         size = rms(change)
         z = torch.cat([u, change / size, gap / size], 1)
         for layer in self.layers:
@@ -129,6 +138,7 @@ def _picked(u: Tensor, places: list[int]) -> Tensor:
 
 
 def build(domain: Domain, source: Operator, *, average_orders: bool, correction_width: int) -> Split:
+    """Build the splitting of the 1D model `source` on `domain`. The options are those of `Split`."""
     return Split(domain, source, average_orders, correction_width)
 
 

@@ -93,5 +93,5 @@ def crop(y: Tensor, grid: Sequence[int]) -> Tensor:
 
 
 def _steps(count: int, axis: int, like: Tensor) -> Tensor:
-    """0, 1, 2, ... along a grid axis."""
+    """The indices 0 to `count` - 1, shaped to broadcast along `axis` of a field `like`, (batch, channels, *grid)."""
     return torch.arange(count, dtype=like.dtype, device=like.device).view(-1, *[1] * (like.ndim - 3 - axis))

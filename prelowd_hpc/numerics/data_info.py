@@ -45,9 +45,11 @@ class DataInfo:
         return _entry(self.spacing, axis), _entry(self.length_units, axis)
 
     def units_of(self, channel: int) -> str | None:
+        """The physical units of the channel at this index, or None if they are unknown."""
         return _entry(self.field_units, channel)
 
     def offset_of(self, channel: int) -> float:
+        """The constant that is subtracted from the channel at this index, in its units. 0 if there is none."""
         return _entry(self.offsets, channel) or 0.0
 
     def spacing_ratios(self, other: "DataInfo", dims: int) -> tuple[float | None, ...]:
@@ -59,7 +61,11 @@ class DataInfo:
         return _ratio((self.dt, self.time_units), (other.dt, other.time_units), "time step")
 
     def with_range_of(self, values: Any) -> "DataInfo":
-        """With the range of an array or tensor (samples, snapshots, channels, *grid) that lacks the offsets."""
+        """Return a copy whose `value_range` is that of `values`, with the offsets added back.
+
+        Args:
+            values: An array or tensor, (samples, snapshots, channels, *grid), less the offsets.
+        """
         channels = [(values[:, :, place], self.offset_of(place)) for place in range(values.shape[2])]
         ranges = tuple((float(one.min()) + offset, float(one.max()) + offset) for one, offset in channels)
         return dataclasses.replace(self, value_range=ranges)

@@ -10,9 +10,14 @@ _DIRECTIONS = 64  # stored datasets depend on it
 
 
 def rotation_in_sequence(dims: int, number: int) -> NDArray[np.float64]:
-    """This member of a sequence of rotations, (dims, dims) for 2 or 3 dimensions, that tends to the uniform law.
+    """Return one rotation of a low-discrepancy (Kronecker) sequence that tends to the uniform distribution.
 
-    Its first column is the direction into which it turns the first axis. Member 0 is the identity.
+    Args:
+        dims: 2 or 3.
+        number: The index in the sequence. 0 gives the identity.
+
+    Returns:
+        The rotation matrix, (dims, dims). Its first column is the image of the first axis.
     """
     turn, *others = number * _STEPS[dims] % 1
     if dims == 2:
@@ -22,11 +27,12 @@ def rotation_in_sequence(dims: int, number: int) -> NDArray[np.float64]:
 
 
 def direction_of_line(dims: int, index: int) -> NDArray[np.float64]:
-    """The unit vector, (dims,), that this line of a generated dataset is solved for. Lines take turns among 64."""
+    """The plane wave's unit direction, (dims,), for 1D trajectory `index` of a generated dataset. It has period 64."""
     return rotation_in_sequence(dims, index % _DIRECTIONS)[:, 0]
 
 
 def _in_plane(dims: int, first: int, second: int, angle: float) -> NDArray[np.float64]:
+    """The Givens rotation, (dims, dims), by `angle` radians from the axis `first` towards the axis `second`."""
     rotation, cos, sin = np.eye(dims), np.cos(angle), np.sin(angle)
     rotation[np.ix_([first, second], [first, second])] = [[cos, -sin], [sin, cos]]
     return rotation

@@ -91,7 +91,7 @@ class Domain:
         return dataclasses.replace(self, boundaries=kinds)
 
     def continued(self) -> "Domain":
-        """The periodic domain that a network sees after `BoundaryPadding`."""
+        """The padded domain: the periodic one that a network sees after `BoundaryPadding`."""
         grid = self.padded_shape(self.grid) if self.grid else ()
         return dataclasses.replace(self, boundaries=("periodic",) * self.dims, grid=grid, fixed_values=())
 
@@ -137,7 +137,9 @@ class Domain:
         return dataclasses.replace(domain, fixed_values=(*self.fixed_values, *values))
 
     def turned(self, axis: int) -> "Domain":
-        """The domain with `axis` and the first axis exchanged, and the vectors' components likewise."""
+        """The domain with `axis` and the first axis exchanged, and the Dirichlet values of vectors' components
+        likewise.
+        """
         order, seen = list(range(self.dims)), self.components_along(axis)
         order[0], order[axis] = axis, 0
         values = tuple((order[at], seen[name], low, high) for at, name, low, high in self.fixed_values)
@@ -158,9 +160,9 @@ class Domain:
         )
 
     def identity(self) -> dict[str, Any]:
-        """Its share of a task's id: how it differs from `plain`.
+        """What a task's id hashes of the domain: the attributes in which it differs from `plain`.
 
-        Channels enter by position, so renaming one is free.
+        Channels enter by position, so renaming one changes no id.
         """
         facts = {
             "boundaries": None if self.is_periodic else list(self.boundaries),
@@ -173,4 +175,5 @@ class Domain:
 
 
 def default_names(channels: int) -> tuple[str, ...]:
+    """Names for this many unnamed channels: u for one, and otherwise u0, u1 and so on."""
     return ("u",) if channels == 1 else tuple(f"u{number}" for number in range(channels))

@@ -11,7 +11,11 @@ from prelowd_hpc.errors import InputError
 
 
 class TruncatedDFT(NamedTuple):
-    """The DFT's lowest modes, ordered (mode, real or imaginary part). They are means, not sums, which suits fp16."""
+    """The forward (`analysis`) and inverse (`synthesis`) matrices of the DFT, for the lowest modes.
+
+    Coefficients are ordered (mode, real or imaginary part). The forward matrix holds the factor 1 / points, which keeps
+    them within the range of fp16.
+    """
 
     analysis: Tensor  # (2 * modes, points)
     synthesis: Tensor  # (points, 2 * modes)

@@ -1,4 +1,4 @@
-"""Pressure in incompressible flow, as a projection."""
+"""The Leray projection, which stands for the pressure in incompressible flow."""
 
 from collections.abc import Sequence
 

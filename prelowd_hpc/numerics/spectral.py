@@ -10,7 +10,20 @@ from prelowd_hpc.numerics.domain import Domain
 
 
 class SpectralGrid:
-    """For fields like `u`. Modes are those of the field less its fixed values, and lengths are in cells."""
+    """The wavenumbers and Fourier transforms of the pseudo-spectral method, on a grid with any boundary conditions.
+
+    An axis that is not periodic is padded to a periodic one (see `BoundaryPadding`). The transforms act on the field
+    less its `ramp`, which has homogeneous Dirichlet values. Lengths are in cells.
+
+    Args:
+        padding: The boundary conditions.
+        u: A field, (batch, channels, *grid). Only its shape, type and device are used.
+
+    Attributes:
+        period: The points along each axis after padding.
+        ramp: The linear profile between the Dirichlet values, which broadcasts against `u`, or 0.0.
+        k: Each axis's wavenumbers in radians per cell, in float64, shaped to broadcast in the layout of `rfftn`.
+    """
 
     def __init__(self, edges: BoundaryPadding, u: Tensor) -> None:
         self.padding, self.domain, self.grid = edges, edges.domain, tuple(u.shape[2:])
@@ -26,28 +39,42 @@ class SpectralGrid:
 
     @property
     def size(self) -> Tensor:
-        """Of each mode's wavenumber."""
+        """The norm |k| of each mode's wave vector in radians per cell, (*modes)."""
         return torch.stack(torch.broadcast_tensors(*self.k)).square().sum(0).sqrt()
 
     def odd(self, symbol: Tensor, axis: int) -> Tensor:
-        """i times a symbol that is odd along the axis. The shortest wave has no direction, so it gets none."""
+        """Return i times a real `symbol` that is odd in k along `axis`, with its Nyquist mode set to zero.
+
+        That keeps the result of the operator real. `odd(k[axis], axis)` is the symbol of the first derivative.
+        """
         return 1j * symbol * (self.k[axis].abs() < math.pi - 1e-9)
 
     def modes(self, values: Tensor, flux_along: int | None = None) -> Tensor:
-        """Of all the channels. A flux has the opposite sign to its field in a mirror across its axis."""
+        """Pad a field and take its real FFT, without normalisation.
+
+        Args:
+            values: All the channels, (batch, channels, *grid), with homogeneous boundary conditions.
+            flux_along: If the values are a flux, its axis. Across that axis a flux has the opposite parity to its
+                field.
+
+        Returns:
+            The Fourier coefficients, (batch, channels, *modes).
+        """
         if not self.domain.is_periodic:
             signs = torch.stack([-row if axis == flux_along else row for axis, row in enumerate(self.padding.signs)])
             values = pad_to_periodic(values, self.domain, signs)
         return torch.fft.rfftn(values, dim=self._dims)
 
     def values(self, modes: Tensor) -> Tensor:
+        """Invert `modes`: from Fourier coefficients, (..., *modes), to (batch, channels, *grid) without padding."""
         return crop(torch.fft.irfftn(modes, s=self.period, dim=self._dims), self.grid)
 
     def state(self, modes: Tensor) -> Tensor:
+        """Like `values`, with the ramp added back, so that the field has its own Dirichlet values."""
         return self.values(modes) + self.ramp if self.padding.has_ramp else self.values(modes)
 
     def slope(self, axis: int, like: Tensor) -> Tensor | float:
-        """Of the ramp."""
+        """The ramp's derivative along `axis`, per cell. It broadcasts against the field `like`, or is 0.0."""
         if not (self.padding.has_ramp and axis in self.padding.fixed):
             return 0.0
         low, high = self.padding.ends[axis]
@@ -55,9 +82,17 @@ class SpectralGrid:
 
 
 def power_spectrum(u: Tensor, domain: Domain) -> tuple[Tensor, Tensor]:
-    """(batch, channels, modes), which add up to the mean square; and each mode's wavenumber, in radians per point.
+    """Compute the energy of each Fourier mode.
 
-    An axis that is not periodic is mirrored, or the jump between its ends would fill all the modes.
+    An axis that is not periodic is mirrored first, or the jump between its ends would fill all the modes.
+
+    Args:
+        u: A field, (batch, channels, *grid).
+        domain: Has the boundary conditions.
+
+    Returns:
+        The energies, (batch, channels, modes), which add up to the mean of u^2 (Parseval's identity); and each mode's
+        |k| in radians per cell, (modes,).
     """
     for axis, kind in enumerate(domain.boundaries):
         if kind != "periodic":
@@ -75,7 +110,16 @@ def power_spectrum(u: Tensor, domain: Domain) -> tuple[Tensor, Tensor]:
 
 
 def shell_spectrum(u: Tensor, domain: Domain) -> Tensor:
-    """(batch, channels, k): the energy of the modes with about k waves across the longest axis."""
+    """Compute the isotropic energy spectrum E(k), by summing `power_spectrum` over shells of unit width.
+
+    Args:
+        u: A field, (batch, channels, *grid).
+        domain: Has the boundary conditions.
+
+    Returns:
+        (batch, channels, n // 2 + 1), where the longest axis has n points. Entry k holds the modes whose |k| rounds to
+        k periods along that axis.
+    """
     energy, wavenumber = power_spectrum(u, domain)
     points = max(u.shape[2:])
     shells = (wavenumber * points / (2 * math.pi) + 0.499).floor().long()

@@ -1,7 +1,7 @@
-"""Where a neural operator may be used on other data than its own, and how it is then applied.
+"""Applying a neural operator to data with another grid, time step or dimension than it was trained on.
 
-A network has learned one map: over one time step, on one box, between one kind of boundaries. It cannot be asked for
-another, as an equation can.
+A network has learned one map: over one time step, on one box, with one kind of boundary conditions. Unlike an equation,
+it cannot be evaluated for another.
 """
 
 import logging
@@ -101,7 +101,10 @@ def _lifted(model: Operator, domain: Domain) -> Operator:
 
 
 def _fields_with_sources(line: Operator) -> list[str] | None:
-    """Those whose mean changed in the training data, though nothing crossed the ends. None if that is not known."""
+    """Name the fields of a 1D model that have a source term: their mean changed, with no flux through the ends.
+
+    Returns None if that is not known.
+    """
     domain = line.domain
     if not line.conserve or domain.boundaries[0] not in ("periodic", "wall"):
         return None

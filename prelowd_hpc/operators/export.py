@@ -144,7 +144,7 @@ def _names_device(node: Node) -> bool:
 
 
 def _field(model: Operator, grid: Sequence[int], batch: int) -> torch.Tensor:
-    """Of about the size that the model knows."""
+    """A random input, (batch, channels, *grid), with the training data's mean and a tenth of its standard deviation."""
     u = 0.1 * torch.randn(batch, len(model.domain.channels), *grid, generator=torch.Generator().manual_seed(batch))
     offset, unit = model.usual_values()
     return per_channel(offset, u) + per_channel(unit, u) * u

@@ -1,6 +1,4 @@
-"""Fast paths by weight folding: a module multiplies its consecutive linear maps once, and reuses that for
-many calls.
-"""
+"""Fast paths by weight folding: a module multiplies its consecutive linear maps once, and reuses the product."""
 
 import contextlib
 import math
@@ -52,9 +50,7 @@ def is_unmodified(module: nn.Module, kind: type[nn.Module]) -> bool:
 
 
 def is_traced(u: Tensor) -> bool:
-    """Whether PyTorch is exporting, tracing, transforming or autocasting this call, and so must see ordinary
-    modules.
-    """
+    """Whether PyTorch is exporting, tracing, transforming or autocasting this call, which rules out a fast path."""
     return (
         torch.compiler.is_exporting()
         or torch.jit.is_tracing()
@@ -64,6 +60,7 @@ def is_traced(u: Tensor) -> bool:
 
 
 def has_global_hooks() -> bool:
+    """Whether a hook is registered for all modules. A fast path would bypass it."""
     return any(getattr(nn.modules.module, f"_global{hooks}") for hooks in _HOOKS)
 
 
@@ -73,6 +70,7 @@ def foldable(model: nn.Module) -> list[Foldable]:
 
 
 def fold_all(model: nn.Module, form: Form, dtype: torch.dtype | None, sizes: Sequence[int]) -> dict[Foldable, Any]:
+    """Fold the weights of every submodule that has a fast path, for `holding`. See `Foldable.fold`."""
     return {module: module.fold(form, dtype, sizes) for module in foldable(model)}
 
 
@@ -107,8 +105,9 @@ def form_for(device: torch.device, precision: str = "fp32", *, compiled: bool = 
 
 
 def micro_batch_size(footprint: int, device: torch.device) -> int:
-    """The samples to pass at once, if a layer has `footprint` values for each: what fits a CPU's cache or
-    fills a GPU.
+    """The number of samples to pass at once: a power of two that fits a CPU's cache, or fills a GPU.
+
+    `footprint` is the number of values per sample that a layer passes on.
     """
     values = 2**26 if device.type == "cuda" else 2**19 * max(4, torch.get_num_threads())
     return 2 ** max(0, int(math.log2(values / footprint)))

@@ -26,7 +26,7 @@ class SourceModel(NamedTuple):
 
 
 class Checkpoint(NamedTuple):
-    """For a method whose `prepare` or `pretrain` takes long."""
+    """Lets a method whose `prepare` or `pretrain` takes long save its progress, and resume after a stop."""
 
     saved: tuple[dict[str, Tensor], dict[str, Any]] = ({}, {})  # what it last offered, if it was stopped after that
     # Call it often, with the share that is done, and tensors and JSON to go on from. It raises when the run must stop.
@@ -59,6 +59,7 @@ class MethodContext:
 
     @property
     def source(self) -> Operator | None:
+        """The first pretrained model, or None if the method has none."""
         return self.sources[0].model if self.sources else None
 
     def new(self) -> Operator:

@@ -31,7 +31,10 @@ FindPlugin = Callable[[ModelDescription], Architecture | Method]
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], about: dict[str, Any]) -> None:
-    """Complex tensors are stored as real ones with a last axis of two."""
+    """Write tensors by name, with the JSON header `about` and a checksum, atomically.
+
+    Complex tensors are stored as real ones with a last axis of two.
+    """
     stored, seen = {}, set()
     for name, tensor in tensors.items():
         tensor = tensor.detach().cpu().contiguous()
@@ -45,6 +48,7 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], about: dict[str, Any
 
 
 def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Read the tensors and the header that `save_tensors` wrote. Raises DamagedError if the checksum differs."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             about = read_description(file.metadata(), path)
@@ -98,16 +102,22 @@ def training_data(model: Operator) -> TrainingData:
 
 
 def set_training_data(model: Operator, record: TrainingData) -> None:
+    """Attach the record that `training_data` returns."""
     vars(model)["trained_on"] = record
 
 
 def save_with_history(model: Operator, path: Path, training: dict[str, Any] | None) -> None:
+    """Write a model with the record of its `training`. Unlike `save_model`, this replaces any file at `path`."""
     about = {"kind": model.kind, **model.description.stored(), "training": training}
     about |= {"data_info": dataclasses.asdict(model.data_info)} if model.data_info else {}
     save_tensors(path, weights_of(model), about | {"trained_on": training_data(model).to_json()})
 
 
 def load_with_history(path: Path, named: Iterable[Code] = ()) -> tuple[Operator, dict[str, Any]]:
+    """Read a model and the record of its training. `named` holds the plugin files that may be run.
+
+    The model takes values less its offsets, as in training. `open_model` gives one for physical values.
+    """
     tensors, about = load_tensors(path)
     model = _rebuild(
         ModelDescription.of(about, path), tensors, lambda described: _plugin_for(described, path, list(named))
@@ -151,7 +161,7 @@ def _plugin_for(described: ModelDescription, path: Path, named: list[Code]) -> A
 
 
 def check_storable(model: nn.Module) -> Operator:
-    """The model, if building it anew and loading its weights gives the same."""
+    """Return the model, or raise an InputError if `load_model` would not rebuild the same one from its file."""
     way_out = "Put it into a file with build(domain) and name that as model.file, or use torch.save on its state_dict."
     if not isinstance(model, Operator):
         raise InputError(f"A {type(model).__name__} is no model that load_model could rebuild. {way_out}")

@@ -142,7 +142,10 @@ class Operator(nn.Module):
         return model
 
     def _adapted(self, domain: Domain, spacings: Sequence[float], time: float) -> "Operator | None":
-        """An equation overrides this. `spacings` and `time` are the data's over its own. None is a network's answer."""
+        """Return an equation's solver for other data, or None for a neural operator. Equations override this.
+
+        `spacings` (one per axis) and `time` are the data's grid spacing and time step, divided by the model's.
+        """
         return None
 
     def _info_on(self, domain: Domain, info: DataInfo, keeps_box: bool) -> DataInfo:
@@ -167,7 +170,7 @@ class Operator(nn.Module):
         )
 
     def summary(self) -> list[str]:
-        """What the model takes, in lines."""
+        """Describe the model for `repr`: a line for its kind and time step, each axis, each channel and its error."""
         domain, info = self.domain, self.data_info or DataInfo()
         weights = sum(weight.numel() for weight in self.parameters())
         step = f"steps of {quantity(info.dt, info.time_units)}" if info.dt else "steps of an unknown length"
@@ -216,10 +219,11 @@ class Operator(nn.Module):
             self.register_buffer("keeps_mean", torch.zeros(count))
 
     def advance(self, x: Tensor) -> Tensor:
-        """The network itself: from normalised and padded values (batch, channels, *grid) to as many."""
+        """Take the step itself, on normalised and padded values: from (batch, channels, *grid) to the same shape."""
         raise NotImplementedError
 
     def check_input(self, u: Tensor) -> None:
+        """Raise an InputError unless `u` is (batch, channels, *grid) with the model's channels and dimension."""
         dims, channels = self._shape
         if u.ndim != dims + 2 or u.shape[1] != channels:
             raise InputError(
@@ -227,6 +231,7 @@ class Operator(nn.Module):
             )
 
     def forward(self, u: Tensor) -> Tensor:
+        """Advance (batch, channels, *grid) by one time step: normalise, pad, call `advance`, and undo the first two."""
         self.check_input(u)
         if u.shape[0] == 0:
             return self.forward_of_empty_batch(u)
@@ -250,7 +255,10 @@ class Operator(nn.Module):
         return self.forward(torch.cat([u, u.new_ones(1, *u.shape[1:])]))[:0]
 
     def units(self, u: Tensor) -> tuple[Tensor | float, Tensor | float]:
-        """The mean and the scale by which `u` is normalised for the network."""
+        """Return the offset and the scale with which the network sees `(u - offset) / scale`.
+
+        Each is a number, or a tensor that broadcasts against `u`, (batch, channels, *grid).
+        """
         offset: Tensor | float = per_channel(self.channel_mean, u) if self.has_scales else 0.0
         unit: Tensor | float = per_channel(self.channel_std, u) if self.has_scales else 1.0
         if self.scale != "rms":
@@ -260,12 +268,12 @@ class Operator(nn.Module):
         return offset, torch.where(per_channel(self.carried, u), unit, rms(u[:, self._predicted]))
 
     def usual_values(self) -> tuple[Tensor, Tensor]:
-        """Each channel's mean and spread in the data that the model was fitted to, as far as it knows them."""
+        """Each channel's mean and standard deviation in the training data, both (channels,). 0 and 1 if unknown."""
         count = len(self.domain.channels)
         return (self.channel_mean, self.channel_std) if self.has_scales else (torch.zeros(count), torch.ones(count))
 
     def loss_units(self) -> Tensor | None:
-        """What the default loss divides each channel by, so that small ones count as much as large ones."""
+        """What the default loss divides each channel by, (channels,), so that all count alike. None for no scaling."""
         return self.channel_std if self.scale == "channels" else None
 
     def footprint(self, grid: Sequence[int], on_kernels: bool) -> int:
@@ -283,11 +291,12 @@ class Operator(nn.Module):
 
     @property
     def source(self) -> "Operator | None":
-        """The model that a method's own is built around."""
+        """The pretrained model that this one wraps, such as the 1D model of a splitting, or None."""
         return None
 
     @property
     def description(self) -> ModelDescription:
+        """All that is needed to build the model again, apart from its weights."""
         code = self.plugin.mark if self.plugin else None
         source = self.source.description if self.source else None
         return ModelDescription(
@@ -296,7 +305,7 @@ class Operator(nn.Module):
 
 
 class ModuleOperator(Operator):
-    """Any module, as `net`. It may return all the channels, or only those that are predicted."""
+    """An `Operator` around a plain torch module, `net`, which returns all the channels or only the predicted ones."""
 
     def __init__(
         self,
@@ -348,6 +357,7 @@ def rms(u: Tensor) -> Tensor:
 
 
 def check_sizes(**sizes: int) -> None:
+    """Raise an InputError unless each keyword argument is a whole number of at least 1."""
     for name, size in sizes.items():
         if not isinstance(size, int) or size < 1:
             raise InputError(f"{name} must be a whole number of at least 1, not {size!r}.")

@@ -122,9 +122,7 @@ def transfer_weights(source: Operator, spec: ModelSpec, domain: Domain) -> Opera
 
 
 def _widened(source: Operator, domain: Domain) -> Operator:
-    """The same function with all the domain's channels: those that the source lacks are ignored, and come out
-    as zero.
-    """
+    """Extend a model to all the channels of `domain`. The new ones are ignored as inputs, and predicted as zero."""
     narrow, places = weights_of(source), torch.tensor(domain.indices(source.domain.channels))
     wide_domain = dataclasses.replace(
         domain.reduced(source.domain.dims, domain.channels, source.domain.grid),
@@ -163,9 +161,10 @@ def _spread(weight: Tensor, like: Tensor, places: Tensor, channels: int) -> Tens
 
 
 def _widened_scale(name: str, values: Tensor | None, source: Domain, domain: Domain) -> Tensor:
-    """A new component takes its vector's scale.
+    """Extend the normalisation buffer `name` from the channels of `source` to those of `domain`.
 
-    Any other new channel gets that of a constant zero, to be fitted later.
+    A vector's new component takes the vector's value. Any other new channel gets that of a field that is zero, and is
+    fitted later.
     """
     known = dict(zip(source.channels, [] if values is None else values.tolist(), strict=False))
     blank = 1.0 if name == "channel_std" else 0.0

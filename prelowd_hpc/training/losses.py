@@ -21,7 +21,7 @@ def _relative(prediction: Tensor, target: Tensor, fields: Fields) -> Tensor:
 
 
 def _channels(prediction: Tensor, target: Tensor, fields: Fields) -> Tensor:
-    """The mean over the fields of each one's error over its own variation."""
+    """The VRMSE averaged over the fields, (batch,): each field's RMS error over its spatial standard deviation."""
     errors = []
     for places in fields:
         error, truth = (torch.stack([u[:, i] for i in places], 1).flatten(2) for u in (prediction - target, target))

@@ -1,7 +1,4 @@
-"""One run, or the import of a saved model, from wherever it stands to its result.json.
-
-Such runs have different ids, because a target's id covers its validation file, and released ids cannot change.
-"""
+"""Carrying out one run, or the import of a saved model, from its last checkpoint to its result.json."""
 
 import contextlib
 import glob
@@ -51,6 +48,7 @@ log = logging.getLogger(__name__)
 
 
 def import_model(task: ModelImport, folder: Path) -> None:
+    """Copy a user's saved model into the task's `folder`, after checking it against the study's architecture."""
     started, path = time.monotonic(), Path(task.file.path)
     with path.open("rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"
@@ -78,12 +76,15 @@ def import_model(task: ModelImport, folder: Path) -> None:
 
 
 def result_settings(run: Run) -> dict[str, Any]:
-    """The `settings` of its result.json."""
+    """The `settings` of a run's result.json: all that its id hashes, with its dataset's settings written out."""
     return run.settings | {"data": {"id": run.data.id} | run.data.settings}
 
 
 def take_over_twin(run: Run, folder: Path) -> None:
-    """Copy such a model into the run's folder, if there is one."""
+    """Copy into `folder` the trained model of a run that differs only in its validation file, if there is one.
+
+    Such runs have different ids, because a target's id covers its validation file, and released ids cannot change.
+    """
     if not (isinstance(run.data, DataImport) and len(run.data.parts) > 1):
         return
     wanted = _of_training(json.loads(json.dumps(result_settings(run))))
@@ -98,11 +99,12 @@ def take_over_twin(run: Run, folder: Path) -> None:
 
 
 def _of_training(settings: dict[str, Any]) -> dict[str, Any]:
+    """A run's settings without its validation data, which has no effect on the trained weights."""
     return settings | {"data": settings["data"].get("imported", [])[1:], "validation": None}
 
 
 def _copy_losses(old: Path, new: Path) -> None:
-    """Without the curve of the other validation file."""
+    """Copy a training history without its validation curve, which was measured on another file."""
     with contextlib.suppress(OSError, ValueError), np.load(old) as history, atomic(new) as temporary:
         kept = {name: values for name, values in history.items() if not name.startswith("validation")}
         with temporary.open("wb") as file:
@@ -112,7 +114,14 @@ def _copy_losses(old: Path, new: Path) -> None:
 def execute(
     workspace: Workspace, run: Run, keep_going: KeepGoing = lambda share: True, team: ProcessGroup = SINGLE_PROCESS
 ) -> None:
-    """Train unless the model is there, score it, and write the result. The team's leader holds the task's claim."""
+    """Train a run unless its model is there, score it, and write its result.json.
+
+    Args:
+        workspace: Holds the run's folder and its inputs.
+        run: What to train.
+        keep_going: Is told the fraction that is done, and returns False to ask for a stop.
+        process_group: The ranks that work on the run together. Rank 0 holds the task's claim, and writes the files.
+    """
     folder, device = workspace.folder(run), default_device()
     pace = CheckpointPolicy(keep_going, workspace.study.checkpoint_seconds, team.any_rank)
     repeated = check_held_out(workspace, run)
@@ -181,7 +190,14 @@ def write_forecast(model: Operator, start: Start, path: Path) -> None:
 
 
 def check_held_out(workspace: Workspace, run: Run) -> list[int]:
-    """Refuse a fine-tuning whose held-out trajectories are trained on. A pretraining's are returned, to be left out."""
+    """Check a run for held-out trajectories that leaked into its training data.
+
+    Returns:
+        For a pretraining, their indices, to be left out of its error.
+
+    Raises:
+        InputError: If a fine-tuning has any, or a pretraining has no others.
+    """
     if not could_leak(run):
         return []
     leaks = Leaks(workspace)
@@ -210,6 +226,7 @@ def _sit(
     team: ProcessGroup,
     left_out: list[int],
 ) -> tuple[dict[str, Any], float]:
+    """Score the model on one validation or test set. Returns the errors by key, and the seconds that it took."""
     def between(share: float, save: Callable[[], None], position: str) -> None:
         share = (run.eval_specs.index(eval_spec) + share) / len(run.eval_specs)
         pace.between_steps(TRAINING_FRACTION + (1 - TRAINING_FRACTION) * share, save, position)
@@ -226,7 +243,7 @@ def _sit(
 
 
 def saved_model(workspace: Workspace, run: Run) -> tuple[Operator, dict[str, Any]] | None:
-    """If there is none, what was scored of an earlier one is dropped."""
+    """Load the run's trained model and its record. If there is none, delete any partial scores and return None."""
     folder = workspace.folder(run)
     if not (folder / MODEL).exists():
         take_over_twin(run, folder)

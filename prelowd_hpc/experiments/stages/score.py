@@ -49,7 +49,17 @@ class Evaluator:
     def score(
         self, checkpoint: Path, flops: float, between: Between, team: ProcessGroup = SINGLE_PROCESS
     ) -> tuple[dict[str, Any], float]:
-        """The errors by their keys, and the seconds that they took. `flops` are those of one prediction."""
+        """Score all the trajectories, going on from a checkpoint if there is one.
+
+        Args:
+            checkpoint: The file that holds the partial sums.
+            flops: The floating-point operations of one prediction, which size the blocks.
+            between: Is called between two blocks, where the work may be saved and stopped.
+            process_group: The ranks that divide the blocks among them.
+
+        Returns:
+            The entries of `errors` in result.json by their keys, and the seconds of all attempts together.
+        """
         eval_spec, started, scores, saved = self.eval_spec, time.monotonic(), self._blank(), {}
         name = [
             eval_spec.key(eval_spec.rollout),
@@ -85,7 +95,7 @@ class Evaluator:
         return RolloutScores(self.domain, self.eval_spec.rollout, self.eval_spec.metrics, self.eval_spec.from_first)
 
     def _blocks(self, size: int, done: int) -> Iterator[range]:
-        """Places among the trajectories, but for the first `done`. Those with the same starts go together."""
+        """Yield the indices into `rows` from `done` on, in blocks of at most `size` that share their start times."""
         for turn in range(self.eval_spec.stride):
             places = range(turn, len(self.rows), self.eval_spec.stride)
             yield from (places[first : first + size] for first in range(done, len(places), size))
@@ -116,7 +126,10 @@ class Evaluator:
         yield lambda times: block[:, times]
 
     def save_example(self, path: Path) -> None:
-        """The first trajectory's start, truth and prediction after a rollout, with their spectra. Of 3D, a plane."""
+        """Write the first trajectory's initial condition, truth and prediction after a rollout, with their spectra.
+
+        Of 3D fields only the middle plane in x is kept.
+        """
         steps = self.eval_spec.rollout
         with self._reading(range(1)) as read:
             start, truth = (read(slice(time, time + 1))[0] for time in (0, steps))

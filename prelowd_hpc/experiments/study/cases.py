@@ -25,7 +25,10 @@ from prelowd_hpc.training.settings import Model
 
 
 def architectures_of(study: Study) -> dict[str, Architecture]:
-    """By kind. `model.file` is that of the one kind that is not built in, or of the kind that it is named after."""
+    """The study's architectures by kind.
+
+    `model.file` defines the one kind that is not built in, or the kind that the file is named after.
+    """
     file, built_in = study.model.file, Architecture.built_in()
     kinds = study.sweep.get("model.kind", (study.model.kind,))
     own = [kind for kind in kinds if kind not in built_in or (file and kind == Path(file.path).stem)]
@@ -43,7 +46,10 @@ def architectures_of(study: Study) -> dict[str, Architecture]:
 
 
 def model_spec_of(study: Study, model: Model) -> ModelSpec:
-    """Of `model`, which is the study's at one point of the sweep. Each swept kind takes the options it has."""
+    """Resolve `model`, the study's section at one point of the sweep, into an architecture with its options.
+
+    Each swept kind takes only the options that it has.
+    """
     every = architectures_of(study)
     architecture, shared = every[model.kind], {key: getattr(model, key) for key in SHARED_SETTINGS}
     wanted = architecture.traits.settings
@@ -62,6 +68,7 @@ def model_spec_of(study: Study, model: Model) -> ModelSpec:
 
 
 def method_config_of(study: Study, name: str) -> MethodConfig:
+    """Look up a configuration such as C1 or R0 by name, with the options that the study gives it."""
     if name in study.configurations:
         return custom(name, study.configurations[name])
     if own := study.methods.get(name):
@@ -76,7 +83,7 @@ def method_config_of(study: Study, name: str) -> MethodConfig:
 
 
 def metrics_of(evaluation: Evaluation) -> tuple[Metric, ...]:
-    """Those that are listed, or else all that are built in; and those that are always needed."""
+    """The metrics to score: those that are always needed, and the listed ones, or else all that are built in."""
     listed = [*ALWAYS_SCORED, *(evaluation.metrics or Metric.built_in())]
     found = [Metric.find(Path(one.path).stem, one) if isinstance(one, Code) else Metric.find(one) for one in listed]
     named: dict[str, Metric] = {}
@@ -88,6 +95,14 @@ def metrics_of(evaluation: Evaluation) -> tuple[Metric, ...]:
 
 @dataclass(frozen=True, eq=False)
 class Case:
+    """One dataset of a study, at one coefficient and one point of the sweep.
+
+    Attributes:
+        whole: The study, before the swept values are put in.
+        swept: Those values, by dotted key.
+        dataset: The entry of `datasets`.
+    """
+
     whole: Study
     swept: dict[str, Any]
     dataset: DatasetConfig
@@ -102,6 +117,7 @@ class Case:
 
     @property
     def name(self) -> str:
+        """The dataset's name in tables and filters, such as "diffusion-0.004"."""
         dataset = self.dataset
         if files := dataset.start if dataset.only_forecasts else dataset.target:
             return dataset.name or Path(files.path[0]).stem
@@ -111,6 +127,7 @@ class Case:
 
     @cached_property
     def labels(self) -> dict[str, Any]:
+        """The columns that identify the case in the tables."""
         return {"pde": self.dataset.pde, "coefficient": self.coefficient, "dataset": self.name, **self.swept}
 
     @cached_property
@@ -118,7 +135,7 @@ class Case:
         return model_spec_of(self.whole, self.study.model)
 
     def obstacle(self, config: MethodConfig) -> str | None:
-        """Why it cannot run."""
+        """Why this configuration cannot run on the case, as a phrase for the user. None if it can."""
         dataset, method = self.dataset, config.method
         if dataset.only_forecasts and (config.variant.samples or not method.traits.source):
             return f"a dataset has no target, as with {self.name!r}"
@@ -131,10 +148,12 @@ class Case:
 
     @cached_property
     def listed(self) -> list[MethodConfig]:
+        """The configurations of `grid.configs`, whether they can run here or not."""
         return [method_config_of(self.study, name) for name in self.study.grid.configs]
 
     @cached_property
     def configs(self) -> list[MethodConfig]:
+        """The listed configurations that can run here."""
         return [config for config in self.listed if not self.obstacle(config)]
 
     @property
@@ -147,13 +166,13 @@ class Case:
 
     @property
     def transfers(self) -> bool:
-        """Whether it needs its own source."""
+        """Whether the case needs source data: a configuration starts from a pretrained network, or it is a term."""
         needing = [config.method.pretrains for config in self.configs if config.method.traits.source]
         return self.within is not None or not all(needing)
 
     @cached_property
     def terms(self) -> list["Case"]:
-        """A case for each source of the methods that pretrain by themselves."""
+        """A case for each entry of the dataset's `rates`, or for its one source, if a method pretrains by itself."""
         if not any(config.method.pretrains for config in self.configs):
             return []
         terms = []
@@ -169,6 +188,7 @@ class Case:
 
     @cached_property
     def domain(self) -> Domain:
+        """The target's grid, boundary conditions and channels."""
         if self.within:
             return self.within.domain
         files, side = self.dataset.scored_on, self.study.target
@@ -176,6 +196,7 @@ class Case:
 
     @cached_property
     def target(self) -> DataTask:
+        """The task that makes the target's data. A validation file's trajectories come first in it."""
         if self.within:
             return self.within.target
         if (files := self.dataset.scored_on) is None:
@@ -185,7 +206,7 @@ class Case:
 
     @property
     def validation(self) -> int:
-        """The target's trajectories that a run holds out."""
+        """The number of the target's trajectories that a run holds out for validation."""
         if self.dataset.only_forecasts:
             return self.source_validation
         given = self.dataset.validation or self.study.data.validation
@@ -193,7 +214,10 @@ class Case:
 
     @cached_property
     def test(self) -> tuple[DataTask, range] | None:
-        """Generated ones are a dataset of their own, so that asking for them later trains nothing again."""
+        """The test set's dataset and the indices of its trajectories, or None if there is no test set.
+
+        A generated one is a dataset of its own, so that asking for it later trains nothing again.
+        """
         given, target = self.dataset.test or self.study.data.test, self.target
         if self.dataset.only_forecasts:
             return None
@@ -205,15 +229,20 @@ class Case:
 
     @property
     def reserved(self) -> int:
+        """How many trajectories at the end of the target are the test set."""
         return len(self.test[1]) if self.test and self.test[0] is self.target else 0
 
     @property
     def folds(self) -> range | list[None]:
+        """The index of each fold's validation trajectory under leave-one-out, and otherwise [None]."""
         return range(self.target.samples - self.reserved) if self.dataset.validation == LEAVE_ONE_OUT else [None]
 
     @cached_property
     def source_domain(self) -> Domain | None:
-        """Unknown for a saved model whose file does not state it."""
+        """The source's grid, boundaries and channels.
+
+        None without a source, or if a saved model does not state them.
+        """
         dataset, side, target = self.dataset, self.study.source, self.domain
         if not self.transfers:
             return None
@@ -244,7 +273,10 @@ class Case:
 
     @property
     def source_validation(self) -> int:
-        """A pretraining's error is only for the log, so the user's source files give up just a tenth for it."""
+        """The number of source trajectories that a pretraining holds out.
+
+        Its error is only for the log, so the user's files give up just a tenth.
+        """
         files = self.dataset.source
         return min(max(files.known.shape[0] // 10, 1), 2000) if files else self.study.data.validation
 
@@ -276,6 +308,7 @@ class Case:
 
 
 def cases_of(study: Study) -> Iterator[Case]:
+    """Yield a case for each dataset, coefficient and point of the sweep."""
     for dataset in study.datasets:
         coefficients: tuple[float | None, ...] = dataset.coefficients or (None,)
         for coefficient, *values in itertools.product(coefficients, *study.sweep.values()):
