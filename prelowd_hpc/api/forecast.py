@@ -51,7 +51,7 @@ class ForecastResult:
     Attributes:
         errors: Over the steps and trajectories that were scored, if there were any.
         count: How many trajectories were rolled out.
-        exploded: For each trajectory that left all bounds of the data, the step at which it did.
+        exploded: For each trajectory that blew up, the step at which it did.
     """
 
     errors: ErrorAccumulator | None
@@ -63,7 +63,7 @@ class ForecastResult:
         row = min(self.exploded, key=self.exploded.__getitem__)
         return (
             f"The rollout exploded in {len(self.exploded)} of {self.count} trajectories, first at step "
-            f"{self.exploded[row]} of trajectory {row}: values left all bounds of the data. Take fewer steps, or "
+            f"{self.exploded[row]} of trajectory {row}: values grew far beyond the data's. Take fewer steps, or "
             "train a network with `unroll` or `noise`."
         )
 

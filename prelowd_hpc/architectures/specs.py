@@ -12,7 +12,10 @@ class FFNOSpec(Architecture):
     trains_on_plane_waves = True
 
     def cost(self, options: Mapping[str, Any], domain: Domain) -> Cost:
-        """The matrix products of the folded pass. In a step one with weights is done three times, a transform twice."""
+        """Count the matrix products of the folded pass.
+
+        A training step does each product with weights three times, and each Fourier transform twice.
+        """
         width, modes, layers = options["width"], options["modes"], options["layers"]
         grid, channels = domain.unmirrored().padded_shape(domain.grid), len(domain.channels)
         forward = _forward(width, 2 * modes, layers, grid)

@@ -113,7 +113,11 @@ class Suite:
             yield Row(name, note=f"not measured: {str(error).splitlines()[0]}")
 
     def steps(self) -> Iterator[Row]:
-        """Time a training step of each stage, and compare its GFLOP/s with the fastest matrix product's."""
+        """Time matrix products, and then a training step of each stage against the baseline's.
+
+        A stage has four rows: eager fp32, that step's share of the fastest fp32 product's GFLOP/s, the automatic
+        settings, and a user's own loop around the model.
+        """
         on_cpu = default_device().type == "cpu"
         others = ["NumPy", *["oneDNN"] * torch.backends.mkldnn.is_available()] if on_cpu else []
         kinds = [("fp32", library) for library in others] + [(name, "torch") for name in ("fp32", *_half_precisions())]

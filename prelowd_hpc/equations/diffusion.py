@@ -54,7 +54,9 @@ def _decay(problem: Problem) -> Doubles:
 
 
 def _eigenvalues(problem: Problem) -> Doubles:
-    """The eigenvalues lambda of minus the discrete Laplacian, (*modes): the sum over the axes of 4 n^2 sin^2(pi k / n).
+    """The eigenvalues lambda of minus the discrete Laplacian, (*modes).
+
+    Each axis of n points adds 4 n^2 sin^2(pi k / n), for a mode with k periods along it.
     """
     waves = []  # per unit of length
     for axis, (points, kind) in enumerate(zip(problem.grid, problem.boundaries, strict=True), -len(problem.grid)):

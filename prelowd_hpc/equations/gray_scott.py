@@ -49,6 +49,7 @@ _TERMS = SemilinearTerms(_diffusion, _reaction, degree=3, forcing=lambda grid, p
 
 def solve(initial: Initial, problem: Problem) -> Doubles:
     """Return the trajectory, (snapshots, channels, *grid), by the pseudo-spectral method with ETDRK4."""
+
     def state(axes: Sequence[Doubles]) -> Doubles:
         # Where there is much v there is little u. Otherwise v eats all of u at once, and then starves.
         v = 0.2 + 0.2 * initial(axes, 1, smooth=True)

@@ -30,7 +30,7 @@ class RandomStreams:
     def of_field(self, dims: int, channel: int = 0, is_cut: bool = False) -> np.random.Generator:
         """The generator of one channel's initial field.
 
-        Fields that lines are cut from have their own, and so are in no target.
+        With `is_cut` the field is one that a 1D line is cut from. It has a stream of its own, so no target holds it.
         """
         key = (_FIELD, int(self.for_test), channel) if self.for_test or channel else ()
         return _generator([self.seed, dims, self.index, *[1] * is_cut], key)
@@ -84,7 +84,7 @@ def draw_cut(rng: np.random.Generator, dims: int, smooth: bool = False, diagonal
 
 @dataclass(frozen=True)
 class SineSum:
-    """sign * window * sum_j A_j sin(2 pi k_j x + phi_j), the sum perhaps by absolute value."""
+    """A random 1D field: sign * window(x) * sum_j A_j sin(2 pi k_j x + phi_j), optionally with |sum| for the sum."""
 
     wavenumbers: NDArray[np.int64]  # terms with 0 are offsets, which keep diffusion from ending near zero
     amplitudes: Doubles
@@ -104,7 +104,7 @@ class SineSum:
 
 @dataclass(frozen=True)
 class FourierSeries:
-    """Windows on every axis, or none, times the imaginary part of sum_k c_k exp(2 pi i k.x)."""
+    """A random field Im sum_k c_k exp(2 pi i k.x), optionally multiplied by a window function along every axis."""
 
     coefficients: NDArray[np.complex128]  # one axis of _WAVENUMBERS per dimension
     window_starts: Doubles | None
@@ -183,7 +183,10 @@ class RandomInitialCondition:
 
 
 def _folded(field: SpatialFunction, axis: int, sign: int) -> SpatialFunction:
-    """The even or the odd part of the field stretched to a period of 2. The root keeps its mean square."""
+    """Make a periodic field even (`sign` 1) or odd (-1) about both ends of `axis`.
+
+    The result is (f(x / 2) + sign f(1 - x / 2)) / sqrt(2), which keeps the expected mean square.
+    """
 
     def part(axes: Sequence[Doubles]) -> Doubles:
         before, x, after = axes[:axis], axes[axis], axes[axis + 1 :]

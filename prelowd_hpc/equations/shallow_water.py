@@ -56,6 +56,7 @@ _TERMS = SemilinearTerms(_viscosity, _outflow, degree=2, forcing=lambda grid, p:
 
 def solve(initial: Initial, problem: Problem) -> Doubles:
     """Return the trajectory, (snapshots, channels, *grid), by the pseudo-spectral method with ETDRK4."""
+
     def state(axes: Sequence[Doubles]) -> Doubles:
         amplitude, speed = problem.parameters["amplitude"], np.sqrt(problem.parameters["gravity"])
         h, *q = (amplitude * initial(axes, channel, smooth=True) for channel in range(1 + problem.components))

@@ -43,6 +43,7 @@ _TERMS = SemilinearTerms(
 
 def solve(initial: Initial, problem: Problem) -> Doubles:
     """Return the trajectory, (snapshots, channels, *grid), by the pseudo-spectral method with ETDRK4."""
+
     def state(axes: Sequence[Doubles]) -> Doubles:
         fields = [initial(axes, channel, smooth=True) for channel in range(problem.components)]
         return problem.parameters["amplitude"] * np.stack(fields)

@@ -75,7 +75,7 @@ class ErrorAccumulator:
     def __init__(self, steps: int, domain: Domain, metrics: Sequence[Metric]) -> None:
         self.steps, self.domain, self.metrics = steps, domain, metrics
         self._scored = domain.reduced(domain.dims, domain.predicted, domain.grid)
-        # By name: (steps, 3, ...) for the model's sum, no change's sum, and how many samples they are of.
+        # By name: (steps, 3, ...) for the model's sum, persistence's sum, and how many samples they are of.
         self.sums: dict[str, Tensor] = {}
 
     def add(self, step: int, state: Tensor, truth: Tensor, start: Tensor, exploded: Tensor) -> Tensor:
@@ -96,9 +96,9 @@ class ErrorAccumulator:
         self._add("/whole", step, *whole)
         self._add("/exploded", step, exploded, torch.zeros_like(exploded))
         for metric in self.metrics:
-            ours, still = (self._measured(metric, u, truth) for u in (state, start))
-            for name, values in ours.items():
-                self._add(name, step, values, still[name])
+            of_model, persistence = (self._measured(metric, u, truth) for u in (state, start))
+            for name, values in of_model.items():
+                self._add(name, step, values, persistence[name])
         return whole
 
     def _measured(self, metric: Metric, state: Tensor, truth: Tensor) -> dict[str, Tensor]:
@@ -112,13 +112,13 @@ class ErrorAccumulator:
                 )
         return named
 
-    def _add(self, name: str, step: int, ours: Tensor, still: Tensor) -> None:
+    def _add(self, name: str, step: int, of_model: Tensor, persistence: Tensor) -> None:
         """Add a batch's errors to the sums of `name`.
 
         A sample is left out where even persistence has no finite error, as for a truth of zero.
         """
-        defined = still.isfinite()
-        sums = torch.stack([ours.double(), still.double(), defined.double()]).where(defined, 0).sum(1)
+        defined = persistence.isfinite()
+        sums = torch.stack([of_model.double(), persistence.double(), defined.double()]).where(defined, 0).sum(1)
         if name not in self.sums:
             self.sums[name] = sums.new_zeros(self.steps, *sums.shape)
         self.sums[name] = self.sums[name].to(sums.device)
@@ -136,15 +136,15 @@ class ErrorAccumulator:
 
     def entry(self) -> dict[str, Any]:
         """Summarise the errors as one entry of `errors` in result.json. A value that is not finite becomes None."""
-        model, no_change = 100 * self.means("/whole")
+        model, persistence = 100 * self.means("/whole")
         exploded = self.sums["/exploded"][:, 0].nonzero().flatten().tolist()
         entry = {
             "error_percent": _finite(model.nanmean().item()),
             "diverged": bool(exploded),
             "exploded_at": exploded[0] + 1 if exploded else None,
             "by_step_percent": _listed(model),
-            "no_change_percent": _finite(no_change.nanmean().item()),
-            "no_change_by_step_percent": _listed(no_change),
+            "no_change_percent": _finite(persistence.nanmean().item()),
+            "no_change_by_step_percent": _listed(persistence),
             "scored_with": [metric.key for metric in self.metrics],
             "metrics": {name: self._by_channel(name) for name in self.sums if not name.startswith("/")},
         }

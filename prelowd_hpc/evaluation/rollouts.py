@@ -17,7 +17,7 @@ from prelowd_hpc.plugins.metric import Metric
 Predictor = Callable[[Tensor], Tensor]
 Snapshots = Callable[[slice], Tensor]  # these times of some trajectories: (trajectories, times, channels, *grid)
 
-_MOST_POINTS = 256  # trajectories whose parameters and errors a result lists
+_MOST_LISTED = 256  # trajectories whose parameters and errors a result lists
 
 
 def predictor(model: Operator, grid: Sequence[int]) -> Predictor:
@@ -56,7 +56,7 @@ class Step(NamedTuple):
     state: Tensor  # (batch, channels, *grid)
     truth: Tensor | None  # likewise
     largest: Tensor  # the magnitude of each channel that the data has reached so far, (batch, channels)
-    exploded: Tensor  # whether each state has left all bounds of the data, (batch,)
+    exploded: Tensor  # whether each state has blown up (see `has_exploded`), (batch,)
 
 
 def roll(
@@ -91,8 +91,9 @@ class RolloutScores:
 
     def __init__(self, domain: Domain, rollout: int, metrics: Sequence[Metric], from_first: bool = False) -> None:
         self.domain, self.rollout, self.from_first, self.count = domain, rollout, from_first and rollout > 1, 0
-        self.tallies = {length: ErrorAccumulator(length, domain, metrics) for length in sorted({1, rollout})}
-        self.points: list[list[float | None]] = []  # a trajectory's parameters, its rollouts' error, and persistence's
+        self.accumulators = {length: ErrorAccumulator(length, domain, metrics) for length in sorted({1, rollout})}
+        # For each trajectory: its parameters, its rollouts' error, and persistence's.
+        self.by_trajectory: list[list[float | None]] = []
 
     def add(self, predict: Predictor, read: Snapshots, starts: range, at_once: int) -> None:
         """Score some trajectories.
@@ -113,8 +114,8 @@ class RolloutScores:
         if self.domain.parameters:
             values = read(slice(0, 1))[:, 0, self.domain.indices(self.domain.parameters)].flatten(2)[..., 0]
             rows = torch.cat([values.double(), 100 * total.T / (len(windows) * self.rollout)], 1).tolist()
-            self.points += [[x if math.isfinite(x) else None for x in row] for row in rows]
-            del self.points[_MOST_POINTS:]
+            self.by_trajectory += [[x if math.isfinite(x) else None for x in row] for row in rows]
+            del self.by_trajectory[_MOST_LISTED:]
         self.count += total.shape[1]
 
     def _from(
@@ -136,7 +137,7 @@ class RolloutScores:
         start, truth = at(0, len(starts)), at(1, len(starts))
         (one,) = roll(predict, start, [truth], max_magnitudes(start, self.domain), self.domain)
         if self.rollout > 1 and counts_alone:
-            self.tallies[1].add(1, one.state, truth, start, one.exploded)
+            self.accumulators[1].add(1, one.state, truth, start, one.exploded)
         if not rolled:
             return 0
         start, one = first(start), Step(*map(first, (one.state, truth, one.largest, one.exploded)))
@@ -146,23 +147,29 @@ class RolloutScores:
         for number, step in enumerate(itertools.chain([one], later), start=1):
             assert step.truth is not None
             total = (
-                total + self.tallies[self.rollout].add(number, step.state, step.truth, start, step.exploded).double()
+                total
+                + self.accumulators[self.rollout].add(number, step.state, step.truth, start, step.exploded).double()
             )
         return total.unflatten(1, (-1, rolled)).sum(2)
 
     def errors(self) -> dict[int, dict[str, Any]]:
         """The `ErrorAccumulator.entry` of each rollout length: 1 and `rollout`."""
-        entries = {length: tally.entry() for length, tally in self.tallies.items()}
-        if self.points:
-            entries[self.rollout]["by_trajectory"] = self.points
+        entries = {length: accumulator.entry() for length, accumulator in self.accumulators.items()}
+        if self.by_trajectory:
+            entries[self.rollout]["by_trajectory"] = self.by_trajectory
         return entries
 
     def state(self) -> dict[str, Any]:
         """All that has been added so far as JSON, for a checkpoint or another rank."""
-        return {"count": self.count, "points": self.points, "tallies": [one.state() for one in self.tallies.values()]}
+        return {
+            "count": self.count,
+            "points": self.by_trajectory,
+            "tallies": [one.state() for one in self.accumulators.values()],
+        }
 
     def take_in(self, state: dict[str, Any]) -> None:
         """Add the scores that another instance's `state` returned."""
-        self.count, self.points = self.count + state["count"], [*self.points, *state["points"]][:_MOST_POINTS]
-        for tally, saved in zip(self.tallies.values(), state["tallies"], strict=True):
-            tally.take_in(saved)
+        self.count += state["count"]
+        self.by_trajectory = [*self.by_trajectory, *state["points"]][:_MOST_LISTED]
+        for accumulator, saved in zip(self.accumulators.values(), state["tallies"], strict=True):
+            accumulator.take_in(saved)

@@ -88,7 +88,7 @@ def outcome_of(error: Exception) -> Outcome:
     elif isinstance(error, MemoryError) or "can't allocate memory" in message:
         outcome = Outcome(Cause.OUT_OF_MEMORY, message)
     elif (torch and isinstance(error, torch.OutOfMemoryError)) or re.search(GPU_OUT_OF_MEMORY_PATTERN, str(error)):
-        cure = "the next attempt takes smaller pieces of each batch. Else lower runs_at_once, or use a larger GPU"
+        cure = "the next attempt uses smaller micro-batches. Otherwise lower runs_at_once, or use a larger GPU"
         outcome = Outcome(Cause.GPU_OUT_OF_MEMORY, cure)
     elif isinstance(error, OSError):
         outcome = Outcome(Cause.FILE_SYSTEM, message)

@@ -20,17 +20,19 @@ def supports_precision(precision: str, device: torch.device) -> bool:
     """Whether the hardware has instructions for matrix products in "bf16" or "fp16"."""
     if device.type == "cuda":
         return precision == "fp16" or torch.cuda.is_bf16_supported(including_emulation=False)
-    return not {f"avx512_{precision}", f"amx_{precision}"}.isdisjoint(_cpu_fact("flags").split())
+    return not {f"avx512_{precision}", f"amx_{precision}"}.isdisjoint(_cpuinfo_field("flags").split())
 
 
 def device_name(device: torch.device) -> str:
     """The product name of the GPU or the processor, for the record of a run."""
     return (
-        torch.cuda.get_device_name(device) if device.type == "cuda" else _cpu_fact("model name") or platform.machine()
+        torch.cuda.get_device_name(device)
+        if device.type == "cuda"
+        else _cpuinfo_field("model name") or platform.machine()
     )
 
 
-def _cpu_fact(name: str) -> str:
+def _cpuinfo_field(name: str) -> str:
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
         return next((line.partition(":")[2].strip() for line in lines if line.startswith(name)), "")
     return ""

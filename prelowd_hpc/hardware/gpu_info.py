@@ -4,13 +4,13 @@ import contextlib
 import subprocess
 
 
-def ask(fact: str, card: str | None = None) -> list[str]:
+def ask(field: str, gpu: str | None = None) -> list[str]:
     """Query a property such as "uuid", of the GPU with the index or UUID `gpu`, or of all.
 
     Returns:
         A line for each GPU, or an empty list if nvidia-smi is missing or fails.
     """
-    query = ["nvidia-smi", f"--query-gpu={fact}", "--format=csv,noheader", *([f"--id={card}"] if card else [])]
+    query = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader", *([f"--id={gpu}"] if gpu else [])]
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         return subprocess.run(query, capture_output=True, text=True, check=True, timeout=30).stdout.splitlines()
     return []

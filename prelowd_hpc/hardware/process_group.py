@@ -10,7 +10,7 @@ from torch import Tensor
 
 T = TypeVar("T")
 
-_PATIENCE = datetime.timedelta(days=30)  # the others wait for as long as the first works alone
+_TIMEOUT = datetime.timedelta(days=30)  # the others wait for as long as the first works alone
 
 
 class ProcessGroup(NamedTuple):
@@ -52,9 +52,9 @@ SINGLE_PROCESS = ProcessGroup()
 
 
 def init_process_group() -> ProcessGroup:
-    """Join the group that torchrun's environment variables describe."""
+    """Join the group that torchrun's environment variables describe, and select this rank's GPU if there is one."""
     has_gpu = torch.cuda.is_available()
     if has_gpu:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    dist.init_process_group("cpu:gloo,cuda:nccl" if has_gpu else "gloo", timeout=_PATIENCE)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if has_gpu else "gloo", timeout=_TIMEOUT)
     return ProcessGroup(dist.get_rank(), dist.get_world_size())

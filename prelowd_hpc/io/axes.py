@@ -94,10 +94,12 @@ def checked_letters(text: str) -> str:
 
 
 def size(letter: str, order: str, shape: Shape) -> int:
+    """The product of the lengths in `shape` of the axes that have this letter in `order`. 1 if there is none."""
     return math.prod(count for axis, count in zip(order, shape, strict=True) if axis == letter)
 
 
 def grid(order: str, shape: Shape) -> list[int]:
+    """The points along x, y and z, as far as `order` has them, of an array of this shape."""
     return [size(axis, order, shape) for axis in SPACE if axis in order]
 
 
@@ -109,7 +111,7 @@ def coordinate_letter(name: str) -> str | None:
 
 
 def shared_vector(coordinate: xr.Variable) -> NDArray[Any]:
-    """A coordinate that may be stored as a row for each trajectory. All rows must have the same steps."""
+    """The 1D values of a coordinate, which may be stored as a row for each trajectory. Rows must have equal steps."""
     rows = np.atleast_2d(coordinate.values.squeeze())
     steps = np.diff(rows.astype(float))
     if not are_equal_steps(steps, steps[0], rows):
@@ -121,7 +123,7 @@ def shared_vector(coordinate: xr.Variable) -> NDArray[Any]:
 
 
 def are_equal_steps(steps: NDArray[Any], others: NDArray[Any], *coordinates: NDArray[Any]) -> bool:
-    """To 0.1%, or to the rounding of the coordinates that they are the differences of. NaN equals anything."""
+    """Whether two arrays of steps agree to 0.1%, plus the rounding error of their coordinates. NaN equals anything."""
     floats = [np.nan_to_num(one) for one in coordinates if one.dtype.kind == "f"]
     rounding = max((4 * float(np.spacing(np.abs(one).max())) for one in floats), default=0)
     return not (np.abs(steps - others) > 1e-3 * np.abs(others) + rounding).any()
@@ -243,7 +245,11 @@ def by_lengths(
 
 
 def by_default(where: str, shape: Shape, expected: Expected) -> str:
-    """(trajectories, snapshots, *grid), perhaps with channels before or after the grid; or one bare field."""
+    """The order of the axes of an array that has neither names nor coordinates.
+
+    That is (trajectories, snapshots, *grid), perhaps with channels before or after the grid, or else a single field. An
+    ambiguous shape raises an InputError.
+    """
     if len(shape) == (expected.dims or 1):
         return SPACE[: len(shape)]
     usual = [order for order in _orders(shape, _USUAL) if min(grid(order, shape)) > 1]
@@ -286,7 +292,7 @@ def _orders(shape: Shape, patterns: Sequence[str]) -> list[str]:
 
 
 def _as_expected(orders: list[str], shape: Shape, expected: Expected) -> list[str]:
-    """Those with the expected channels, and of them those with the expected dimension, as far as there are any."""
+    """Narrow `orders` to those with the expected channels, and then dimension, unless that would leave none."""
     if expected.dims or max(expected.counts, default=1) > 1:
         orders = [order for order in orders if size("c", order, shape) in expected.counts] or orders
     return [order for order in orders if len(grid(order, shape)) == expected.dims] or orders

@@ -42,6 +42,7 @@ class Coordinate:
 
     @classmethod
     def of(cls, dataset: xr.Dataset, dim: str) -> "Coordinate":
+        """The coordinate of the dimension `dim`. A dimension that the Dataset lacks has one point."""
         size = int(dataset.sizes.get(dim, 1))
         if dim not in dataset.coords or dataset[dim].dtype.kind not in "fiu" or dataset[dim].size != size:
             return cls(size)
@@ -87,7 +88,10 @@ class Coordinate:
 
 
 def _rounding(stored: NDArray[Any]) -> float:
-    """That of float32, or half the last decimal if all values end there and it is fine beside the step."""
+    """Estimate the rounding error of stored coordinates.
+
+    It is their floating-point spacing, plus half the last decimal if they were written with few decimals.
+    """
     if stored.dtype.kind != "f" or stored.size < 2 or not np.isfinite(stored).all():
         return 0.0
     values, step = stored.astype(float), abs(float(stored[-1] - stored[0])) / (stored.size - 1)
@@ -128,10 +132,12 @@ class Axis:
 
     @property
     def cells(self) -> int:
+        """The number of cells: one less than the source's points if those include both ends."""
         return self.coordinate.size - int(self.boundary.on_nodes)
 
     @property
     def spacing(self) -> float | None:
+        """The width of a cell in the coordinate's units, or None if it is not stated."""
         return self._step
 
     @property
@@ -141,6 +147,7 @@ class Axis:
 
     @property
     def interpolates(self) -> bool:
+        """Whether the values at the cell centres are interpolated, and so differ from the stored ones."""
         return bool(self.stretching) or (self.boundary.on_nodes and self.boundary.kind != "periodic")
 
     def to_uniform(self, values: NDArray[Any], dim: int) -> NDArray[Any]:

@@ -81,7 +81,10 @@ def _missing(missing: Sequence[str], spare: Sequence[str], data: Domain, model: 
 
 
 def _by_order(data: Domain, model: Domain, optional: set[str], where: str) -> Match:
-    """Inputs that the data has by name are taken out first. A vector's new components follow its last."""
+    """Match the channels by their order, except static fields and parameters that the data has by name.
+
+    A vector's new components follow its last.
+    """
     named = {name: name for name in model.channels if name not in model.predicted and name in data.channels}
     rest = [name for name in data.channels if name not in named]
     vectors = [
@@ -138,7 +141,7 @@ def _with_components(found: dict[str, str], data: Domain, model: Domain, where: 
 
 
 def _next_components(name: str) -> list[str]:
-    """As hv after hu, Vy after Vx, or v0 after u0."""
+    """Likely names for the next component of a vector: hv after hu, Vy after Vx, or v0 after u0."""
     return [
         name[:i] + _NEXT_COMPONENT[name[i]] + name[i + 1 :] for i in (len(name) - 1, 0) if name[i] in _NEXT_COMPONENT
     ]

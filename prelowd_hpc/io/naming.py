@@ -102,7 +102,7 @@ def named(where: str, file: xr.Dataset, request: FileOptions) -> xr.Dataset:
 
 
 class _Naming:
-    """What one file says of its arrays' axes."""
+    """Works out which arrays of one file are fields, and the order of their axes. `axes` defines the letters."""
 
     def __init__(
         self,
@@ -116,7 +116,7 @@ class _Naming:
         self.lengths = {letter: one.variable.shape[-1] for letter, one in coordinates.items()}
 
     def letters(self, array: xr.Variable) -> list[str | None]:
-        """What the names of its dimensions say."""
+        """The letter that the name of each of the array's dimensions implies, or None where it implies none."""
         stored_order = self.request.expected.stored_order
         return [
             None if is_unnamed(dim) else axes.dimension_letter(dim, self.arrays.get(dim), stored_order=stored_order)
@@ -162,7 +162,10 @@ class _Naming:
         raise InputError(f"{where} holds {held}. Name those to read as channels with {FIELDS_OPTION}.")
 
     def _on_the_whole_grid(self, candidates: dict[str, xr.Variable]) -> list[str]:
-        """Of the arrays that name their dimensions, those with time, if any has it, and with all of space."""
+        """Among the arrays with named dimensions, pick those that have the most space dimensions.
+
+        If any array has both time and space, only such arrays compete.
+        """
         letters = {name: self.letters(one) for name, one in candidates.items()}
         extents = {
             name: (
@@ -277,7 +280,7 @@ class _Naming:
         raise _ragged(self.where, name, main, self.arrays)
 
     def is_vector(self, name: str, main: str, letters: str) -> bool:
-        """If its solver says so, or if it has a component for each axis where the main field has none."""
+        """Whether an array is a vector: its format says so, or unlike the main field it has a component per axis."""
         array, dims = self.arrays[name], sum(letter in SPACE for letter in letters)
         if "format" in self.file.encoding:
             return bool(array.encoding.get("vector"))
@@ -403,19 +406,19 @@ def _short(path: str) -> str:
 
 
 def _short_names(paths: Sequence[str]) -> dict[str, str]:
-    """Without their groups, unless that makes two alike. Names hold no slashes or spaces."""
+    """Map each array's path to a name: its last part, unless two would be alike. Slashes and spaces become _."""
     is_distinct = len(set(map(_short, paths))) == len(paths) and not any(_short(path).isdecimal() for path in paths)
     return {path: re.sub(r"[/\s;]+", "_", _short(path) if is_distinct else path) for path in paths}
 
 
 def _lacking(shorter: Shape, longer: Shape) -> int | None:
-    """The place of the one axis, not the first, that tells the shapes apart."""
+    """The index of the axis, other than the first, that `longer` has and `shorter` lacks. None if there is none."""
     places = [axis for axis in range(1, len(longer)) if longer[:axis] + longer[axis + 1 :] == shorter]
     return places[-1] if places else None
 
 
 def _renamed(array: xr.Variable, letters: str, channel: Mapping[int, int]) -> xr.Variable:
-    """One channel on our dimensions. Several axes of trajectories become one."""
+    """Select one channel of an array, on the dimensions of `read`. Several axes of trajectories become one."""
     outer = [place for place, letter in enumerate(letters) if letter == "n"][:-1]
     fixed = {place: channel.get(place, 0) for place, letter in enumerate(letters) if letter not in DIMS}
     dims = [DIMS[letter] for place, letter in enumerate(letters) if place not in (*outer, *fixed)]
@@ -476,7 +479,7 @@ def _check_numeric(where: str, name: str, array: xr.Variable) -> None:
 def _check_fits(
     where: str, name: str, main: str, arrays: Mapping[str, xr.Variable], channel: xr.Variable, sizes: Mapping[str, int]
 ) -> None:
-    """It has the main field's sizes, and all of its space or none."""
+    """Refuse a channel unless it has the main field's sizes, and either all of its space dimensions or none."""
     space = {dim for dim in channel.dims if dim in tuple(SPACE)}
     if any(sizes.get(str(dim)) != length for dim, length in channel.sizes.items()) or space not in (
         set(),
@@ -497,7 +500,7 @@ def _plain(attrs: Mapping[Any, Any]) -> dict[str, str]:
 
 
 def _plain_attributes(attrs: Mapping[Any, Any]) -> dict[str, Any]:
-    """Those of a whole file that are text or a number."""
+    """Keep the file's global attributes that are text or a number."""
     kept = {str(key): value for key, value in attrs.items() if isinstance(value, str | bytes | int | float | np.number)}
     return {
         key: text(value) if isinstance(value, bytes) else value

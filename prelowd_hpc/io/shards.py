@@ -43,8 +43,9 @@ def _hdf5_file(file: Path | BinaryIO, mode: str, **options: Any) -> "h5py.File":
 
 @contextlib.contextmanager
 def new_hdf5(path: Path) -> Iterator["h5py.File"]:
-    """Python does the writing: HDF5's own driver takes locks, which many network file systems lack, and can crash when
-    the disk is full.
+    """Create an HDF5 file atomically, through a Python file object.
+
+    HDF5's own driver takes locks, which many network file systems lack, and can crash when the disk is full.
     """
     with atomic(path) as temporary, temporary.open("w+b") as raw, _hdf5_file(raw, "w", libver=("v110", "v110")) as file:
         yield file
@@ -78,7 +79,10 @@ def read(path: Path, first: int, rows: Iterable[int]) -> Iterator[Trajectories]:
 
 @contextlib.contextmanager
 def opened(path: Path, first: int, row: int, check: bool = True) -> Iterator[Callable[[slice], Trajectories]]:
-    """One row that is checked piece by piece, and can then be read at any times. It is never in memory whole."""
+    """Open one trajectory of a shard, and yield a function from a slice of times to (times, channels, *grid).
+
+    With `check` its checksum is verified first. The trajectory is never in memory whole.
+    """
     if check:
         with _open(path, first) as file:
             u, checksum = file["u"], 0
@@ -96,6 +100,7 @@ def _check(matches: bool, path: Path, index: int) -> None:
 
 
 def is_whole(path: Path, indices: range) -> bool:
+    """Whether the shard exists, and holds all these trajectories with the right checksums."""
     try:
         return path.exists() and sum(1 for _ in read(path, indices.start, range(len(indices)))) == len(indices)
     except DamagedError:
@@ -136,13 +141,18 @@ def write_manifest(folder: Path, shape: Sequence[int], entries: list[dict[str, A
 
 
 class ShardedDataset:
+    """A folder of shards with its manifest, of shape (trajectories, snapshots, channels, *grid)."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest = read_record(folder / MANIFEST)
         self.shape: tuple[int, ...] = tuple(self.manifest["shape"])  # (trajectories, snapshots, channels, *grid)
 
     def read(self, indices: Sequence[int]) -> Trajectories:
-        """These trajectories, in this order. A task's damaged shard is set aside, to be made again."""
+        """Read these trajectories, in this order, as float32 (len(indices), snapshots, channels, *grid).
+
+        A damaged shard raises DamagedError. If it is a task's, it is set aside, to be made again.
+        """
         wanted = np.asarray(indices)
         if len(wanted) and not 0 <= wanted.min() <= wanted.max() < self.shape[0]:
             raise IndexError(f"{self.folder} holds trajectories 0 to {self.shape[0] - 1}.")
@@ -175,7 +185,10 @@ class ShardedDataset:
             yield read
 
     def _set_aside(self, shard: Path) -> None:
-        """Only in a task's own folder, where it is made again. Any other folder is the user's."""
+        """Rename a damaged shard if it is in a task's folder, where it is made again.
+
+        Any other folder is the user's.
+        """
         if self.manifest.get("id") == self.folder.name:
             set_aside(shard)
 

@@ -29,6 +29,7 @@ class Channel:
     shift: float = 0.0
 
     def to_source(self, values: Any) -> Any:
+        """Convert values from the channel's units back to the variable's."""
         return values if (self.scale, self.shift) == (1, 0) else (np.asarray(values, float) - self.shift) / self.scale
 
 
@@ -52,7 +53,7 @@ class StoredFields:
 
     @property
     def count(self) -> int:
-        """Of trajectories."""
+        """The number of trajectories."""
         return self.dataset.sizes.get("sample", 1)
 
     def read(self, rows: range, steps: range, dtype: DTypeLike, strides: Sequence[int] = (1, 1, 1)) -> NDArray[Any]:
@@ -166,7 +167,7 @@ def as_slice(indices: range) -> slice:
 
 
 def _spread(indices: range, most: int) -> range:
-    """At most this many, from the first to near the last."""
+    """Pick at most `most` evenly spaced indices, from the first to near the last."""
     return indices[:: math.ceil((len(indices) - 1) / (most - 1)) or 1] if most > 1 else indices[:1]
 
 

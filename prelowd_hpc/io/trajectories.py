@@ -41,7 +41,7 @@ _STATE_THEM = "State them with --boundaries (`boundaries`): periodic, wall, fixe
 
 
 class Described(Protocol):
-    """A model, or other trajectories."""
+    """Anything that has a domain and a `DataInfo`: a model, or other trajectories."""
 
     @property
     def domain(self) -> Domain: ...
@@ -157,7 +157,7 @@ class Trajectories:
 
     @property
     def times(self) -> Values | None:
-        """Of the snapshots in ascending order, if the source states them."""
+        """The snapshots' times in ascending order and in the source's units, or None if it states none."""
         return self._time.values
 
     def __repr__(self) -> str:
@@ -300,7 +300,7 @@ class Trajectories:
         self.info = dataclasses.replace(info, offsets=tuple(shifts))
 
     def _given_offsets(self, given: list[float]) -> list[float]:
-        """They are in the source's order."""
+        """Turn the user's offsets, which are in the source's order of channels, into one for each of `domain`'s."""
         stored = [name for name, _ in self._in_source_order()]
         fields = [name for name in stored if name in self.domain.predicted]
         if len(given) not in (0, 1, len(fields), len(stored)):
@@ -312,7 +312,7 @@ class Trajectories:
         return [float(found.get(name, 0.0)) for name in self.domain.channels]
 
     def _variation(self, name: str, sample: Values) -> tuple[float, float, float]:
-        """A channel's rounded mean, its variation, and the share of that by which float32's values lie apart there."""
+        """A channel's rounded mean, its standard deviation, and float32's spacing at that mean over the deviation."""
         values = sample[:, :, self.domain.channels.index(name)]
         mean, variation = float(values.mean()), float(values.reshape(len(values), -1).std(axis=1).max())
         if variation <= 1e-13 * abs(mean):
@@ -387,14 +387,14 @@ class Trajectories:
                 self._check_resampling(place)
 
     def _boundary_of(self, like: Described, place: int) -> Boundary:
-        """An axis that `like` lacks has the boundary of its first."""
+        """The boundary condition that `like` has along an axis. For an axis that it lacks, that of its first."""
         its, seen = (place, {}) if place < like.domain.dims else (0, self.domain.components_along(place))
         values = {name: (low, high) for axis, name, low, high in like.domain.fixed_values if axis == its}
         ends = tuple(values.get(seen.get(name, name), (0.0, 0.0)) for name in self.domain.predicted)
         return Boundary(kind := like.domain.boundaries[its], False, ends if kind == "fixed" else None)
 
     def _stated_boundary(self, kind: str, place: int, prior: Boundary | None) -> Boundary:
-        """Fixed values that are not stated are the prior's, or else zero."""
+        """The boundary of this kind with its stated Dirichlet values, or else with the prior's, or else with zeros."""
         if kind != "fixed":
             return Boundary(kind)
         stated = json.loads(self.dataset.attrs.get("fixed_values", "{}")).get(self._space[place], {})
@@ -440,7 +440,10 @@ class Trajectories:
             self.decisions.append(f"The points of {label} lie on its boundaries, and are moved to the cell centres.")
 
     def _check_is_space(self, label: str) -> None:
-        """An axis of time or of trajectories has no boundary condition either, so only the user can tell them apart."""
+        """Refuse an axis that fits no boundary condition if only the default order made it one of space.
+
+        An axis of time or of trajectories fits none either, so only the user can tell them apart.
+        """
         if (layout := self.dataset.attrs.get("layout", "")).endswith(BY_DEFAULT):
             raise InputError(
                 f"{self.name}: {layout}. But {label} is then neither periodic, nor mirrored, nor fixed at its ends. If "

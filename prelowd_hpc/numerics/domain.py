@@ -137,9 +137,7 @@ class Domain:
         return dataclasses.replace(domain, fixed_values=(*self.fixed_values, *values))
 
     def turned(self, axis: int) -> "Domain":
-        """The domain with `axis` and the first axis exchanged, and the Dirichlet values of vectors' components
-        likewise.
-        """
+        """The domain with `axis` and the first axis exchanged, and the vectors' components likewise."""
         order, seen = list(range(self.dims)), self.components_along(axis)
         order[0], order[axis] = axis, 0
         values = tuple((order[at], seen[name], low, high) for at, name, low, high in self.fixed_values)
@@ -164,14 +162,14 @@ class Domain:
 
         Channels enter by position, so renaming one changes no id.
         """
-        facts = {
+        differences = {
             "boundaries": None if self.is_periodic else list(self.boundaries),
             "vectors": sorted(map(self.indices, self.vectors)),
             "parameters": sorted(self.indices(self.parameters)),
             "static": sorted(self.indices(self.static)),
             "fixed": sorted([axis, self.channels.index(name), *ends] for axis, name, *ends in self.fixed_values),
         }
-        return {key: value for key, value in facts.items() if value}
+        return {key: value for key, value in differences.items() if value}
 
 
 def default_names(channels: int) -> tuple[str, ...]:

@@ -25,9 +25,9 @@ class SpectralGrid:
         k: Each axis's wavenumbers in radians per cell, in float64, shaped to broadcast in the layout of `rfftn`.
     """
 
-    def __init__(self, edges: BoundaryPadding, u: Tensor) -> None:
-        self.padding, self.domain, self.grid = edges, edges.domain, tuple(u.shape[2:])
-        self.period, self.ramp = self.domain.padded_shape(self.grid), edges.ramp(u)
+    def __init__(self, padding: BoundaryPadding, u: Tensor) -> None:
+        self.padding, self.domain, self.grid = padding, padding.domain, tuple(u.shape[2:])
+        self.period, self.ramp = self.domain.padded_shape(self.grid), padding.ramp(u)
         self.real, self.complex = u.dtype, torch.promote_types(u.dtype, torch.complex64)
         self._dims = tuple(range(-len(self.grid), 0))
         self.k = [self._wavenumbers(axis, u.device) for axis in range(len(self.grid))]

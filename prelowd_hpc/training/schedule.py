@@ -46,7 +46,10 @@ class Plateau:
 
 
 class OneCycle:
-    """OneCycleLR's rates: half a cosine up from 1/25 of the peak over 30% of the steps, and one down to almost 0."""
+    """The one-cycle schedule (Smith and Topin, 2019), with the learning rates of torch's OneCycleLR.
+
+    It rises from 1/25 of the peak by half a cosine over 30% of the steps, and falls by another to almost 0.
+    """
 
     def __init__(self, training: Training, device: torch.device) -> None:
         steps, peak = training.iterations, training.learning_rate

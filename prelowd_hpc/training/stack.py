@@ -76,9 +76,10 @@ def stacked_losses(trainers: Sequence[Trainer], batches: Sequence[Batch]) -> Ten
 
 
 def _step(trainers: Sequence[Trainer], batches: Sequence[Batch], compiled: bool) -> Tensor:
-    """Every new shape or frozen set would cost a compilation, as runs end one after another.
+    """Compute the stacked losses and gradients.
 
-    So a compiled stack is filled with idle runs to a power of two, has full batches, and differentiates all weights.
+    As runs end one after another, every new shape or frozen set would cost a compilation. So a compiled stack is filled
+    with idle runs to a power of two, has full batches, and differentiates all weights.
     """
     idle = 2 ** math.ceil(math.log2(len(trainers))) - len(trainers) if compiled else 0
 
@@ -128,7 +129,7 @@ def _none_frozen(loss: _Loss, stacked: dict[str, Tensor]) -> Iterator[None]:
 
 
 def _padded(inputs: Tensor, targets: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The last batch of an epoch is filled up with samples that have no share in the loss."""
+    """Fill a short batch up to `size` with repeats. Returns it with each sample's weight in the loss, 0 for those."""
     count = len(inputs)
     shares = inputs.new_full((size,), 1 / count)
     if count == size:

@@ -139,6 +139,7 @@ class Trainer:
         return self._with_noise(inputs, targets), targets
 
     def scale(self, loss: Tensor) -> Tensor:
+        """Multiply a loss by fp16's loss scale, which keeps small gradients from underflowing."""
         return self._scaler.scale(loss)
 
     def loss_of(self, inputs: Tensor, targets: Tensor) -> Tensor:
@@ -224,6 +225,8 @@ class Trainer:
 
     @torch.no_grad()
     def restore(self, state: dict[str, Tensor]) -> None:
+        """Continue from the tensors that `state` returned."""
+
         def section(prefix: str) -> dict[str, Tensor]:
             return {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
 

@@ -399,7 +399,7 @@ def test_a_reaction_that_saturates_is_learned_where_rollouts_start_though_the_li
         ({"rates": [{"axes": 0}]}, "neither source nor pde"),
         ({"rates": [{"pde": "advektion", "coefficient": 1}]}, "Did you mean 'advection'"),
         ({"rates": [{"source": "source.npy", "pde": "advection"}]}, "on files or on an equation"),
-        ({"rates": [{"pde": "advection", "parameters": {"coefficient": [0, 1]}}]}, "a rate draws coefficient"),
+        ({"rates": [{"pde": "advection", "parameters": {"coefficient": [0, 1]}}]}, "`rates` draws coefficient"),
         ({"rates": ["missing.npy"]}, "missing.npy"),
         ({"source": {"path": "source.npy", "dt": 0.1}}, r"the dt of \S*target.npy is needed"),
         ({"target": {"path": "target.npy", "spacing": [1, 1, 1]}}, "3 spacings for 2 axes"),

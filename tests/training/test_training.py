@@ -282,7 +282,7 @@ def test_a_step_never_reads_the_device_or_mixes_in_host_tensors(dims, precision,
 def test_auto_takes_half_precision_only_with_units_for_it_and_where_it_was_measured(
     device, flags, change, precision, monkeypatch
 ):
-    monkeypatch.setattr(devices, "_cpu_fact", lambda name: flags)
+    monkeypatch.setattr(devices, "_cpuinfo_field", lambda name: flags)
     build = "amx" if "amx" in flags else "bf16" if "bf16" in flags else "avx512"
     monkeypatch.setattr(kernels, "library", lambda: kernels.Library(build, 16, None))
     run = tiny("w", "training.precision=auto", change).tasks[-1]

@@ -32,9 +32,7 @@ def kept_halves(domain: Domain, width: int) -> Tensor:
 
 
 class ParityLift(nn.Linear):
-    """A lifting layer that respects parity: a field feeds only hidden channels of its kind, and the bias only
-    even ones.
-    """
+    """A lifting layer that keeps parity: a field feeds only hidden channels of its kind, the bias only even ones."""
 
     reaches: Tensor
     is_even: Tensor
@@ -52,6 +50,7 @@ class ParityLift(nn.Linear):
         self.register_buffer("is_even", kept_halves(domain, width)[:, :width].all(0), persistent=False)
 
     def masked(self) -> tuple[Tensor, Tensor]:
+        """The weight, (width, channels), and the bias, (width,), with zeros where they would mix parities."""
         return self.weight * self.reaches, self.bias * self.is_even
 
     def forward(self, u: Tensor) -> Tensor:

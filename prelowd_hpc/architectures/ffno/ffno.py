@@ -186,15 +186,20 @@ class FFNO(Operator, Foldable):
 def build(
     domain: Domain, *, width: int, modes: int, layers: int, share_axes: bool, readout: str, images: bool = False
 ) -> FFNO:
+    """Build an FFNO for `domain`. The options are those of `FFNO`."""
     return FFNO(domain, width=width, modes=modes, layers=layers, share_axes=share_axes, readout=readout, images=images)
 
 
 def groups(model: Any) -> list[tuple[nn.Module, list[nn.Module]]]:
+    """Each layer's Fourier weights and its feed-forward network, which fine-tuning may freeze apart."""
     return [(layer.fourier, [layer.ff1, layer.ff2]) for layer in model.layers]
 
 
 def transfer(source: Any, target: Any) -> None:
-    """Each axis that the source has keeps its Fourier weights, and new axes cycle through them."""
+    """Copy the weights to an FFNO of as many dimensions or more, in place.
+
+    Each axis that the source has keeps its Fourier weights, and new axes cycle through them.
+    """
     weights = dict(source.named_parameters())
     for name, weight in target.named_parameters():
         stem, _, axis = name.rpartition(".")

@@ -16,6 +16,7 @@ _RENAMED = {"fourier_weight": "fourier", "feedforward.layers.0": "ff1", "feedfor
 
 
 def load_state_dict(path: Path) -> Operator:
+    """Build an FFNO from the authors' state dict at `path`. Its sizes are read from the weights' shapes."""
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, ValueError, IndexError, KeyError) as error:

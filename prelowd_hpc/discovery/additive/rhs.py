@@ -21,6 +21,7 @@ Product = tuple[int, ...]  # the places of its factors
 
 
 def products(places: Iterable[int], degrees: Iterable[int]) -> list[Product]:
+    """List the monomials of these degrees in the variables with these indices."""
     places = tuple(places)
     return [one for degree in degrees for one in itertools.combinations_with_replacement(places, degree)]
 

@@ -76,7 +76,7 @@ def visible_device_variables(names: Sequence[str]) -> dict[str, str]:
     if not names:
         return dict.fromkeys((_CUDA, _HIP), "") if in_job else {}
     if not _torch_is_for_rocm():
-        # Slurm numbers cards by their bus, and CUDA by default puts the fastest first.
+        # Slurm numbers GPUs by their bus, and CUDA by default puts the fastest first.
         order = {"CUDA_DEVICE_ORDER": os.environ.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID")} if in_job else {}
         return {_CUDA: listed} | order
     if _listed(_ROCR):

@@ -58,7 +58,7 @@ def prepare_to_train(threads: int, has_gpu: bool, needs_gpu: bool) -> None:
     if (has_gpu or needs_gpu) and (reason := why_gpu_is_unusable()):
         if needs_gpu:
             raise PrelowdError(f"The job asked for a GPU, but {reason}")
-        log.warning("The GPU is of no use: %s", reason)
+        log.warning("The GPU cannot be used: %s", reason)
 
 
 def run_task(workspace: Workspace, task: Task, keep_going: KeepGoing) -> None:

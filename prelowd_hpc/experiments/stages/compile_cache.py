@@ -25,7 +25,10 @@ _KINDS_LEFT_OUT = (".lock", ".tmp", ".gch", ".pch")
 
 @contextlib.contextmanager
 def compile_cache(root: Path) -> Iterator[None]:
-    """Does nothing unless the process was given a folder of its own, in PRELOWD_CACHE."""
+    """A block that starts from the compiled code archived in the workspace `root`, and archives what it adds.
+
+    It does nothing unless PRELOWD_CACHE names a local folder for this process.
+    """
     if not (given := os.environ.get("PRELOWD_CACHE")):
         yield
         return
@@ -46,7 +49,7 @@ def compile_cache(root: Path) -> Iterator[None]:
 
 
 def _unpack(path: Path, local: Path) -> None:
-    """A library that is there may be in use, and must not be written again."""
+    """Extract an archive into the local cache. Files that are there may be in use, and are left alone."""
     try:
         with zipfile.ZipFile(path) as archive:
             if damaged := archive.testzip():

@@ -41,7 +41,11 @@ def trajectory(data: Generation, index: int) -> NDArray[np.float32]:
 
 
 def true_rate(data: Generation) -> Callable[[Doubles], Doubles] | None:
-    """The change per snapshot of (channels, *grid) on a periodic domain, if the equation's file gives it."""
+    """The true right-hand side on a periodic domain, or None if the equation's file does not define one.
+
+    Returns:
+        A function from a state, (channels, *grid), to its time derivative times the dataset's `dt`.
+    """
     if not data.equation.defines("true_rate"):
         return None
     problem = _problem(data, RandomStreams(data.seed, 0, False))
@@ -101,7 +105,14 @@ def _check_static(values: NDArray[np.float32], data: Generation) -> None:
 
 
 def generate(data: DataTask, folder: Path, world: MPIWorld, keep_going: Callable[[float], bool]) -> None:
-    """Called by every rank. After each new shard `keep_going` hears the share that is done, and may ask for a stop."""
+    """Make a dataset's shards and manifest, by solving its equation or by importing files. Every rank calls this.
+
+    Args:
+        data: The dataset.
+        folder: Where to write.
+        world: The MPI ranks, which divide the shards among them. An import runs on rank 0 alone.
+        keep_going: Is told the fraction that is done after each new shard, and returns False to ask for a stop.
+    """
     if isinstance(data, Generation):
         _solve_all(data, folder, world, keep_going)
     elif world.rank == 0:
@@ -109,7 +120,7 @@ def generate(data: DataTask, folder: Path, world: MPIWorld, keep_going: Callable
 
 
 def _solve_all(data: Generation, folder: Path, world: MPIWorld, keep_going: Callable[[float], bool]) -> None:
-    """Whole shards that are there already are kept."""
+    """Solve this rank's shards, except those that are there and intact."""
     started = time.monotonic()
     shape = (data.snapshots, data.channels, *data.grid)
     parts = shards.split(data.samples, shape)

@@ -82,7 +82,10 @@ def _replaceable(files: Files, folder: Path, overwrite: bool) -> list[str]:
 
 
 def run_import(task: DataImport, folder: Path, keep_going: Callable[[float], bool]) -> None:
-    """It always starts from the first shard, since only a whole pass shows that the files are still the same."""
+    """Write a study's data files into `folder` as shards with a manifest.
+
+    It always starts from the first shard, since only a whole pass shows that the files are still the same.
+    """
     started, shape = time.monotonic(), (task.samples, task.snapshots, task.channels, *task.grid)
     entries = _link(task, folder) or _write(folder, shape, _checked_trajectories(task), keep_going)
     write_manifest(
@@ -97,7 +100,10 @@ def run_import(task: DataImport, folder: Path, keep_going: Callable[[float], boo
 
 
 def _link(task: DataImport, folder: Path) -> Entries | None:
-    """Hard links to an imported folder's shards cost no disk, and stay as they are if that folder is replaced."""
+    """Hard-link the shards of an imported folder, and return their manifest entries. None if that is not possible.
+
+    Links cost no disk, and stay as they are if that folder is replaced.
+    """
     dataset = imported_as_is(task.parts[0]) if len(task.parts) == 1 else None
     if dataset and dataset.manifest["sha256"] == task.parts[0].known.sha256 and not any(dataset.problems()):
         with contextlib.suppress(OSError):
@@ -120,7 +126,10 @@ def _checked_trajectories(task: DataImport) -> Iterator[shards.Blocks]:
 def _write(
     folder: Path, shape: tuple[int, ...], trajectories: Iterator[shards.Blocks], keep_going: Callable[[float], bool]
 ) -> Entries:
-    """The shards get their names only at the very end, so that a failure leaves those that were there."""
+    """Write the trajectories as shards, and return their manifest entries.
+
+    The shards get their names only at the very end, so that a failure leaves those that were there.
+    """
     entries = []
     with contextlib.ExitStack() as renamings:
         for number, indices in enumerate(shards.split(shape[0], shape[1:])):

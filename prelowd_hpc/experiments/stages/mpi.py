@@ -23,10 +23,11 @@ class MPIWorld:
         self.size: int = communicator.size if communicator else 1
 
     def broadcast(self, value: T) -> T:
-        """Rank 0's value."""
+        """Return the value that rank 0 gave."""
         return self._communicator.bcast(value) if self._communicator else value
 
     def all_gather(self, value: T) -> list[T]:
+        """Return every rank's value, in the order of the ranks."""
         return self._communicator.allgather(value) if self._communicator else [value]
 
     def abort(self) -> None:
@@ -37,7 +38,7 @@ class MPIWorld:
 
 
 def join_mpi_world() -> MPIWorld:
-    """The world that this process was launched in."""
+    """Connect to the ranks that mpiexec or srun started with this process. Without any, the world has one rank."""
     expected = next((int(os.environ[name]) for name in _SIZES if os.environ.get(name)), 1)
     typed_in_a_step = "SLURM_PTY_PORT" in os.environ and os.isatty(0)  # under `srun --pty`, whose peers have gone
     if typed_in_a_step or (expected == 1 and "PMIX_RANK" not in os.environ):

@@ -227,6 +227,7 @@ def _sit(
     left_out: list[int],
 ) -> tuple[dict[str, Any], float]:
     """Score the model on one validation or test set. Returns the errors by key, and the seconds that it took."""
+
     def between(share: float, save: Callable[[], None], position: str) -> None:
         share = (run.eval_specs.index(eval_spec) + share) / len(run.eval_specs)
         pace.between_steps(TRAINING_FRACTION + (1 - TRAINING_FRACTION) * share, save, position)

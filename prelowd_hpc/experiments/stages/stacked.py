@@ -38,7 +38,11 @@ class _Member:
 
 
 class StackedTraining:
-    """`attend` hears whose turn it is, and `failed` of each run that raised, which then takes no further part."""
+    """Trains several runs in one process, and stacks the steps of those with the same shape.
+
+    The callback `attend` is told which run is being worked on. `failed` is told of each run that raised, which then
+    takes no further part.
+    """
 
     def __init__(
         self,
@@ -51,7 +55,7 @@ class StackedTraining:
         self._members: list[_Member] = []
 
     def train(self, runs: Sequence[Run]) -> None:
-        """Each run that does not fail is left with its model file."""
+        """Train all the runs to their ends, and save the model of each one that does not fail."""
         self._members = [_Member(run) for run in runs]
         with exact_float32(), isolated_randomness(default_device()):
             for member in list(self._members):

@@ -190,6 +190,7 @@ class RunMetadata:
         self.earlier: dict[str, Any] = {}  # from the checkpoint
 
     def so_far(self, trainer: Trainer | None) -> dict[str, Any]:
+        """The training time, device, precision and code version of all attempts so far, for the run's record."""
         library = kernels.library() if self.device.type == "cpu" else None
         now = {
             "device": self.device.type,
@@ -270,7 +271,10 @@ def execution_for(run: Run, device: torch.device) -> Execution:
 
 
 def _was_measured_in_half(run: Run) -> bool:
-    """Half precision was measured on the paper's recipe. Other data may overflow fp16, or ask for lower errors."""
+    """Whether `precision: auto` may choose half precision: only where its accuracy was measured, the paper's recipe.
+
+    Other data may overflow fp16, or ask for lower errors.
+    """
     if not isinstance(run.data, Generation) or run.waves or run.domain.identity() or run.model.predicts != "state":
         return False
     plugins = (run.data.equation, run.model.architecture, run.config.method)

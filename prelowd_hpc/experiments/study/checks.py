@@ -112,11 +112,11 @@ def _check_case(case: Case) -> None:
     for term in case.terms:
         if case.dataset.rates and case.study.source.coefficient is not None:
             raise SettingsConflict(
-                "source.coefficient would override that of every rate.\nRemove it.", "source.coefficient"
+                "source.coefficient would override those in `rates`.\nRemove it.", "source.coefficient"
             )
         if drawn := [name for name in term.dataset.varying if name not in case.domain.parameters]:
             raise SettingsConflict(
-                f"a rate draws {drawn[0]}, and its dataset does not.\nGive it one value.", "datasets"
+                f"an entry of `rates` draws {drawn[0]}, and its dataset does not.\nGive it one value.", "datasets"
             )
         grid_scaling_of(term)
 

@@ -79,11 +79,12 @@ class OpenFiles:
         self.shape = (count * len(self._spans), len(self._spans[0]), *rest)
 
     def blocks(self) -> Iterator[Blocks]:
-        """The trajectories. Use up each one's blocks before taking the next."""
+        """Yield each trajectory as blocks of (times, channels, *grid). Use up one's blocks before taking the next."""
         return itertools.chain.from_iterable(map(self.trajectories.blocks, self._spans))
 
     @property
     def supplied(self) -> Supplied:
+        """What the files state of their channels and grid, and what was decided in reading them."""
         data, domain = self.trajectories, self.trajectories.domain
         kinds = tuple("unknown" if axis in data.undecided else kind for axis, kind in enumerate(domain.boundaries))
         values = tuple((axis, domain.channels.index(name), *ends) for axis, name, *ends in domain.fixed_values)
@@ -119,7 +120,7 @@ def _stated_by(dataset: xr.Dataset) -> Supplied:
 
 
 def _offsets(files: Files, own: Supplied) -> tuple[float, ...]:
-    """Those that are given, on top of those that an imported folder was made with."""
+    """The offsets to subtract: those of the study, plus those that an imported folder was made with."""
     folder = Path(files.path[0])
     imported = _supplied_by(ShardedDataset(folder)) if (folder / MANIFEST).is_file() else Supplied()
     if not any(imported.info.offsets):
@@ -151,6 +152,7 @@ class Digest:
 
     @property
     def content(self) -> Content:
+        """The digest and the shape, once all the trajectories have passed."""
         return Content(sha256=self._hash.hexdigest(), shape=self.shape)
 
 
@@ -183,12 +185,13 @@ class Findings:
             yield block
 
     def save(self, path: Path) -> None:
+        """Write the findings to an .npz file, atomically."""
         with atomic(path) as temporary, temporary.open("wb") as file:
             np.savez(file, format_version=_FINDINGS_VERSION, **vars(self))
 
     @classmethod
     def load(cls, path: Path, shape: tuple[int, ...]) -> Findings | None:
-        """None if the file is missing or damaged."""
+        """Read what `save` wrote, or return None if the file is missing or damaged."""
         findings = cls(shape)
         with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(path) as file:
             check_format(int(file["format_version"]), _FINDINGS_VERSION, path)
@@ -198,6 +201,8 @@ class Findings:
 
 
 class Examined(NamedTuple):
+    """The result of `examine`: the files' digest and shape, their metadata, and the findings on their values."""
+
     content: Content
     supplied: Supplied
     findings: Findings
@@ -207,7 +212,7 @@ _examined: dict[str, Examined] = {}  # of the study that is being loaded
 
 
 def imported_as_is(files: Files) -> ShardedDataset | None:
-    """The folder of `data import`, if that is all that `files` names."""
+    """The dataset that `prelowd data import` wrote, if `files` names just that folder and no option. Else None."""
     folder, plain = Path(files.path[0]), Files(path=files.path)
     is_plain = all(getattr(files, key) == getattr(plain, key) for key in (*READING, "windows"))
     if len(files.path) == 1 and is_plain and (folder / MANIFEST).is_file():
@@ -217,7 +222,7 @@ def imported_as_is(files: Files) -> ShardedDataset | None:
 
 
 def outline(files: Files) -> Files:
-    """With what the files state and with their stored shape, for which no values are checked or resampled."""
+    """Return `files` with their metadata and their stored shape filled in. No value is checked or resampled."""
     memory = _memory_of(files, "outline")
     with contextlib.suppress(OSError, DamagedError):
         if memory:
@@ -233,7 +238,7 @@ def outline(files: Files) -> Files:
 
 
 def described(files: Files) -> Files:
-    """With their `content` and `supplied`, as they are now."""
+    """Read and check all values now, and return `files` with `content` and `supplied` filled in."""
     content, supplied, _ = examine(files, anew=True)
     count, snapshots, channels, *grid = content.shape
     log.info(
@@ -249,9 +254,10 @@ def _described(files: Files, content: Content, supplied: Supplied) -> Files:
 
 
 def examine(files: Files, *, anew: bool = False) -> Examined:
-    """Check all values. Large files are read once, and known from then on by their sizes and times of change.
+    """Read and check all the values of some files.
 
-    Without `anew` it may answer as it last did for these files.
+    Large files are read once. The result is cached, and holds while their sizes and modification times do. Without
+    `anew`, this process's last result for these files is reused unchecked.
     """
     name = files.reading.model_dump_json()
     if anew or name not in _examined:
@@ -296,7 +302,7 @@ def _examine(files: Files) -> Examined:
 
 
 def digest_of_bytes(files: Files) -> str:
-    """It changes with any byte of the files, their coordinates included."""
+    """A hash of the files' raw bytes. Unlike `Digest`, it covers their coordinates and attributes too."""
     return short_hash([sha256(path) for path in _all_paths(files) if path.is_file()])
 
 
@@ -305,7 +311,7 @@ def _all_paths(files: Files) -> list[Path]:
 
 
 def _memory_of(files: Files, kind: str) -> Path | None:
-    """Where to keep what is found out about these files, if they are large."""
+    """The cache file for what is found out about these files, or None if they are too small to be worth one."""
     stats = [path.stat() for path in _all_paths(files) if path.exists()]
     if sum(stat.st_size for stat in stats) <= _WORTH_REMEMBERING:
         return None

@@ -1,4 +1,4 @@
-"""A study's words against the values in its files."""
+"""Checking what a study states about its data against the values in its files."""
 
 import logging
 from pathlib import Path
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def check_data(study: Study) -> None:
-    """Raises a Conflict, or warns."""
+    """Check the channels, steps and held-out data of a study's files. Raises a SettingsConflict, or logs warnings."""
     notes: list[str] = []
     distinct = {id(case.dataset): case for case in cases_of(study)}.values()
     for case in (one for whole in distinct for one in (whole, *whole.terms)):

@@ -34,11 +34,15 @@ def _validation(value: Any) -> Any:
 
 
 def equation_name(word: str) -> str:
+    """Normalise an equation's name as typed: "Allen Cahn" and "allen_cahn" become "allen-cahn"."""
     return re.sub("[ _]", "-", word.strip().lower())
 
 
 class TermSource(Settings):
-    """An entry of `rates`: files, or an equation. If it names neither, that is the dataset's own."""
+    """An entry of `rates`: the 1D data on which some terms of the equation are learned.
+
+    It names files or an equation. If it names neither, the dataset's own equation is used.
+    """
 
     short_form = "source"
 
@@ -56,7 +60,7 @@ class TermSource(Settings):
 
 
 class DatasetConfig(Settings):
-    """A side that names no files is generated from `pde`."""
+    """An entry of a study's `datasets`. A source or a target that names no files is generated from `pde`."""
 
     name: Annotated[str, Field(min_length=1)] | None = None
     pde: Annotated[str, AfterValidator(equation_name)] | None = None
@@ -79,7 +83,7 @@ class DatasetConfig(Settings):
     isotropic: bool = False
 
     def with_only(self, lines: TermSource) -> "DatasetConfig":
-        """With these as its source."""
+        """A copy of the dataset whose only source is this entry of `rates`."""
         changes: dict[str, Any] = {"rates": None, "pretrained": None, "source": lines.source}
         if lines.pde not in (None, self.pde):
             changes |= {"pde": lines.pde, "solver": None, "coefficients": None, "parameters": None}
@@ -95,11 +99,12 @@ class DatasetConfig(Settings):
 
     @property
     def traits(self) -> EquationTraits:
-        """The equation's. Of files alone nothing is known."""
+        """What the equation's file states in its `PRELOWD`, or the defaults if the dataset has no equation."""
         return equation.traits if (equation := self.equation) else EquationTraits()
 
     @property
     def files(self) -> dict[str, Files]:
+        """The files that the dataset names, by their role, such as "source" or "target"."""
         return {role: files for role in ROLES if isinstance(files := getattr(self, role), Files)}
 
     @property
@@ -109,7 +114,7 @@ class DatasetConfig(Settings):
 
     @property
     def scored_on(self) -> Files | None:
-        """The target's files, or those that stand in for them."""
+        """The files on which models are scored: the target's, or the source's if the dataset `only_forecasts`."""
         return self.source if self.only_forecasts else self.target
 
     @property
@@ -118,7 +123,7 @@ class DatasetConfig(Settings):
 
     @property
     def varying(self) -> tuple[str, ...]:
-        """The parameters that each trajectory has a value of."""
+        """The names of the parameters whose value differs from trajectory to trajectory."""
         return tuple(name for name, value in (self.parameters or {}).items() if not isinstance(value, float))
 
     @model_validator(mode="after")
@@ -191,7 +196,7 @@ _TOGETHER = "pde and coefficients go together, as in {pde: diffusion, coefficien
 
 
 def merged(datasets: tuple[DatasetConfig, ...]) -> tuple[DatasetConfig, ...]:
-    """The entries in a fixed order, those that differ only in coefficients made one."""
+    """Sort the datasets into a fixed order, and join those that differ only in their coefficients."""
     groups: dict[str, DatasetConfig] = {}
     for dataset in datasets:
         key = dataset.model_dump_json(exclude={"coefficients"} if dataset.coefficients and not dataset.target else None)

@@ -1,4 +1,4 @@
-"""Reading a dataset's files when a study is loaded: the target by the study's words, and the others like the target."""
+"""Reading a dataset's files when a study is loaded: the target as the study states it, and the others to match it."""
 
 import contextlib
 import dataclasses
@@ -81,7 +81,7 @@ def _start(start: Start) -> Start:
 
 
 def _target(dataset: DatasetConfig, files: Files, role: str = "target") -> Files:
-    """Or the source that stands in for it."""
+    """Read and describe the target's files, or the source's if the dataset has no target."""
     if files.channels or files.boundaries:
         raise InputError(f"channels and boundaries belong to the dataset, not to its {role}. Move them up a level.")
     if not (found := _outline(dataset, files, role)):
@@ -91,7 +91,10 @@ def _target(dataset: DatasetConfig, files: Files, role: str = "target") -> Files
 
 
 def _held_out(dataset: DatasetConfig, files: Files, role: str, target: Domain) -> Files:
-    """Validation and test files have the target's channels, units and boundaries, and by default its options."""
+    """Read and describe validation or test files.
+
+    They get the target's channels, units and boundaries, and by default its reading options.
+    """
     assert dataset.target
     if files.spacing or files.dt:
         raise InputError(f"the {role} files have the target's spacing and dt. State them there.")

@@ -1,4 +1,4 @@
-"""A dataset's domains: from its own words, or else from what its files or its equation say."""
+"""A dataset's domains: as the study states them, or else as its files or its equation do."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from prelowd_hpc.settings.validation import SettingsConflict, did_you_mean
 
 
 def target_domain(dataset: DatasetConfig, grid: Sequence[int]) -> Domain:
+    """The channels, vectors and boundary conditions of a dataset's target, with `grid` points along the axes."""
     facts, dims, files = dataset.traits, len(grid), dataset.scored_on
     supplied = files.own if files else Supplied()
     static, varying = facts.static if dataset.static is None else dataset.static, dataset.varying
@@ -40,6 +41,16 @@ def target_domain(dataset: DatasetConfig, grid: Sequence[int]) -> Domain:
 
 
 def source_domain(files: Files, target: Domain, targets_own: Supplied | None) -> Domain:
+    """The domain of a source's files, with the target's names for the channels.
+
+    Args:
+        files: The source, already described.
+        target: The target's domain.
+        targets_own: What the target's files state, if it has any. Their own channel names are matched too.
+
+    Raises:
+        SettingsConflict: If the channels cannot be matched to the target's.
+    """
     count, grid = files.known.shape[2], files.known.shape[3:]
     inputs = (*target.parameters, *target.static)
     renamed = (
@@ -66,7 +77,7 @@ def source_domain(files: Files, target: Domain, targets_own: Supplied | None) ->
 
 
 def saved_domain(saved: Domain, target: Domain) -> Domain | None:
-    """A saved model's, in the target's words. None if it does not fit."""
+    """A saved model's domain with the target's names for its channels, or None if they do not match."""
     count = len(saved.channels)
     names = _matched(() if saved.channels == default_names(count) else saved.channels, count, saved.dims, target)
     if names is None or saved.dims > target.dims:
@@ -76,9 +87,10 @@ def saved_domain(saved: Domain, target: Domain) -> Domain | None:
 
 
 def _matched(own: tuple[str, ...], count: int, dims: int, target: Domain) -> tuple[str, ...] | None:
-    """A source's channels by their names, of which one may be left to elimination.
+    """Give the target's name for each of a source's `count` channels, or None if they do not match.
 
-    Otherwise they are all of the target's in order, or all but the components across its axes.
+    They are matched by name, with at most one by elimination. Failing that, they are all the target's channels in
+    order, or all but the vector components along axes that the source lacks.
     """
     if own and set(own) <= set(target.channels):
         return own
@@ -132,7 +144,7 @@ def _check_names(domain: Domain) -> None:
 
 
 def _as_supplied(domain: Domain, supplied: Supplied) -> Domain:
-    """With the boundaries that its files state, or that were decided from them."""
+    """Return `domain` with the boundary conditions that its files state, or that were inferred from them."""
     pairs = list(zip(domain.boundaries, supplied.boundaries or ["unknown"] * domain.dims, strict=False))
     values = [entry for entry in domain.fixed_values if pairs[entry[0]][1] == "unknown"]
     values += [(axis, domain.channels[place], low, high) for axis, place, low, high in supplied.fixed_values]
@@ -141,7 +153,7 @@ def _as_supplied(domain: Domain, supplied: Supplied) -> Domain:
 
 
 def _bounded(domain: Domain, given: Sequence[str | Fixed]) -> Domain:
-    """With the boundaries that a study states: one entry, or one for each axis."""
+    """Return `domain` with the boundary conditions that a study states: one entry, or one for each axis."""
     if len(given) not in (1, domain.dims):
         raise _conflict(f"boundaries has {len(given)} entries for {domain.dims} axes.\nGive one, or one per axis.")
     entries, values = [*given] * (domain.dims // len(given)), []

@@ -41,6 +41,8 @@ def _ends(value: Any) -> Any:
 
 
 class Fixed(Settings):
+    """A Dirichlet boundary in a study, with its values at the two ends: for all fields, or by field."""
+
     fixed: Annotated[Ends | dict[str, Ends], BeforeValidator(_ends)]
 
 
@@ -55,6 +57,8 @@ Boundaries = Annotated[tuple[Annotated[str | Fixed, BeforeValidator(_boundary)],
 
 
 class Span(Settings):
+    """The range from which each trajectory draws a parameter, uniformly or with `log` log-uniformly."""
+
     low: Real
     high: Real
     log: bool = False
@@ -109,7 +113,7 @@ READING = (
 
 
 class Content(Settings):
-    """What files held when the study was read."""
+    """The SHA-256 and the shape, (trajectories, snapshots, channels, *grid), of files when the study was read."""
 
     sha256: str  # of the shape and the float32 values
     shape: tuple[Count, ...]  # (trajectories, snapshots, channels, *grid)
@@ -179,17 +183,18 @@ class Files(AtPath):
 
     @property
     def reading(self) -> "Files":
-        """Just what decides the values that are read."""
+        """A copy without the keys that cannot change the values read. It identifies the data in caches."""
         return self.model_copy(update=dict.fromkeys(("channels", "boundaries", "content", "supplied")))
 
     @property
     def known(self) -> Content:
+        """`content`, which is always set once the study has been loaded."""
         assert self.content, "load_study describes every file"
         return self.content
 
     @property
     def own(self) -> Supplied:
-        """`supplied`, or nothing where it was not recorded."""
+        """`supplied`, or an empty one if it was not recorded."""
         return self.supplied or Supplied()
 
 
@@ -207,6 +212,8 @@ class Start(Files):
 
 
 class SavedModel(AtPath):
+    """A dataset's `pretrained` model: its path, and what its file held when the study was read."""
+
     path: str
     sha256: str = ""
     dims: Count | None = None  # these two if the file's header states them

@@ -24,7 +24,7 @@ _VALUES_AT_ONCE = 2**22
 
 
 def seed_digests(data: Generation, rows: Sequence[int]) -> Digests:
-    """Digests of the equation and the random numbers, which know a generated trajectory on any grid and time step."""
+    """Identify generated trajectories by their equation and random numbers, whatever their grid and time step."""
     problem = [data.pde, data.coefficient, data.parameters, data.domain.boundaries, data.domain.fixed_values]
     name = json.dumps([*problem, data.seed, data.lines_of, data.for_test], sort_keys=True).encode()
     offset = hash_snapshots(np.frombuffer(name, np.uint8)[None, None])
@@ -125,7 +125,10 @@ def training_rows(run: Run) -> list[int]:
 
 
 def could_leak(run: Run) -> bool:
-    """Built-in equations cannot: each trajectory has its own random numbers, and a source holds out its target's."""
+    """Whether a run's held-out data might be trained on: it or its source uses a user's files, model or solver.
+
+    Built-in equations are safe. Each trajectory has its own random numbers, and a source holds out its target's.
+    """
     tasks = [*run.inputs, *(data for parent in run.parents for data in parent.inputs)]
     return any(one.equation.digest if isinstance(one, Generation) else not isinstance(one, Run) for one in tasks)
 
@@ -145,7 +148,7 @@ def _of_shard(dataset: ShardedDataset, entry: dict[str, Any], cached: Path) -> H
 
 
 def _from_files(data: DataImport) -> list[Hashes]:
-    """Nothing, if a file has gone or holds other values by now."""
+    """The hashes of each file's snapshots, or an empty list if a file has gone or has changed."""
     with contextlib.suppress(InputError):
         found = [examine(part) for part in data.parts if part.are_there]
         if [one.content for one in found] == [part.known for part in data.parts]:

@@ -13,12 +13,12 @@ _KEY = "source.directions"
 
 
 def uses_plane_waves(case: Case, config: MethodConfig) -> bool:
-    """The fine-tunings of a pretrained network do. Splitting and discovery keep their ordinary lines."""
+    """Whether this configuration's pretraining is on plane waves. Only fine-tunings of a network can have one."""
     return case.study.source.directions == "all" and config.method.traits.custom and case.source is not None
 
 
 def waves_of(case: Case) -> WaveSource:
-    """The lines of a case that uses plane waves. Generated ones are cut from fields of the target's kind."""
+    """The 1D data that a case trains on as plane waves. Generated lines are cut from fields of the target's kind."""
     lines, target = case.source, case.target
     assert lines
     assert case.source_domain
@@ -34,7 +34,10 @@ def waves_of(case: Case) -> WaveSource:
 
 
 def sample_sizes_of(case: Case, config: MethodConfig) -> tuple[int, ...]:
-    """Only a network that was trained on plane waves can do without samples."""
+    """The sample sizes at which a configuration runs.
+
+    One that uses no samples has only 0. For any other, 0 needs a pretraining on plane waves.
+    """
     if not config.variant.samples:
         return (0,)
     return tuple(size for size in case.sample_sizes if size or uses_plane_waves(case, config))

@@ -1,4 +1,4 @@
-"""Stored studies whose files were taken `as_stored`: which of their runs stand once coordinates are read."""
+"""Stored studies whose files were read without their coordinates (`as_stored`): which of their runs remain valid."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,7 +19,7 @@ from prelowd_hpc.settings.validation import SettingsConflict
 
 
 def continued(old: Study, new: Study) -> Study:
-    """The study that was just loaded, as it goes on in the workspace that stores `old`."""
+    """Adapt the study `new` to the workspace that stores `old`, so that finished runs which are valid are kept."""
     datasets = []
     for dataset in new.datasets:
         before = next((one for one in old.datasets if _has_same_files(one, dataset)), None)

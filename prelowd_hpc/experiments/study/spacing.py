@@ -17,7 +17,7 @@ _ROUNDING = 1e-6  # of coordinates in float32
 
 
 class GridSteps(NamedTuple):
-    """Of data as it is read, so after any strides. Where neither files nor study state them, the files' count as 1."""
+    """The grid spacing and time step of data after any strides. Where none is stated, the file's own counts as 1."""
 
     spacing: tuple[float, ...]
     dt: float
@@ -33,6 +33,7 @@ def info_of(data: DataTask) -> DataInfo:
 
 
 def steps_of(data: DataTask) -> GridSteps:
+    """The spacing along each axis and the time step of a dataset, and whether each is known."""
     info = info_of(data)
     spacing, dt = tuple(filter(None, info.spacing)), info.dt
     if isinstance(data, Generation):
@@ -51,7 +52,10 @@ def steps_of(data: DataTask) -> GridSteps:
 
 
 def grid_scaling_of(case: Case) -> GridScaling:
-    """The target's spacing and time step over the source's. What one side leaves unknown is equal, but for strides."""
+    """The target's spacing and time step, divided by the source's.
+
+    Where one side states none, the two are taken to be equal before any strides.
+    """
     assert case.source
     ours, theirs, dims = steps_of(case.target), steps_of(case.source), case.target.dims
     here, there = info_of(case.target), info_of(case.source)
@@ -76,7 +80,7 @@ def grid_scaling_of(case: Case) -> GridScaling:
 
 
 def is_assumed(case: Case) -> bool:
-    """Whether grids of different sizes are taken to have one spacing."""
+    """Whether the source and the target differ in size, and yet their spacings are unknown and taken to be equal."""
     assert case.source
     is_known = steps_of(case.target).knows_spacing and steps_of(case.source).knows_spacing
     return not is_known and case.source.grid[0] != case.target.grid[0]
@@ -92,12 +96,12 @@ def _one_sided(key: str, files: Files | None) -> SettingsConflict:
 
 
 def _rounded(ratio: float) -> float:
-    """So that 0.3 / 0.1 is 3, and equal coordinates give 1 in whatever precision they were saved."""
+    """Round a ratio to nine digits, and to 1 if it is that close, so that 0.3 / 0.1 is 3 in any precision."""
     return 1.0 if math.isclose(ratio, 1, rel_tol=_ROUNDING) else float(f"{ratio:.9g}")
 
 
 class Grid(NamedTuple):
-    """What a model was fitted to, or is used on."""
+    """The spacing, time step and cells of a dataset or of a model's training data, with a name for messages."""
 
     name: str  # in messages
     info: DataInfo
@@ -133,7 +137,7 @@ def difference(ours: Grid, theirs: Grid, *, keeps_box: bool) -> str | None:
 
 
 def source_difference(case: Case) -> str | None:
-    """Why a network of the case's source data, or its saved model, does not step the target as it is."""
+    """Say how the box or time step of a case's source or saved model differs from the target's, or return None."""
     target, saved = Grid.of(case.target, "target"), case.dataset.pretrained
     if saved and saved.info:
         return difference(
@@ -174,7 +178,7 @@ def check_steps(case: Case) -> None:
 
 
 def _offset_difference(case: Case) -> str | None:
-    """Of a saved model, whose offsets and units the user may never have seen."""
+    """Say how a saved model's units or offsets differ from the target's, or return None if they do not."""
     saved, domain, info = case.dataset.pretrained, case.source_domain, info_of(case.target)
     if not (saved and saved.info and domain):
         return None

@@ -243,7 +243,10 @@ def _invalid_as_missing(packed: xr.Variable) -> xr.Variable:
 
 
 def open_hdf5(path: Path) -> h5py.File:
-    """Without a lock, which many network file systems lack, unless this process already holds the file with one."""
+    """Open an HDF5 file for reading, without a lock, which many network file systems lack.
+
+    If this process already holds the file with a lock, it is opened with one.
+    """
     try:
         return h5py.File(path, "r", locking=False)
     except OSError as error:
@@ -311,12 +314,12 @@ def _hdf5_arrays(path: Path, name: str, item: h5py.Dataset, location: str | None
 
 
 def _dim_name(dim: Any) -> str:
-    """That of its dimension scale, which is its coordinate, or else its label."""
+    """The name of an HDF5 dimension: that of its dimension scale, which is its coordinate, or else its label."""
     return str(dim[0].name.lstrip("/") if len(dim) else dim.label)
 
 
 def _with_consistent_dims(variables: Variables) -> Variables:
-    """HDF5 lets arrays give one name to axes of different lengths, which a Dataset does not."""
+    """Rename dimensions that share a name and differ in length. HDF5 allows those, and a Dataset does not."""
     sizes: dict[Hashable, int] = {}
     for name, variable in variables.items():
         dims = [dim if sizes.setdefault(dim, n) == n else f"{dim} {n}" for dim, n in variable.sizes.items()]
@@ -398,7 +401,7 @@ def _array_in(
 
 
 def _copy_mapped(view: NDArray[Any], out: NDArray[Any], pages: mmap.mmap) -> None:
-    """Mapped pages count as the process's memory, so a view that spans many is copied in parts."""
+    """Copy a memory-mapped `view` into `out` in parts, since mapped pages count as the process's memory."""
     spans = [(size - 1) * step for size, step in zip(view.shape, view.strides, strict=True)]
     if sum(spans) > _MAPPED_BYTES:
         axis = spans.index(max(spans))
@@ -429,7 +432,7 @@ def _matlab_5(path: Path) -> xr.Dataset:
 
 @functools.lru_cache(maxsize=1)
 def _matlab_arrays(path: Path, version: Version) -> dict[str, NDArray[Any]]:
-    """This format allows no reading of a part, so the file that was read last is in memory whole."""
+    """All arrays of a MATLAB 5 file by path. The format cannot be read in part, so the last file stays in memory."""
     import scipy.io
 
     def arrays(name: str, value: Any) -> Iterator[tuple[str, NDArray[Any]]]:
@@ -472,5 +475,5 @@ def _torch(path: Path, mapped: bool) -> xr.Dataset:
 
 
 def tensor_as_numpy(tensor: Any) -> NDArray[Any]:
-    """From any device. NumPy has no bfloat16, which float32 holds exactly."""
+    """Convert a tensor on any device to NumPy. bfloat16, which NumPy lacks, becomes float32 without loss."""
     return np.asarray((tensor.float() if "bfloat16" in str(tensor.dtype) else tensor).numpy(force=True))

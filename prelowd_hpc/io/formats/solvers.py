@@ -31,7 +31,10 @@ _CLAWPACK_FRAME = re.compile(r"(.*)\.(?:[qtba]|pkl)(\d{4,})")
 
 
 def adapted(path: Path, file: xr.Dataset, axes: str | None) -> xr.Dataset:
-    """The file in its solver's terms, if it has a known layout. With `axes` the user describes its raw arrays."""
+    """Name the dimensions and fields of a file that has a known solver's layout. Any other keeps its own names.
+
+    With `axes` the user describes the raw arrays, which are only joined: from a group per sample, or a cell array.
+    """
     names = [str(name) for name in file.variables]
     if samples := [name for name in names if re.fullmatch(r"\d+/data", name)]:
         return _group_per_sample(path, file, sorted(samples, key=lambda name: int(name.partition("/")[0])), axes)
@@ -92,7 +95,7 @@ def _cells_stacked(file: xr.Dataset) -> xr.Dataset:
 
 
 def _wsindy(file: xr.Dataset) -> xr.Dataset:
-    """The cells of `U_exact` are the fields, and those of `xs` the coordinates of their axes, with time last."""
+    """Read WSINDy's MATLAB files. `U_exact` has a cell for each field, and `xs` one for each axis, with time last."""
     vectors, fields = _cell(file, "xs"), _cell(file, "U_exact")
     dims = [*SPACE[: len(vectors) - 1], "time"]
     stored = dims[::-1] if REVERSED in fields[0].attrs else dims
@@ -129,7 +132,7 @@ def _group_per_sample(path: Path, file: xr.Dataset, samples: list[str], axes: st
 
 
 def _pdebench_incompressible(file: xr.Dataset) -> xr.Dataset:
-    """`velocity`, `particles` and the static `force`, each with its components last."""
+    """Read PDEBench's incompressible flow: `velocity`, `particles` and the static `force`, with components last."""
     variables: dict[str, Any] = dict(file.variables)  # type: ignore[arg-type]
     for name in {"velocity", "particles", "force"} & variables.keys():
         dims = ["sample", *["time"] * (variables[name].ndim == 5), "x", "y"]
@@ -138,7 +141,7 @@ def _pdebench_incompressible(file: xr.Dataset) -> xr.Dataset:
 
 
 def _pdearena(file: xr.Dataset, group: str) -> xr.Dataset:
-    """One group. Navier-Stokes has u, vx and vy; Maxwell's equations have two vectors with their components last."""
+    """Read one group of a PDEArena file: u, vx and vy of Navier-Stokes, or the two vectors of Maxwell's equations."""
     variables = {str(name).removeprefix(f"{group}/"): one for name, one in file.variables.items()}
     fields: list[str] = [name for name in ("u", "vx", "vy", "d_field", "h_field") if name in variables]
     for name in fields:
@@ -151,7 +154,7 @@ def _pdearena(file: xr.Dataset, group: str) -> xr.Dataset:
 
 
 def _the_well(path: Path, file: xr.Dataset) -> xr.Dataset:
-    """By default the fields that vary in time, scalars first, as The Well's own reader stacks them."""
+    """Read a file of The Well. The default fields are those that vary in time, scalars first, as in its own reader."""
     with open_hdf5(path) as hdf5:
         space = [text(name) for name in hdf5["dimensions"].attrs["spatial_dims"]]
         groups = [group for group in ("t0_fields", "t1_fields", "t2_fields", "scalars") if group in hdf5]
@@ -206,7 +209,7 @@ def _the_well(path: Path, file: xr.Dataset) -> xr.Dataset:
 
 
 def _py_pde(path: Path, file: xr.Dataset) -> xr.Dataset:
-    """One trajectory of a `FileStorage`. Each value of its description is JSON again."""
+    """Read the one trajectory of py-pde's `FileStorage`, whose description is JSON with further JSON as values."""
     described = json.loads(file.attrs["field_attributes"])
     texts = json.loads(described["fields"]) if "fields" in described else [described]
     members = [{key: json.loads(value) for key, value in member.items()} for member in texts]
@@ -229,7 +232,7 @@ def _py_pde(path: Path, file: xr.Dataset) -> xr.Dataset:
 
 
 def _dedalus(path: Path, file: xr.Dataset) -> xr.Dataset:
-    """Tasks are (t, *components, *grid). Those on the whole grid are fields, unlike profiles, integrals and spectra."""
+    """Read Dedalus's output. Its tasks are (t, *components, *grid), and those on the whole grid are the fields."""
     tasks = {
         str(name).removeprefix("tasks/"): one
         for name, one in file.variables.items()
@@ -351,7 +354,7 @@ def _fortran_number(word: str) -> float:
 
 
 def _clawpack_values(frame: Path, shape: tuple[int, ...], ghosts: int, index: lazy.Index) -> NDArray[Any]:
-    """Values run fastest over the components, then over x. The binary form includes the ghost cells."""
+    """Read `index` of a frame, (components, *grid). It is stored in Fortran order, in binary with its ghost cells."""
     words = frame.read_text().upper().replace("D", "E").split()[2 * (2 + 3 * (len(shape) - 1)) :]
     try:
         if words:
