@@ -18,12 +18,15 @@ from prelowd_hpc.numerics.spectral import SpectralGrid
 
 
 def derivative_symbol(k: Tensor, order: int, stencil: float) -> Tensor:
-    """What a derivative along one axis multiplies a Fourier mode by.
+    """The Fourier symbol of a derivative along one axis: (i k)^order, or that of its central difference.
 
     Args:
-        k: Wavenumbers, in radians per cell. The shortest wave has no direction, and so no odd derivative.
-        order: Of the derivative.
+        k: Wavenumbers, in radians per cell. An odd derivative of the Nyquist mode is zero.
+        order: The order of the derivative.
         stencil: The spacing of central differences in cells, or 0 for the exact derivative.
+
+    Returns:
+        The complex symbol, shaped like `k`, per cell^order.
     """
     first, root = ((stencil * k).sin() / stencil, 2 * (stencil * k / 2).sin() / stencil) if stencil else (k, k)
     even = (-(root**2)) ** (order // 2) + 0j
@@ -41,7 +44,7 @@ class Calculus:
         self._symbols: dict[Derivative, Tensor] = {}
 
     def symbol(self, derivative: Derivative) -> Tensor:
-        """In double precision. It broadcasts against modes."""
+        """The Fourier symbol of a derivative, in the equation's unit of length. It broadcasts against (*modes)."""
         if derivative not in self._symbols:
             stencil = self.equation.discretization.stencil
             factors = [
@@ -53,10 +56,11 @@ class Calculus:
         return self._symbols[derivative]
 
     def lowpass(self, limits: Sequence[float]) -> Tensor:
-        """Which modes lie within these wavenumbers, in radians per cell."""
+        """A mask, (*modes), of the modes with |k| within each axis's limit, in radians per cell."""
         return functools.reduce(torch.mul, [k.abs() <= top + 1e-9 for k, top in zip(self.grid.k, limits, strict=True)])
 
     def unit(self, variable: Variable) -> float:
+        """The power of two near a variable's typical size, by which its values are divided. 1 for a function."""
         if variable.arguments:
             return 1.0
         ranges = [self.equation.ranges.get(name, (0, 0)) for name in self.domain.vector_of(variable.name)]
@@ -66,7 +70,7 @@ class Calculus:
         )
 
     def multiplier(self, variable: Variable) -> Tensor:
-        """From the modes of a channel to those of this variable of it, in its unit."""
+        """The symbol that turns a channel's Fourier coefficients into those of this variable, divided by its `unit`."""
         symbol = self.symbol(variable.derivative) / self.unit(variable)
         if not variable.potential:
             return symbol
@@ -157,7 +161,11 @@ class RightHandSide:
         self.is_linear = not (couplings or monomials)
 
     def nonlinear(self, modes: Tensor) -> Tensor:
-        """N(u): all that `linear` leaves, from modes to modes."""
+        """Evaluate N(u), all the terms that are not in `linear`, on Fourier coefficients (batch, channels, *modes).
+
+        Returns:
+            Its coefficients, of the same shape, or with `separately` (terms, batch, channels, *modes).
+        """
         values, transforms = _Products(self, modes), dict[Monomial, Tensor]()
         sums: dict[tuple[int, int], Tensor] = {}
 
@@ -199,7 +207,7 @@ class RightHandSide:
         return torch.fft.rfftn(values, dim=tuple(range(1, values.ndim)))
 
     def _parity(self, monomial: Monomial) -> list[int]:
-        """The sign of its mirror image across each axis, or 0 if it has none."""
+        """A monomial's parity across each axis: 1 if even, -1 if odd, and 0 if it is neither."""
 
         def sign(variable: Variable, axis: int) -> int:
             signs = [self.domain.reflection_signs(axis)[place] for place in self.domain.indices(variable.channels)]
@@ -238,7 +246,7 @@ class RightHandSide:
         return math.prod((corner[:, self.domain.channels.index(name)] ** power for name, power in given), start=factor)
 
     def _well_posed(self, symbol: Tensor) -> Tensor:
-        """Waves shorter than any in the data grow no faster than the fastest that it has."""
+        """Cap the growth rate Re(symbol) at its largest within the data's band, so that short waves cannot blow up."""
         squares = sum((k / h) ** 2 for k, h in zip(self.grid.k, self.calculus.spacing, strict=True))
         seen = symbol.real * (squares <= self.calculus.equation.band**2 * (1 + 1e-9))
         return symbol - (symbol.real - seen.amax(tuple(range(2, seen.ndim)), keepdim=True)).relu()

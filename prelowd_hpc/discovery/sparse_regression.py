@@ -24,7 +24,12 @@ _RESAMPLES, _BLOCKS = 40, 16
 
 
 def price_of_a_term(rows: float, systematic: float = 1.0) -> float:
-    """In units of log(residual), for this many independent rows and this share of the residual that is not noise."""
+    """The penalty for each term in the cost log(residual) + sum of penalties, as in an information criterion.
+
+    Args:
+        rows: The number of independent rows.
+        systematic: The fraction of the residual that is not noise.
+    """
     return PRICE * systematic + _SIGNIFICANCE**2 / 2 / max(rows, 100)
 
 
@@ -51,10 +56,11 @@ class Regression:
         self._use(self._plain)
 
     def coefficients(self, support: Sequence[int]) -> Array:
+        """The least-squares coefficients, (len(support),), of the terms whose indices are `support`."""
         return np.asarray(self._solve(support)[0] * self._size / self._norms[list(support)])
 
     def residual(self, support: Sequence[int], coefficients: Sequence[float] | None = None) -> float:
-        """Its norm over the target's, with the best coefficients or with those given."""
+        """The relative residual |target - fit| / |target|, with the least-squares coefficients or with those given."""
         at = list(support)
         solution = self._solve(at)[0] if coefficients is None else self._norms[at] / self._size * coefficients
         return float(np.linalg.norm(self._target - self._columns[:, at] @ solution))
@@ -65,6 +71,7 @@ class Regression:
         return math.sqrt(max(weights @ noise[np.ix_(*[[*support, -1]] * 2)] @ weights, 0)) / self._size
 
     def cost(self, support: Sequence[int]) -> float:
+        """What `select` minimises: the log of the relative residual, with its floor, plus the terms' prices."""
         return float(self._misfit(self._solve(support)[1]) + self.prices[list(support)].sum())
 
     def select(self, start: Sequence[int] = ()) -> list[int]:

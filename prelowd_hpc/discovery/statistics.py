@@ -19,7 +19,10 @@ _FAINT_COMPONENT = 0.03  # of the range of a vector's widest component
 
 @dataclass(frozen=True)
 class Statistics:
-    """Wavenumbers are in radians per cell, and frequencies in radians per snapshot."""
+    """The noise, ranges, spectra and invariants of trajectories.
+
+    Wavenumbers are in radians per cell, and frequencies in radians per snapshot.
+    """
 
     noise: dict[str, float]  # the standard deviation of white noise, by channel
     spread: dict[str, float]  # each channel's standard deviation

@@ -43,7 +43,7 @@ class Part(NamedTuple):
 
     @property
     def axes(self) -> Derivative:
-        """Of all its derivatives, outside the monomial and within."""
+        """The axis of each derivative that it takes, outside the monomial and within: (u u_y)_x gives (0, 1)."""
         return self.derivative + tuple(a for variable, power in self.monomial for a in variable.derivative * power)
 
     @property
@@ -55,7 +55,7 @@ class Part(NamedTuple):
         return {self.field, *(name for variable, _ in self.monomial for name in variable.channels)}
 
     def renamed(self, names: Mapping[str, str], axes: Mapping[int, int] | None = None) -> "Part":
-        """With other channels, and other axes, in the places of those given."""
+        """Return the part with its channels replaced as in `names`, and its axes as in `axes`."""
 
         def turned(derivative: Derivative) -> Derivative:
             return tuple(sorted((axes or {}).get(axis, axis) for axis in derivative))
@@ -82,13 +82,15 @@ class Part(NamedTuple):
 
 
 class Term(NamedTuple):
+    """A term of the library: a sum of parts that share one coefficient."""
+
     parts: tuple[Part, ...]
     centred: bool = False  # its mean over the domain is subtracted, so that it conserves its field's
     neuron: bool = False  # it is a hidden unit of the network for the remainder
 
     @classmethod
     def of(cls, parts: Iterable[Part], *, centred: bool = False, neuron: bool = False) -> "Term":
-        """With like parts added up, and in one order, so that equal terms compare equal."""
+        """Build a term in canonical form, with like parts added up and sorted, so that equal terms compare equal."""
         weights: dict[tuple[str, Derivative, Monomial], float] = defaultdict(float)
         for part in parts:
             weights[part[:3]] += part.weight
@@ -99,6 +101,7 @@ class Term(NamedTuple):
 
     @property
     def fields(self) -> tuple[str, ...]:
+        """The fields in whose equations it occurs."""
         return tuple(dict.fromkeys(part.field for part in self.parts))
 
     def restricted(self, dims: int, channels: Collection[str]) -> "Term":
@@ -109,6 +112,7 @@ class Term(NamedTuple):
 
 
 def product(factors: Iterable[tuple[Variable, int]]) -> Monomial:
+    """Multiply (variable, power) pairs into a monomial, with the powers of equal variables added up."""
     powers: dict[Variable, int] = defaultdict(int)
     for variable, power in factors:
         powers[variable] += power

@@ -56,12 +56,18 @@ class Windows:
 
     @property
     def independent(self) -> float:
-        """How many of them white noise would move independently."""
+        """The effective number of windows: how many of their integrals of white noise are independent."""
         span = self.points if self.periodic else self.points - 1 - 2 * self.half
         return min(len(self.centres), span / (2.5 * self.deviation) + (not self.periodic))
 
     def matrix(self, order: int, stencil: float = 0.0) -> Tensor:
-        """(windows, points). Times a function's values, it gives the window's integral of that derivative of it."""
+        """The quadrature matrix, (windows, points), from a function's values to each window's integral of its
+        derivative.
+
+        Args:
+            order: The order of the derivative, which is taken per point and moved onto the window by parts.
+            stencil: The spacing of central differences in points, or 0 for the exact derivative.
+        """
         centres = torch.tensor(self.centres)[:, None]
         if self.half < 3 and not self.periodic:  # too few points for a window: the trapezoidal rule
             offsets = torch.arange(self.points) - centres

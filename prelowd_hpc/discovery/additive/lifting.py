@@ -1,4 +1,4 @@
-"""From rates on lines to their sum on a target."""
+"""Lifting right-hand sides that were learned in 1D to their sum over the axes of a target."""
 
 import copy
 import dataclasses
@@ -15,6 +15,7 @@ from prelowd_hpc.plugins.method import GridScaling
 
 
 def lift(sources: Sequence[SourceModel], domain: Domain) -> AdditivePDE:
+    """Sum the sources' 1D right-hand sides over the axes of `domain`, with enough substeps for the sum."""
     rates: list[AxisRHS] = []
     uses, needed, carrying = [], [1.0], 0.0
     for model, fit, words in sources:
@@ -62,9 +63,10 @@ def adapted(model: AdditivePDE, domain: Domain, spacings: Sequence[float], time:
 
 
 def _shares(form: RHSConfig, domain: Domain, axes: Sequence[int]) -> dict[int, tuple[float, ...]]:
-    """Each channel reacts once, in the first view that has it. Lines for only some axes bring that share of it.
+    """By axis, the weight of each predicted channel's reaction term, so that the sum over the axes counts it once.
 
-    A mean over the views would be wrong: swapping two components reverses a rotation such as the Coriolis force.
+    The first axis that has the channel carries it. A source for only some axes brings that fraction of it. A mean over
+    the axes would be wrong: swapping two components reverses a rotation such as the Coriolis force.
     """
     views = [[domain.components_along(axis)[name] for name in form.predicted] for axis in range(domain.dims)]
     ours, every = Counter(name for axis in axes for name in views[axis]), Counter(itertools.chain(*views))
@@ -72,7 +74,7 @@ def _shares(form: RHSConfig, domain: Domain, axes: Sequence[int]) -> dict[int, t
 
 
 def _conserved(forms: Sequence[RHSConfig], domain: Domain) -> list[str]:
-    """What every rate conserves, with all of its vector that the rate has."""
+    """The channels whose mean every right-hand side conserves. A vector counts only as a whole."""
     if "open" in domain.boundaries:
         return []
     changed = {name for form in forms for name in form.predicted if name not in form.conserved}

@@ -25,6 +25,8 @@ _LONG_WAVE = 1e-6
 
 @dataclass(frozen=True)
 class AxisBinding:
+    """The use of one `AxisRHS` along one axis of the target, with the ratios of their spacings and time steps."""
+
     rate: int  # its place among the model's
     axis: int
     reacts: Sequence[float]  # its share of the reaction, for each of the rate's predicted channels
@@ -46,7 +48,7 @@ class TermSum:
         self._sum: Tensor | None = None
 
     def seen(self, kept: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The modes that pass a filter, and their state."""
+        """The Fourier coefficients after the dealiasing mask `kept`, and their values on the grid."""
         if id(kept) not in self._seen:
             modes = self.modes if kept is None else self.modes * kept
             self._seen[id(kept)] = modes, self.waves.state(modes)
@@ -66,7 +68,10 @@ class TermSum:
 
 
 class Term:
-    """All that stays the same during a step is worked out once. `kept` is the filter of the polynomials."""
+    """An `AxisRHS` along one axis of a grid, with all that is constant during a step precomputed.
+
+    `kept` is the dealiasing mask of the polynomials, or None.
+    """
 
     def __init__(self, rate: AxisRHS, use: AxisBinding, waves: SpectralGrid, u: Tensor, kept: Tensor | None) -> None:
         self.rate, self.use, self.waves, self.kept = rate, use, waves, kept
@@ -133,7 +138,7 @@ class Term:
         self._parts.append(add)
 
     def _prepare_ramp(self, u: Tensor) -> None:
-        """The symbol does not see the ramp between fixed values, yet its speed carries that along too."""
+        """Add the advection of the ramp between the Dirichlet values, which the linear symbol does not act on."""
         slope, long = self.waves.slope(self.use.axis, u), self._k.new_full(self._k.ndim * [1], _LONG_WAVE)
         speeds = self.rate.linear(long, self._parameters)[1].to(u.dtype) / _LONG_WAVE
         drift = torch.einsum("cr,br...->bc...", self._placed, speeds) * slope * self.use.time / self.use.spacing
@@ -172,7 +177,7 @@ class Term:
         self._parts.append(add)
 
     def _resolved(self) -> Tensor:
-        """The waves that the lines' grid could hold."""
+        """A mask of the wavenumbers up to the Nyquist limit of the 1D data."""
         return self._k.abs() <= math.pi + 1e-9
 
 
@@ -180,6 +185,8 @@ _ORDERS = ((1, 1), (2, 1), (1, 2), (2, 2), (3, 1), (1, 3))  # of a derivative al
 
 
 class Cross(nn.Module):
+    """The terms that couple the axes, which 1D data cannot show: mixed derivatives, and optionally a network."""
+
     shift: Tensor
     scale: Tensor
     change: Tensor  # zero for channels that are not predicted
@@ -201,7 +208,10 @@ class Cross(nn.Module):
         self.set_network(width)
 
     def set_network(self, width: int) -> None:
-        """It sees each channel with its gradient and that of its inverse Laplacian. Its gates can form products."""
+        """Create a gated network of this width, or none for 0.
+
+        Its inputs are each channel, its gradient, and the gradient of its inverse Laplacian.
+        """
         count, self.width, self.network = len(self.domain.channels), width, None
         if width:
             last = nn.Linear(width, count, bias=False)
@@ -209,7 +219,7 @@ class Cross(nn.Module):
             self.network = nn.Sequential(nn.Linear(count * (1 + 2 * self.domain.dims), 2 * width), _Gate(), last)
 
     def with_mixed(self, linear: Tensor, waves: SpectralGrid, u: Tensor) -> Tensor:
-        """The axes' symbol and its own. It cannot make a wave grow that the samples hardly held."""
+        """Add the symbol of the mixed derivatives to `linear`. Beyond `growing_below` they may not add growth."""
         if not self.symbol.columns:
             return linear
         exact = [[waves.odd(k, a) ** n if n % 2 else (1j * k) ** n for n in range(4)] for a, k in enumerate(waves.k)]
@@ -254,6 +264,8 @@ _VALUES_PER_CHANNEL = 24  # held at once by an evaluation of the rate
 
 
 class AdditivePDE(Operator, Foldable):
+    """A time stepper for u_t = the sum of 1D right-hand sides over the axes, plus any `Cross` terms, by ETDRK."""
+
     kind = "rate"
 
     def __init__(
@@ -276,6 +288,7 @@ class AdditivePDE(Operator, Foldable):
 
     @property
     def scheme(self) -> tuple[int, int]:
+        """The order of ETDRK, and the number of substeps per snapshot."""
         form = self.each_rate[0].form
         return self.steps or (form.order, form.substeps)
 
@@ -283,7 +296,7 @@ class AdditivePDE(Operator, Foldable):
         raise InputError("This model was fitted by release 0.1.0, which kept no equation. Fit it again to see one.")
 
     def settled(self) -> "AdditivePDE":
-        """With the `options` that rebuild it as it is now."""
+        """Store the `options` that rebuild the model as it is now, and return it."""
         self.options = {
             "rates": [dataclasses.asdict(rate.form) for rate in self.each_rate],
             "uses": [dataclasses.asdict(use) for use in self.uses],
@@ -306,11 +319,11 @@ class AdditivePDE(Operator, Foldable):
         return adapted(self, domain, spacings, time)
 
     def can_fold(self) -> bool:
-        """With parameters, a step's factors differ from sample to sample."""
+        """Whether a step can be reused. With parameters, its factors differ from sample to sample."""
         return not self.domain.parameters
 
     def fold(self, *_: object) -> dict[torch.Size, tuple[SpectralGrid, Modes]]:
-        """A place for the substep of each shape, which takes as long to set up as a few take to run."""
+        """Return an empty cache of ETDRK steps by input shape. Setting one up costs as much as a few substeps."""
         return {}
 
     def _substep(self, x: Tensor) -> tuple[SpectralGrid, Modes]:
@@ -333,7 +346,7 @@ class AdditivePDE(Operator, Foldable):
         return torch.where(per_channel(self.carried, x), x, waves.state(v)) if self.has_inputs else waves.state(v)
 
     def rate(self, u: Tensor) -> Tensor:
-        """du/dt, per snapshot."""
+        """The right-hand side du/dt per snapshot, shaped like `u`, (batch, channels, *grid)."""
         waves = SpectralGrid(self.beyond, u)
         (linear, rate), v = self._parts(waves, u), waves.modes(u - waves.ramp)
         return waves.values(linear.to(v.dtype) * v + rate(v))
@@ -361,7 +374,7 @@ class AdditivePDE(Operator, Foldable):
         return linear, rate
 
     def _changing(self, waves: SpectralGrid, u: Tensor) -> Tensor | None:
-        """All modes but the means that are conserved."""
+        """A mask that removes the mean of each conserved channel's right-hand side, or None if none is conserved."""
         if not self.conserved:
             return None
         fixed = torch.tensor([name in self.conserved for name in self.domain.channels], device=u.device)

@@ -47,7 +47,7 @@ class Coefficients(nn.Module):
 
 
 def _note_use(module: Coefficients, *_: object) -> None:
-    """As plain lists, so that a traced model does not branch on a tensor."""
+    """Record the rows and columns with free entries, as lists, so that a traced model does not branch on a tensor."""
     used = module.free.any(0)
     module.rows, module.columns = (used.any(dim).nonzero().flatten().tolist() for dim in (1, 0))
 
@@ -95,7 +95,7 @@ EVEN, ODD = 4, 3  # functions of the wavenumber that the symbol is made of
 
 @dataclass(frozen=True)
 class RHSConfig:
-    """All of a rate that is no weight."""
+    """The structure of an `AxisRHS`: its channels, degree, dealiasing and time stepping, without its weights."""
 
     channels: tuple[str, ...]
     static: tuple[str, ...] = ()
@@ -134,6 +134,8 @@ class RHSConfig:
 
 
 class AxisRHS(nn.Module):
+    """The right-hand side along one axis that the module's docstring states, with its coefficients and networks."""
+
     shift: Tensor  # these three by channel
     scale: Tensor
     change: Tensor  # the unit of the rate
@@ -164,7 +166,7 @@ class AxisRHS(nn.Module):
             self.add_networks(form.width)
 
     def add_networks(self, width: int) -> None:
-        """They start at zero. Conserved channels get nothing but fluxes from them."""
+        """Add the networks for the remainder, with zero output. To conserved channels they contribute only fluxes."""
         self.form = form = self.form.but(width=width)
         count, fields, rows = len(form.channels), len(form.fields), len(form.predicted)
         open_rows = rows - len(form.conserved)
@@ -177,7 +179,10 @@ class AxisRHS(nn.Module):
         return bool(self.transport.columns or self.along)
 
     def derivative(self, k: Tensor) -> Tensor:
-        """What a first derivative multiplies a mode by, over i. It spans exact and central differences."""
+        """The modified wavenumber of the first derivative, over the typical `wavenumber`. `k` is in radians per cell.
+
+        Its two coefficients range from the exact derivative to central differences.
+        """
         second, fourth = self.stencil.weight[0, 0]
         return (k + second * (k.sin() - k) + fourth * ((2 * k).sin() - 2 * k.sin())) / self.wavenumber
 
