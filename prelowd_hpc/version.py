@@ -33,6 +33,7 @@ def source_files() -> list[Path]:
 
 
 def digest_of(files: list[Path]) -> str:
+    """The first 12 hexadecimal digits of the SHA-256 of these files of the package, with their paths."""
     digest = hashlib.sha256()
     for path in files:
         digest.update(f"{path.relative_to(PACKAGE)}\0".encode() + path.read_bytes())

@@ -31,7 +31,7 @@ def discover(
             unless that shows a better one. So one trajectory decides between the lifts that fit 1D data alike.
         validation: What is held out and only scored: a number of trajectories from the end, or other data. By default
             a fifth of the trajectories, or the last fifth of the time if there are fewer than five.
-        seed: Of the snapshots and the noise that the fit draws.
+        seed: The random seed for the snapshots and the noise that the fit draws.
         **options: Those of `pl.read`, such as `axes`, `spacing`, `dt` and `boundaries`; and the keys of a study's
             section `rate`, such as `terms=["sin(u)"]`, `degree` and `lift`.
 

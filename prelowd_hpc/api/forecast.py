@@ -82,7 +82,7 @@ class Forecast:
 
     Attributes:
         data: The start's trajectories, in the model's channels and units.
-        rows: Those that are forecast.
+        rows: The indices of the trajectories that are forecast.
         compared: How many of the steps the data has a truth for.
         notes: Sentences on what was decided or assumed.
     """

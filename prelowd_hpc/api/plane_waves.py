@@ -55,10 +55,10 @@ def train_on_plane_waves(
         data: The lines.
         split: Those to train on, which are the first, and those to score.
         target: The square or cube, with whole vectors.
-        directions: Of all the lines, or None for an isotropic equation.
+        directions: A unit vector for each line, (lines, dims), or None for an isotropic equation.
         architecture: An FFNO.
         training: The optimiser's settings.
-        seed: Of the weights, the batches and the directions.
+        seed: The random seed for the weights, the batches and the directions.
     """
     line = data.domain
     if missing := [name for name in target.channels if name not in line.channels]:

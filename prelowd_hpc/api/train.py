@@ -57,7 +57,7 @@ def train(
         recipe: The values of the settings that you leave out: "default", or "paper" for those of the paper.
         validation: What is held out and only scored: a number of trajectories from the end, or other data. By default
             a fifth of the trajectories, or the last fifth of the time if there are fewer than five.
-        seed: Of the initial weights and the order of the batches.
+        seed: The random seed for the initial weights and the order of the batches.
         **options: Those of `pl.read`, such as `axes`, `spacing`, `dt` and `boundaries`; and the keys of a study's
             sections `model` and `training`, such as `width`, `modes`, `iterations` and `learning_rate`.
 

@@ -9,6 +9,8 @@ from prelowd_hpc.plugins.architecture import Architecture, Cost
 
 
 class FFNOSpec(Architecture):
+    """The cost of the FFNO."""
+
     trains_on_plane_waves = True
 
     def cost(self, options: Mapping[str, Any], domain: Domain) -> Cost:
@@ -39,6 +41,8 @@ def _forward(width: int, rows: int, layers: int, grid: Sequence[int]) -> float:
 
 
 class FNOSpec(Architecture):
+    """The cost of the FNO."""
+
     def cost(self, options: Mapping[str, Any], domain: Domain) -> Cost:
         width, modes, layers = options["width"], options["modes"], options["layers"]
         points = math.prod(domain.padded_shape(domain.grid))
@@ -49,6 +53,8 @@ class FNOSpec(Architecture):
 
 
 class AttentionSpec(Architecture):
+    """The memory of axial attention, whose matrices grow with the square of each axis."""
+
     def kept(self, options: Mapping[str, Any], domain: Domain) -> float:
         heads = options.get("heads", 2)
         pairs = sum(domain.padded_shape(domain.grid)) * (heads if isinstance(heads, int) else 2) / options["width"]

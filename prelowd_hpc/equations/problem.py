@@ -17,6 +17,8 @@ SpatialFunction = Callable[[Sequence[Doubles]], Doubles]
 
 
 class Initial(Protocol):
+    """The first argument of an equation's `solve`: a random initial condition that can be evaluated anywhere."""
+
     def __call__(self, axes: Sequence[Doubles], channel: int = 0, smooth: bool = False) -> Doubles:
         """The random field of the channel at this place, on the product of these coordinates."""
 

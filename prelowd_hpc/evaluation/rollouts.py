@@ -69,7 +69,7 @@ def roll(
         state: The start, (batch, channels, *grid).
         truths: One entry for each step to take: the true state after it, or None where that is not known.
         largest: The magnitudes that are known to be sane, (batch, channels). Those of the truths add to them.
-        domain: Of the states.
+        domain: The channels and boundaries of the states.
         room: The factor by which a state without a truth may outgrow the usual bound before it counts as exploded.
     """
     for truth in truths:
@@ -83,7 +83,7 @@ class RolloutScores:
     """The errors of the trajectories added so far: of single steps, and of rollouts.
 
     Args:
-        domain: Of the trajectories.
+        domain: The channels and boundaries of the trajectories.
         rollout: The length of the rollouts, in steps.
         metrics: What to measure beside the relative L2 error.
         from_first: Whether rollouts start only from the first snapshot, and not from every one.

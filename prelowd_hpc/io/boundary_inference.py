@@ -52,7 +52,7 @@ def infer_boundary(
     """Choose the condition with the least misfit. Ties go to `prior`, then to periodic, wall and fixed in that order.
 
     Args:
-        test: Of the data.
+        test: Measures the misfits on the data.
         prior: What a model or related data has.
         on_nodes: Whether the coordinates suggest that a wall passes through the outermost points.
         is_one_snapshot: A start need not obey its boundaries, so the prior then stands unless it plainly fails and

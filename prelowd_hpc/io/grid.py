@@ -29,7 +29,7 @@ class Coordinate:
     Attributes:
         size: The number of points.
         values: In ascending order, or None if they are not stated or merely count the points.
-        units: Of the values.
+        units: The physical units of the values, if they are stated.
         descends: Whether the data is stored in the opposite order.
         rounding: How far a value may be off for the precision in which it was written.
     """

@@ -39,7 +39,7 @@ class StoredFields:
 
     Attributes:
         dataset: As `read` returns it.
-        name: Of the data, in messages.
+        name: The data's name in messages.
         time: Its coordinate. Data without one has a single snapshot.
         space: The coordinates of x, y and z, as far as it has them.
         channels: What is read.

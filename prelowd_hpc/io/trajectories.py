@@ -55,7 +55,7 @@ class Trajectories:
 
     Attributes:
         dataset: The source.
-        name: Of the data, in messages.
+        name: The data's name in messages.
         domain: Its channels and boundaries. Fixed values are less the offsets.
         info: Its spacing, time step, units and offsets, and the range of a sample of its values.
         variables: The Dataset's name for each channel.
@@ -121,7 +121,7 @@ class Trajectories:
             training: Whether it needs two snapshots, and is refused if it ends in snapshots that are zero.
             may_postpone: Whether an axis whose boundaries are unclear is listed in `undecided`, and not refused.
             warns: Whether to log its `warnings`.
-            name: Of the data, in messages. By default that of its first file.
+            name: The data's name in messages. By default that of its first file.
 
         Raises:
             InputError: If times are uneven, fields do not match, boundaries are unclear, or a stretched grid cannot be
@@ -189,7 +189,7 @@ class Trajectories:
         Args:
             samples: Ascending indices of trajectories.
             times: Ascending indices of snapshots.
-            dtype: Of the result.
+            dtype: The floating-point type of the result.
 
         Returns:
             (samples, times, channels, *grid).

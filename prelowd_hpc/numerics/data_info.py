@@ -19,9 +19,9 @@ class DataInfo:
     Attributes:
         spacing: The width of a cell along each axis, in `length_units`.
         dt: The time between two snapshots, in `time_units`.
-        length_units: Of each axis.
-        time_units: Of `dt`.
-        field_units: Of each channel.
+        length_units: The unit of each axis, such as "m".
+        time_units: The unit of `dt`, such as "s".
+        field_units: The unit of each channel.
         offsets: The constant that is subtracted from each channel before it is rounded to float32.
         value_range: The lowest and highest value of each channel, with its offset.
     """
@@ -76,7 +76,7 @@ def unit_conversion(source: str | None, target: str | None, what: str) -> tuple[
 
     Args:
         source: Units as CF or Pint spell them, such as "m s-1", "m/s" or "degC". None stands for the other's.
-        target: Likewise.
+        target: The units to convert to, spelt in the same way.
         what: The quantity, for the message.
 
     Raises:

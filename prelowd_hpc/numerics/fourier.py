@@ -44,7 +44,7 @@ def truncated_dft(points: int, modes: int, like: Tensor, mirrored: bool = False)
     The points lie at cell centres. That shifts each mode's phase, which cancels between the two matrices.
 
     Args:
-        points: Of the axis.
+        points: The number of points along the axis.
         modes: How many to keep, from wavenumber 0.
         like: Gives the type and the device.
         mirrored: If so, the period is twice the axis and starts at its wall: the cosine and the sine transform.

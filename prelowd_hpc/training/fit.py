@@ -51,7 +51,7 @@ class FitSpec:
         model: The architecture, for the methods that use one.
         config: The method that prepares the model, with its options.
         training: The optimiser's settings, for the methods that are followed by its steps.
-        seed: Of the initial weights, the order of the batches and the noise.
+        seed: The random seed for the initial weights, the order of the batches and the noise.
         sources: The pretrained models that the method starts from.
         is_pretraining: Whether this fit makes a source model, for which a method may define `pretrain`.
         waves: Plane waves, on which an FFNO trains too. If there are none and the source was trained on some, its own

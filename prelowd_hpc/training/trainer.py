@@ -33,7 +33,7 @@ class Trainer:
         model: On the device of `execution`. Its weights that need gradients train.
         trajectories: (samples, snapshots, channels, *grid).
         training: The batch size, the schedule, the loss and the like.
-        seed: Of the batches' order, the input noise and any dropout.
+        seed: The random seed for the batches' order, the input noise and any dropout.
         execution: The device, the precision, and whether to compile.
         process_group: The ranks that share each batch.
         waves: Plane waves, of which every step has a batch too. With them there may be no trajectories.

@@ -35,6 +35,8 @@ def per_mode(x: Tensor, blocks: Tensor) -> Tensor:
 
 
 class Affine(NamedTuple):
+    """The weight and the bias of a linear layer."""
+
     weight: Tensor
     bias: Tensor
 

@@ -1,1 +1,1 @@
-"""The built-in metrics, a file each: from two (batch, channels, *grid) to (batch, channels)."""
+"""The built-in metrics, a file each. `measure` maps a prediction and the truth to an error for each channel."""

@@ -6,4 +6,5 @@ from prelowd_hpc.numerics.domain import Domain
 
 
 def measure(prediction: Tensor, truth: Tensor, domain: Domain) -> Tensor:
+    """The maximum norm of prediction - truth, from two (batch, channels, *grid) to (batch, channels)."""
     return (prediction - truth).flatten(2).abs().amax(2)

@@ -1,4 +1,4 @@
-"""The nRMSE in The Well's three bands of wavenumbers. Each is over the whole truth, so their squares add up to its."""
+"""The nRMSE within each of The Well's three bands of wavenumbers."""
 
 import math
 
@@ -10,6 +10,10 @@ from prelowd_hpc.numerics.spectral import power_spectrum
 
 
 def measure(prediction: Tensor, truth: Tensor, domain: Domain) -> dict[str, Tensor]:
+    """Split the error of (batch, channels, *grid) into the bands `low`, `mid` and `high`, each (batch, channels).
+
+    Each is divided by the norm of the whole truth, so their squares add up to the square of the nRMSE.
+    """
     energy, wavenumber = power_spectrum(prediction - truth, domain)
     # Evenly spaced in the logarithm, from the longest wave to the shortest.
     lowest, highest = 2 * math.pi / max(truth.shape[2:]), math.pi * math.sqrt(domain.dims)

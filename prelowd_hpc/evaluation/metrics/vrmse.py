@@ -8,4 +8,5 @@ _LEAST_VARIANCE = 1e-7  # as in The Well. It flatters a field whose variation is
 
 
 def measure(prediction: Tensor, truth: Tensor, domain: Domain) -> Tensor:
+    """rms(prediction - truth) / std(truth), from two (batch, channels, *grid) to (batch, channels)."""
     return ((prediction - truth).flatten(2).square().mean(2) / (truth.flatten(2).var(2) + _LEAST_VARIANCE)).sqrt()

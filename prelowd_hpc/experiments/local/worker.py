@@ -166,6 +166,7 @@ class _Worker(logging.Handler):
 
 
 def main(descriptor: int, threads: int) -> None:
+    """Carry out the pool's work orders, which arrive on the pipe `descriptor`, until the pool has gone."""
     log_with_times()
     with catching_stop_signals() as stops:
         unblock_stop_signals()

@@ -149,6 +149,7 @@ class Job:
 
 
 def read_job(folder: Path) -> Job:
+    """Read the record that `Job.save` wrote into this folder."""
     values = read_record(folder / RECORD)
     values |= {"batch": ArrayRequest(**values["batch"]), "frozen": Submission(**values["frozen"])}
     values["backlog"] = [ArrayRequest(**batch) for batch in values["backlog"]]
@@ -169,6 +170,7 @@ def read_jobs(root: Path) -> list[Job]:
 
 
 def next_number(root: Path) -> int:
+    """The number of the next job of the workspace `root`."""
     return max(_numbers(root), default=0) + 1
 
 

@@ -160,9 +160,9 @@ class Findings:
     """What a study's checks need to know of all values of a dataset of this shape.
 
     Attributes:
-        hashes: Of each snapshot, (trajectories, snapshots).
+        hashes: A hash of each snapshot, (trajectories, snapshots).
         changes: For each channel, whether it changes in time in any trajectory.
-        varies: Likewise over space.
+        varies: For each channel, whether it varies in space in any trajectory.
     """
 
     def __init__(self, shape: tuple[int, ...]) -> None:

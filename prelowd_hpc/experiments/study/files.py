@@ -139,7 +139,7 @@ class Wanted(Settings):
     Attributes:
         domain: Their channels by their own names, in the order that is wanted, with the study's vectors and inputs.
         states_boundaries: Whether the domain's boundaries hold. Otherwise they only settle what the data leaves open.
-        units: Of each channel, to convert it to.
+        units: The units to convert each channel to.
     """
 
     domain: Domain
