@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 
 class Estimate(NamedTuple):
+    """A term with its fitted coefficient, that one's standard error, and the term's inclusion probability."""
+
     term: Term
     coefficient: float
     error: float = 0.0  # the coefficient's standard error

@@ -35,8 +35,8 @@ class EquationModel(Operator, Foldable):
 
     Args:
         equation: What is solved, on its own domain.
-        spacing: Of each axis, in the equation's unit of length.
-        dt: Between snapshots, in its unit of time.
+        spacing: The cell width along each axis, in the equation's unit of length.
+        dt: The time between snapshots, in its unit of time.
         substeps: By default as many as stability and accuracy need.
 
     Attributes:
@@ -164,6 +164,7 @@ class EquationModel(Operator, Foldable):
 
 
 def initial_modes(side: RightHandSide, u: Tensor) -> Tensor:
+    """The Fourier coefficients of (batch, channels, *grid) less its ramp, with incompressible vectors projected."""
     modes = side.grid.modes(u - side.grid.ramp)
     return side.projected(modes.unbind(1)) if side.calculus.equation.solenoidal else modes
 

@@ -61,12 +61,12 @@ def discover_equation(
     Args:
         trajectories: (samples, snapshots, channels, *grid), in 1D, 2D or 3D.
         domain: Their channels and boundaries.
-        spacing: Of each axis.
-        dt: Between snapshots.
-        options: Of the library and of the fit.
+        spacing: The cell width along each axis, in the equation's unit of length.
+        dt: The time between snapshots, in its unit of time.
+        options: The settings of the term library and of the fit.
         offsets: What was subtracted from each channel.
         prior: An equation on this domain, as lifted from lines. It is kept unless another is better by the rule.
-        seed: Of all draws.
+        seed: The random seed.
         progress: Called often, with the share of the stages that are done. It may raise to stop the fit.
 
     Returns:

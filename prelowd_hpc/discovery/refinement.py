@@ -47,12 +47,12 @@ class Refinement:
     Args:
         u: Trajectories, (samples, snapshots, channels, *grid). Pairs that change more are drawn more often.
         blank: Supplies the domain.
-        statistics: Of `u`.
-        spacing: Of each axis.
-        dt: Between snapshots.
+        statistics: The noise and the spectra of `u`.
+        spacing: The cell width along each axis, in the equation's unit of length.
+        dt: The time between snapshots, in its unit of time.
         points: How many grid points the pairs should have in all.
         substeps: Per snapshot, or None to choose them.
-        seed: Of the draw.
+        seed: The random seed for the choice of pairs.
         tick: Called before each integration. It may raise to stop the fit.
     """
 
@@ -109,7 +109,7 @@ class Refinement:
         Args:
             proposal: Where to start.
             candidates: Terms that may be added.
-            budget: Of `work`, beyond which no further round begins.
+            budget: The amount of `work` beyond which no further round begins.
         """
         best = fit = self._rediscretized(self.fit_of(self.calibrated(proposal)))
         if not fit.errors.max() < 1:

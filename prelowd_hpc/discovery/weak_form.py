@@ -32,7 +32,7 @@ class Windows:
     """Test functions along one axis, and their derivatives.
 
     Args:
-        points: Of the axis.
+        points: The number of points along the axis.
         corner: The highest wavenumber of the signal, in radians per point.
         decay: How smoothly a window ends. Higher derivatives need more.
         periodic: Whether a window may wrap around. Otherwise all lie inside.
@@ -90,9 +90,9 @@ class WeakForm:
     Args:
         u: Trajectories, (samples, snapshots, channels, *grid).
         equation: Supplies the domain and the discretization. Its terms are not used.
-        statistics: Of `u`.
-        spacing: Of each axis.
-        dt: Between snapshots.
+        statistics: The noise and the spectra of `u`.
+        spacing: The cell width along each axis, in the equation's unit of length.
+        dt: The time between snapshots, in its unit of time.
         noise_factor: The noise in `u` over that which `statistics` states.
         widening: A factor on the widths of the test functions.
     """

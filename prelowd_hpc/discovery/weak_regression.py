@@ -45,10 +45,10 @@ class WeakRegression:
     Args:
         u: Trajectories, (samples, snapshots, channels, *grid).
         blank: An equation without terms, which supplies the domain.
-        statistics: Of `u`.
-        spacing: Of each axis.
-        dt: Between snapshots.
-        seed: Of the noise that is drawn, and of the bootstrap.
+        statistics: The noise and the spectra of `u`.
+        spacing: The cell width along each axis, in the equation's unit of length.
+        dt: The time between snapshots, in its unit of time.
+        seed: The random seed for the added noise and the bootstrap.
         tick: Called between the stages. It may raise to stop the fit.
     """
 
