@@ -6,12 +6,19 @@ from collections.abc import Sequence
 from prelowd_hpc.discovery.equation import Diagnosis, Estimate
 from prelowd_hpc.discovery.statistics import Statistics
 
-_POOR, _NONE = 0.05, 0.7  # shares of the rate of change that are left unexplained
+POOR, _NONE = 0.05, 0.7  # shares of the rate of change that are left unexplained
 _UNSURE_ERROR, _UNSURE_INCLUSION = 0.1, 0.6
 _ROUGH = 1e-3  # the share of the signal's energy in waves of under four points, from which an axis is unresolved
 
 
-def diagnose(estimates: Sequence[Estimate], residual: float, unexplained: float, statistics: Statistics) -> Diagnosis:
+def is_resolved(statistics: Statistics) -> bool:
+    """Whether the fields vary smoothly from point to point, and from snapshot to snapshot."""
+    return max(statistics.roughness) <= _ROUGH
+
+
+def diagnose(
+    estimates: Sequence[Estimate], residual: float, unexplained: float, statistics: Statistics, is_correlated: bool
+) -> Diagnosis:
     """Judge a fit.
 
     Args:
@@ -19,13 +26,16 @@ def diagnose(estimates: Sequence[Estimate], residual: float, unexplained: float,
         residual: The share of the rate of change that it leaves, in the worst field.
         unexplained: What remains of that once the noise is allowed for.
         statistics: Of the data.
+        is_correlated: Whether the residual is put down to noise that `statistics` does not measure.
     """
     levels = [
         level / statistics.spread[name] for name, level in statistics.noise.items() if name not in statistics.constant
     ]
     noise, (in_time, *in_space) = max(levels, default=0.0), statistics.roughness
     noisy = f"the data has about {100 * noise:.2g}% of noise"
-    is_noise = noise > 1e-3 and unexplained < residual / math.sqrt(2)
+    if is_correlated:
+        noisy = "what is left averages out over time, as noise does that is not white"
+    is_noise = is_correlated or (noise > 1e-3 and unexplained < residual / math.sqrt(2))
     is_unsure = any(
         one.error > _UNSURE_ERROR * abs(one.coefficient) or one.inclusion < _UNSURE_INCLUSION
         for one in estimates
@@ -33,7 +43,7 @@ def diagnose(estimates: Sequence[Estimate], residual: float, unexplained: float,
     )
     if is_noise and (is_unsure or residual > _NONE):
         cause, why = "noise", f"{noisy}. More trajectories, snapshots or points would average it out."
-    elif is_noise or unexplained < _POOR:
+    elif is_noise or unexplained < POOR:
         left = f"{100 * unexplained:.2g}% of the rate of change unexplained"
         text = (
             f"Up to noise, the equation explains the rate of change: {noisy}."

@@ -43,7 +43,7 @@ class Diagnosis(NamedTuple):
     unexplained: float = 0.0  # the share of the rate of change that neither the terms nor noise explain, at worst
     noise: float = 0.0  # over the standard deviation of its field, at worst
     cause: str | None = None  # of a poor fit: "noise", "time step", "grid" or "missing terms"
-    found: bool = True  # false if the fit is so poor that it is not shown
+    found: bool = True  # false if the fit is so poor that its terms were dropped
     text: str = ""
 
 
@@ -59,6 +59,7 @@ class Equation:
     ranges: dict[str, tuple[float, float]]  # of each channel in the data, less its offset
     wavenumber: float  # a typical one in the data
     band: float  # the highest one in the data. Nothing shows that shorter waves grow faster
+    quotients: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)  # [b][a]: the most |a| / b
     constant: tuple[str, ...] = ()  # channels that hardly varied in the data, and so are in no term
     incompressible: tuple[str, ...] = ()  # the first components of the vectors that a pressure keeps solenoidal
     discretization: Discretization = Discretization()  # noqa: RUF009 (it is immutable)
@@ -140,6 +141,10 @@ class Equation:
         }
         for key in ("ranges", "offsets", "units"):
             changes[key] = {names.get(name, name): value for name, value in getattr(self, key).items()}
+        changes["quotients"] = {
+            names.get(below, below): {names.get(above, above): value for above, value in row.items()}
+            for below, row in self.quotients.items()
+        }
         domain = self.domain.renamed([names[name] for name in self.domain.channels])
         estimates = tuple(one._replace(term=new(one.term)) for one in self.estimates)
         return dataclasses.replace(self, domain=domain, estimates=estimates, **changes)
@@ -173,6 +178,7 @@ class Equation:
         """Each predicted field's right-hand side. Fields are functions such as u(x, t), and `.doit()` expands them."""
         import sympy
 
+        self._check_found()
         space = sympy.symbols(AXES[: self.domain.dims])
 
         def channel(name: str) -> Any:
@@ -191,6 +197,7 @@ class Equation:
 
     def latex(self) -> str:
         """An `aligned` environment, to be set in display mathematics."""
+        self._check_found()
         rows = r" \\ ".join(line.replace("=", "&=", 1) for line in self.lines(latex=True))
         return rf"\begin{{aligned}} {rows} \end{{aligned}}"
 
@@ -244,7 +251,7 @@ class Equation:
         return "\n".join([f"{self.diagnosis.text} The closest fit is:"] * bool(self.diagnosis.cause) + self.lines())
 
     def _repr_markdown_(self) -> str:
-        formula = [f"$${self.latex()}$$"] * self.diagnosis.found
+        formula = [f"$${self.latex()}$$"] if self.diagnosis.found else []
         return "\n\n".join([html.escape(self.diagnosis.text), *formula, html.escape(" ".join(self.remarks()))])
 
     def _repr_latex_(self) -> str | None:
@@ -258,6 +265,10 @@ class Equation:
     def from_dict(stored: dict[str, Any]) -> "Equation":
         """The inverse of `to_dict`."""
         return _adapter().validate_python(stored)
+
+    def _check_found(self) -> None:
+        if not self.diagnosis.found:
+            raise InputError(self.diagnosis.text)
 
     @property
     def _pressure(self) -> str:

@@ -36,7 +36,7 @@ def term_library(
     def one_of_each_vector(names: Sequence[str]) -> list[str]:
         return [name for name in names if name == next(one for one in domain.vector_of(name) if one in names)]
 
-    positive = [name for name in statistics.positive if name in fields and len(fields) > 1]
+    positive = [name for name in statistics.quotients if name in fields and len(fields) > 1]
     shapes = list(_shapes(one_of_each_vector(fields), positive, degree, functions))
     if degree > 1:
         # In an incompressible flow, a product with the velocity's gradient is a flux in disguise.
@@ -83,11 +83,9 @@ def complexity(term: Term) -> float:
     return 1 + 0.05 * (part.degree + len(part.axes) + inner) + 0.01 * (len(term.parts) - 1) ** 0.5 + 0.5 * term.centred
 
 
-def total_cost(residuals: Array, terms: Sequence[Term], price: float) -> float:
+def total_cost(residuals: Array, terms: Sequence[Term], price: float, floor: float = RESOLUTION) -> float:
     """The rule of the sparse regression, for a system with these relative residuals in its scalars and vectors."""
-    return float(
-        np.log(np.hypot(residuals, RESOLUTION)).sum() + price * sum(complexity(t) for t in terms if not t.neuron)
-    )
+    return float(np.log(np.hypot(residuals, floor)).sum() + price * sum(complexity(t) for t in terms if not t.neuron))
 
 
 def _shapes(

@@ -1,6 +1,7 @@
 """The equation as a model, which integrates it from one snapshot to the next."""
 
 import dataclasses
+import itertools
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -211,6 +212,17 @@ def explicit_rate(equation: Equation, spacing: Sequence[float]) -> float:
         value = (max(ends, default=0.0) if power > 0 else min(ends)) or 1e-300
         return float((value * equation.wavenumber ** (len(variable.derivative) - 2 * variable.potential)) ** power)
 
+    def bound(powers: dict[Variable, int]) -> float:
+        """Of a product. A quotient such as m / rho is far smaller than the largest m over the least rho."""
+        value = 1.0
+        for below, above in itertools.permutations(powers, 2):
+            known = equation.quotients.get(below.name, {})
+            quotients = [known[name] for name in domain.vector_of(above.name) if name in known]
+            if quotients and not above.derivative and (count := min(-powers[below], powers[above])) > 0:
+                value *= max(quotients) ** count
+                powers = powers | {below: powers[below] + count, above: powers[above] - count}
+        return value * math.prod(size(*factor) for factor in powers.items())
+
     for term, coefficient, *_ in equation.estimates:
         for part in (part for part in term.parts if part.axes):
             row, weight = domain.channels.index(part.field), coefficient * part.weight
@@ -223,7 +235,7 @@ def explicit_rate(equation: Equation, spacing: Sequence[float]) -> float:
             for one in expanded(part, domain.parameters) if any(v.arguments for v, _ in fields) else (part,):
                 for variable, power in one.monomial:
                     if variable.name in domain.predicted and not (variable.arguments or variable.potential):
-                        slope = abs(power) * math.prod(size(v, n - (v == variable)) for v, n in one.monomial)
+                        slope = abs(power) * bound({v: n - (v == variable) for v, n in one.monomial})
                         waves = np.prod(k[:, [*one.derivative, *variable.derivative]], 1)
                         waves = waves * (resolved if len(fields) > 1 or part.degree > 1 else 1)
                         column = domain.channels.index(variable.name)

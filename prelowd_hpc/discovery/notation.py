@@ -48,7 +48,12 @@ def name_text(name: str, *, latex: bool = False) -> str:
 
 
 def derivative_text(text: str, letters: str, *, latex: bool = False) -> str:
-    return text if not letters else f"{{{text}}}_{{{letters}}}" if latex else f"{text}_{letters}"
+    """The text with a subscript. A name such as psi_re goes in brackets, to keep its own apart."""
+    if not letters:
+        return text
+    if latex:
+        return f"{{{text}}}_{{{letters}}}"
+    return f"({text})_{letters}" if "_" in text and not text.startswith("(") else f"{text}_{letters}"
 
 
 def _letters(derivative: Derivative) -> str:

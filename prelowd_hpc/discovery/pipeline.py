@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from prelowd_hpc.discovery.diagnostics import diagnose
+from prelowd_hpc.discovery.diagnostics import POOR, diagnose, is_resolved
 from prelowd_hpc.discovery.equation import Discretization, Equation
 from prelowd_hpc.discovery.expressions import parse
-from prelowd_hpc.discovery.library import complexity, forcing_terms, network_terms, term_library
+from prelowd_hpc.discovery.library import complexity, forcing_terms, network_terms, term_library, total_cost
 from prelowd_hpc.discovery.lift import joint_ranges
 from prelowd_hpc.discovery.model import EquationModel
+from prelowd_hpc.discovery.notation import term_text
 from prelowd_hpc.discovery.refinement import Refinement
 from prelowd_hpc.discovery.sparse_regression import PRICE, RESOLUTION
 from prelowd_hpc.discovery.statistics import Array, measure
@@ -29,7 +30,8 @@ log = logging.getLogger(__name__)
 # At an effort of 1: the values that the weak form reads, the points of the pairs that refinement takes, the values of
 # all copies of those that it integrates at once, and the values that it takes through a substep in all.
 _VALUES, _PAIR_POINTS, _COPIED_VALUES, _WORK = 2**21, 2**12, 2**19, 6e7
-_FEWEST_SNAPSHOTS = 25  # of a trajectory, if the whole is more than the weak form reads
+_UNRESOLVED = 0.03  # of the change in a rollout: an error that is as good as none on a grid that is too coarse
+_FEWEST_SNAPSHOTS = 25  # of a trajectory, if the whole is more than the weak form reads, and memory allows
 
 
 @dataclass(frozen=True)
@@ -79,26 +81,34 @@ def discover_equation(
         u = _excerpt(trajectories, _VALUES * options.effort)
         discovery = _Discovery(u, domain, tuple(spacing), dt, options, offsets or {}, seed, progress)
         best = discovery.fit(prior)
+        averaged = discovery.averaged_over_time(best)
+        best = averaged or best
         if options.width and not best.is_within_noise and RESOLUTION < best.unexplained.max() < 0.7:
             best = discovery.with_remainder(best)
-        equation = (
-            discovery.refinement.calibrated(best.equation, (best.unexplained + best.noise / 10).min())
-            if best.equation.blocks
-            else best.equation
-        )
-    worst = int(np.argmax(best.unexplained + 0.1 * best.residuals))
-    diagnosis = diagnose(
-        equation.estimates, float(best.residuals[worst]), float(best.unexplained[worst]), discovery.statistics
-    )
+        worst = int(np.argmax(best.unexplained + 0.1 * best.residuals))
+        residual, unexplained = float(best.residuals[worst]), float(best.unexplained[worst])
+        diagnosis = diagnose(best.equation.estimates, residual, unexplained, discovery.statistics, bool(averaged))
+        equation = best.equation if diagnosis.found else discovery.blank
+        if equation.terms:
+            equation = discovery.refinement.calibrated(equation, (best.unexplained + best.noise / 10).min())
     estimates = sorted(equation.estimates, key=lambda one: (len(one.term.parts[0].axes), complexity(one.term)))
     ranges = joint_ranges([equation, prior] if prior else [equation])
-    return dataclasses.replace(equation, estimates=tuple(estimates), ranges=ranges, diagnosis=diagnosis)
+    notes = tuple(_tie_text(equation, *pair) for pair in best.ties if pair[0] in equation.terms)
+    return dataclasses.replace(equation, estimates=tuple(estimates), ranges=ranges, diagnosis=diagnosis, notes=notes)
+
+
+def _tie_text(equation: Equation, term: Term, rival: Term) -> str:
+    ours, theirs = (
+        term_text(one, one.fields[0], equation.offsets, equation.domain.parameters) for one in (term, rival)
+    )
+    return f"In the equation of {term.fields[0]}, the data fits a multiple of {theirs} as well as it fits {ours}."
 
 
 def _excerpt(trajectories: NDArray[np.floating], values: float) -> Array:
     """At most about so many values: trajectories from all over the set, or stretches of a few if they are large."""
     samples, snapshots, size = *trajectories.shape[:2], trajectories[0, 0].size
-    length = min(snapshots, max(int(values / size / min(samples, 4)), _FEWEST_SNAPSHOTS))
+    fewest = min(_FEWEST_SNAPSHOTS, max(int(8 * values / size), 2))
+    length = min(snapshots, max(int(values / size / min(samples, 4)), fewest))
     stretches = snapshots // length
     count = min(max(int(values / size / length), 1), samples * stretches)
     chosen = np.linspace(0, samples, count, endpoint=False).astype(int)
@@ -129,6 +139,7 @@ class _Discovery:
             statistics.ranges,
             wavenumber=max(max(k, 0.01) / h for k, h in zip(statistics.wavenumbers, spacing, strict=True)),
             band=max(k / h for k, h in zip(statistics.bands, spacing, strict=True)),
+            quotients=statistics.quotients,
             constant=statistics.constant,
             incompressible=statistics.incompressible,
             # Incompressible flow piles up energy in the shortest waves unless it is dealiased.
@@ -151,11 +162,22 @@ class _Discovery:
         regression = self._regression(self.u)
         proposal = regression.fit(self.library, prior)
         if proposal.unexplained.max() > 2 * RESOLUTION and (waves := self._forcing(proposal.equation)):
-            self.library = list(dict.fromkeys(self.library + waves))
-            proposal = regression.fit(self.library, prior)
+            # These waves were picked to fit the residual, so they must explain most of it.
+            forced = regression.fit(richer := list(dict.fromkeys(self.library + waves)), prior)
+            if (forced.unexplained < 0.5 * proposal.unexplained).any():
+                self.library, proposal = richer, forced
         log.debug("The weak form leaves %s of the rate of change, and noise %s.", proposal.residuals, proposal.noise)
-        self.share = 0.5
+        self.share, self.proposal = 0.5, proposal
         return self._refined(self.refinement, proposal, prior)
+
+    def averaged_over_time(self, poor: Candidate) -> Candidate | None:
+        """The fit with longer test functions, if these average a poor one's residual away. A missing term's stays."""
+        if poor.unexplained.max() < POOR or not is_resolved(self.statistics):
+            return None
+        longer = self._regression(self.u).fit(self.library, widening=(6, 1))
+        log.debug("Longer test functions leave %s, against %s.", longer.residuals, self.proposal.residuals)
+        is_noise = longer.residuals.max() < 0.5 * self.proposal.residuals.max()
+        return longer._replace(noise=longer.residuals) if is_noise else None
 
     def with_remainder(self, plain: Candidate) -> Candidate:
         """With a network among the reactions, if that is clearly better on snapshots that its fit has not seen."""
@@ -165,10 +187,10 @@ class _Discovery:
             return plain
         cut, self.share = snapshots * 3 // 4, 0.8
         seen, unseen = (self.u[held:], self.u[:held]) if samples > 1 else (self.u[:, :cut], self.u[:, cut:])
-        regression = self._regression(seen)
-        without, proposal = (regression.fit(self.library + more) for more in ([], neurons))
-        if not (proposal.unexplained < 0.5 * without.unexplained).any():
+        proposal = self._regression(seen).fit([*plain.equation.terms, *neurons])
+        if not (proposal.unexplained < 0.5 * self.proposal.unexplained).any():
             return plain
+        proposal = self._regression(seen).fit(self.library + neurons)
         richer, test = self._refined(self._refinement(seen), proposal._replace(ranking=())), self._refinement(unseen)
         before, after = (test.fit_of(test.calibrated(one.equation, 1e-3)).errors.max() for one in (plain, richer))
         log.debug("On held-out snapshots a network leaves %.2g of the change, against %.2g without.", after, before)
@@ -184,11 +206,32 @@ class _Discovery:
         if prior:
             starts = sorted([prior, *starts], key=lambda one: refinement.fit_of(refinement.calibrated(one)).cost)
         fit = refinement.refine(starts[0], candidates, _WORK * self.options.effort)
-        refined = Candidate(fit.equation, fit.errors, np.zeros_like(fit.errors))
+        ties = proposal.ties if set(fit.equation.terms) == set(proposal.equation.terms) else ()
+        refined = Candidate(fit.equation, fit.errors, np.zeros_like(fit.errors), ties=ties)
         log.debug("Refinement leaves %s of a step's change.", fit.errors)
-        if refined.cost < proposal.cost + PRICE / 2:
-            return refined._replace(equation=refinement.with_uncertainties(fit))
-        return proposal
+        if proposal.is_within_noise or fit.errors.max() < RESOLUTION:
+            best = refined if refined.cost < proposal.cost + PRICE / 2 else proposal
+        else:
+            best = self._best_in_rollouts(refinement, refined, proposal)
+        return best._replace(equation=refinement.with_uncertainties(fit)) if best is refined else best
+
+    def _best_in_rollouts(self, refinement: Refinement, refined: Candidate, proposal: Candidate) -> Candidate:
+        """Where no equation is exact, the rule is applied to short rollouts, which also show an instability.
+
+        On a grid that does not resolve the fields, further terms only mimic the truncation error of the data's solver.
+        Wider test functions see less of that, and small gains are not paid for.
+        """
+        candidates, floor = [refined, proposal], RESOLUTION
+        if max(self.statistics.corners[1:]) > math.pi / 2 and proposal.ranking:
+            candidates += [self._regression(self.u).fit(self.library, widening=(factor, factor)) for factor in (2, 4)]
+            floor = _UNRESOLVED
+
+        def cost(one: Candidate) -> float:
+            errors = refinement.rollout_errors(refinement.calibrated(one.equation, one.residuals.min()))
+            log.debug("A rollout with %d terms leaves %s of the change.", len(one.equation.terms), errors)
+            return total_cost(errors, one.equation.terms, PRICE, floor)
+
+        return min(candidates, key=cost)
 
     def _forcing(self, equation: Equation) -> list[Term]:
         """Sources for the few waves that hold most of what the equation leaves on average, if there are such."""

@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 _TOLERANCE = 1e-5  # of a step's change: the error of time stepping, and a residual that needs no refinement
 _MOST_SUBSTEPS = 512
 _ROUNDS = 12
+_HORIZON = 20  # the snapshots of a rollout that compares equations
 _OVERHEAD = 10_000  # of a substep, in the values that take as long
 _NUDGE = 1e-6  # of the fields, by which a term is switched on to take the derivative
 
@@ -79,6 +80,9 @@ class Refinement:
         samples, times = np.divmod(drawn, u.shape[1] - 1)
         self.before, self._after = torch.from_numpy(u[samples, times]), torch.from_numpy(u[samples, times + 1])
         is_noisy = any(level > 1e-4 * statistics.spread[name] for name, level in statistics.noise.items())
+        horizon = min(u.shape[1] - 1, _HORIZON, max(_HORIZON * 2 * points // self.before.numel(), 2))
+        firsts = np.linspace(0, u.shape[1] - 1 - horizon, count).astype(int)
+        self._runs = torch.from_numpy(u[samples[:, None], firsts[:, None] + np.arange(horizon + 1)])
         self._grid = grid = SpectralGrid(BoundaryPadding(self.domain, mirrors=True), self.before)
         if is_noisy:  # waves that hold only noise would ask for short steps, and bias the nonlinear terms
             signal = Calculus(blank, grid, spacing).lowpass([1.2 * band for band in statistics.bands])
@@ -134,7 +138,24 @@ class Refinement:
             best = min(self._gauss_newton(best, (), selects=True), best, key=lambda one: one.cost)
         return best
 
+    def rollout_errors(self, equation: Equation) -> Array:
+        """For each scalar or vector, the geometric mean over a short rollout of its error over that of persistence."""
+        start, ratios = self._runs[:, 0], []
+        side, count = self._side(equation, start), self._count(equation)
+        if count > _MOST_SUBSTEPS and not self._substeps:
+            return np.full(len(self.blocks), np.inf)
+        advance, modes = integrator(side, side.nonlinear, self._dt, count), initial_modes(side, start)
+        for truth in self._runs[:, 1:].unbind(1):
+            self._tick()
+            state = self._grid.state(advance(modes))
+            modes = initial_modes(side, state)
+            error, change = (self._tested(self._grid.modes(truth - one)) for one in (state, start))
+            rows = map(self.domain.indices, self.blocks)
+            ratios.append([float(error[:, at].norm() / change[:, at].norm().clamp_min(1e-300)) for at in rows])
+        return np.asarray(np.exp(np.log(np.nan_to_num(ratios, nan=np.inf, posinf=np.inf) + 1e-12).mean(0)))
+
     def with_uncertainties(self, fit: Fit) -> Equation:
+        """The fit's equation, with standard errors and inclusion probabilities from the linearised step."""
         terms = fit.equation.terms
         if not terms:
             return fit.equation

@@ -109,13 +109,23 @@ class Regression:
     def _use(self, gram: Array) -> None:
         self._gram, self._moments, self._total = gram[:-1, :-1], gram[:-1, -1], float(gram[-1, -1])
 
+    def ties(self, support: Sequence[int], margin: float) -> list[tuple[int, int]]:
+        """Each term with the best other one that could take its place for under `margin` of log(residual)."""
+        found, misfit = [], self._misfit(self._solve(support)[1])
+        for term in (term for term in support if term not in self._kept):
+            rest = [one for one in support if one != term]
+            costs = self._costs_of_adding(rest, support)
+            tied = np.flatnonzero(costs - self.prices - self.prices[rest].sum() < misfit + margin)
+            found += [(term, int(tied[np.argmin(costs[tied])]))] if len(tied) else []
+        return found
+
     def bootstrap(self, support: Sequence[int], seed: int) -> tuple[Array, Array]:
         """Each term's standard error, and its inclusion probability, from resampled blocks of rows.
 
         The latter is the share of resamples in which the support beats both dropping the term and exchanging it for
         its closest rival.
         """
-        if not support:
+        if not len(support):
             return np.zeros(0), np.zeros(0)
         support, rng = list(support), np.random.default_rng(seed)
         rests = [[one for one in support if one != term] for term in support]

@@ -28,7 +28,7 @@ class Statistics:
     spread: dict[str, float]  # each channel's standard deviation
     ranges: dict[str, tuple[float, float]]
     constant: tuple[str, ...]  # channels that hardly vary, so that nothing can be learned of them
-    positive: tuple[str, ...]  # scalars that a term may divide by
+    quotients: dict[str, dict[str, float]]  # for each scalar that a term may divide by, the most |channel| / scalar
     conserved: tuple[str, ...]  # fields whose mean does not change
     incompressible: tuple[str, ...]  # the first components of vectors that have no divergence
     corners: tuple[float, ...]  # for time and each axis: where the spectrum becomes faint or meets the noise
@@ -63,12 +63,16 @@ def measure(u: Array, domain: Domain, spacing: tuple[float, ...]) -> Statistics:
         roughness.append(float(signal[k > np.pi / 2].sum() / signal.sum()))
     closed = set(domain.boundaries) <= {"periodic", "wall"}
     scalars = [name for name in domain.channels if name not in sum(domain.vectors, ())]
+    positive = [name for name in scalars if ranges[name][0] > 0.01 * ranges[name][1] + 3 * noise[name]]
     return Statistics(
         noise,
         spread,
         ranges,
         constant,
-        tuple(name for name in scalars if ranges[name][0] > 0.01 * ranges[name][1] + 3 * noise[name]),
+        {
+            name: {other: float((abs(one) / channels[name]).max()) for other, one in channels.items()}
+            for name in positive
+        },
         tuple(name for name in fields if closed and name in scalars and _keeps_its_mean(channels[name], noise[name])),
         tuple(
             vector[0]

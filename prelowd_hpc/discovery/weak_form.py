@@ -94,7 +94,7 @@ class WeakForm:
         spacing: The cell width along each axis, in the equation's unit of length.
         dt: The time between snapshots, in its unit of time.
         noise_factor: The noise in `u` over that which `statistics` states.
-        widening: A factor on the widths of the test functions.
+        widening: Factors on the widths of the test functions, in time and in space.
     """
 
     def __init__(
@@ -106,15 +106,15 @@ class WeakForm:
         dt: float,
         *,
         noise_factor: float = 1.0,
-        widening: float = 1.0,
+        widening: tuple[float, float] = (1, 1),
     ) -> None:
         self.domain, self._equation, self._dt, self._shape = equation.domain, equation, dt, u.shape[:2]
         self._u = torch.from_numpy(u).flatten(0, 1)
         self._calculus = Calculus(equation, SpectralGrid(BoundaryPadding(self.domain, mirrors=True), self._u), spacing)
         self._noise = {name: noise_factor * level for name, level in statistics.noise.items()}
         self._smoothing = self._calculus.lowpass([1.2 * band for band in statistics.bands])
-        self.windows = [Windows(u.shape[1], statistics.corners[0] / widening, _DECAY_IN_TIME, periodic=False)] + [
-            Windows(points, corner / widening, _DECAY_IN_SPACE, kind == "periodic")
+        self.windows = [Windows(u.shape[1], statistics.corners[0] / widening[0], _DECAY_IN_TIME, periodic=False)] + [
+            Windows(points, corner / widening[1], _DECAY_IN_SPACE, kind == "periodic")
             for points, corner, kind in zip(u.shape[3:], statistics.corners[1:], self.domain.boundaries, strict=True)
         ]
         while len(u) * math.prod(counts := [len(one.centres) for one in self.windows]) > _MOST_ROWS and max(counts) > 2:

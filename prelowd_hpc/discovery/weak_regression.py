@@ -17,6 +17,8 @@ from prelowd_hpc.discovery.weak_form import WeakForm
 _NOISE_ROWS = 1000  # independent rows, over all draws, from which the effect of noise is estimated
 _MOST_DRAWS = 4
 
+_Widening = tuple[float, float]
+
 
 class Candidate(NamedTuple):
     """An equation with the evidence for it. The arrays have an entry for each scalar or vector."""
@@ -25,6 +27,7 @@ class Candidate(NamedTuple):
     residuals: Array  # relative to the rate of change
     noise: Array  # the residuals that noise alone would leave
     ranking: tuple[Term, ...] = ()  # the most promising terms, the best first
+    ties: tuple[tuple[Term, Term], ...] = ()  # a chosen term, and another that would fit as well in its place
 
     @property
     def unexplained(self) -> Array:
@@ -65,13 +68,13 @@ class WeakRegression:
         self._u, self._blank, self._statistics, self._spacing, self._dt = u, blank, statistics, spacing, dt
         self._seed, self._tick = seed, tick
 
-    def fit(self, library: Sequence[Term], start: Equation | None = None, widening: float = 1.0) -> Candidate:
+    def fit(self, library: Sequence[Term], start: Equation | None = None, widening: _Widening = (1, 1)) -> Candidate:
         """The best equation, with spectral derivatives or with central differences.
 
         Args:
             library: The candidates.
             start: An equation that is kept as it is, unless another is better by the price of a term.
-            widening: A factor on the widths of the test functions.
+            widening: Factors on the widths of the test functions, in time and in space.
         """
         own = [[term for term in library if term.fields[0] in block] for block in self._blank.blocks]
         known = dict(zip(start.terms, start.coefficients, strict=True)) if start else {}
@@ -92,11 +95,15 @@ class WeakRegression:
         _, blank, form, found = min(outcomes, key=lambda outcome: outcome[0])
 
         estimates, residuals, noise, ranks, of_start = list[Estimate](), [], [], dict[Term, int](), []
+        ties: list[tuple[Term, Term]] = []
         grams = self._noise_grams(form, blank, own, widening)
         for terms, (regression, support), gram in zip(own, found, grams, strict=True):
             ranking = regression.ranking()
             ranks |= {terms[place]: rank for rank, place in enumerate(ranking)}
-            if (share := _noise_share(regression, support, gram)) > 0.5:
+            margin = 2 / max(form.independent_rows, 100)  # in log(residual), for two standard errors
+            ties += [(terms[term], terms[rival]) for term, rival in regression.ties(support, margin)]
+            share = min(regression.noise_residual(support, gram) / (regression.residual(support) or 1), 1)
+            if share > 0.5:
                 regression.prices = price_of_a_term(form.independent_rows, 1 - share**2) * _relative_prices(terms)
                 regression.allow_for_noise(gram, support, ranking[: len(support) + 6])
                 support = regression.select(support)
@@ -110,7 +117,11 @@ class WeakRegression:
             of_start.append(regression.residual(places, [known[terms[place]] for place in places]))
         ranked = tuple(sorted(ranks, key=ranks.__getitem__))
         best = Candidate(
-            dataclasses.replace(blank, estimates=tuple(estimates)), np.array(residuals), np.array(noise), ranked
+            dataclasses.replace(blank, estimates=tuple(estimates)),
+            np.array(residuals),
+            np.array(noise),
+            ranked,
+            tuple(ties),
         )
         if start and start.discretization == blank.discretization:
             slack = math.exp(price_of_a_term(form.independent_rows, systematic=0.2))
@@ -119,12 +130,12 @@ class WeakRegression:
                 return best._replace(equation=kept, residuals=np.array(of_start))
         return best
 
-    def _form(self, u: Array, blank: Equation, widening: float, noise_factor: float = 1.0) -> WeakForm:
+    def _form(self, u: Array, blank: Equation, widening: _Widening, noise_factor: float = 1.0) -> WeakForm:
         return WeakForm(
             u, blank, self._statistics, self._spacing, self._dt, noise_factor=noise_factor, widening=widening
         )
 
-    def _noise_grams(self, form: WeakForm, blank: Equation, own: list[list[Term]], widening: float) -> list[Array]:
+    def _noise_grams(self, form: WeakForm, blank: Equation, own: list[list[Term]], widening: _Widening) -> list[Array]:
         """For each system, the Gram matrix of what noise adds to its columns and its target.
 
         It is measured by adding as much noise again, which follows it through products and derivatives alike.
@@ -135,6 +146,7 @@ class WeakRegression:
             return grams
         levels = np.array([statistics.noise[name] for name in channels]).reshape(-1, *[1] * blank.domain.dims)
         rng, draws = np.random.default_rng(self._seed), min(math.ceil(_NOISE_ROWS / form.independent_rows), _MOST_DRAWS)
+        draws = draws if max(statistics.noise[name] / (statistics.spread[name] or 1) for name in channels) > 1e-3 else 1
         plain = [np.column_stack(form.system(block, terms)) for block, terms in zip(blank.blocks, own, strict=True)]
         for _ in range(draws):
             self._tick()
@@ -143,10 +155,6 @@ class WeakRegression:
                 added = np.column_stack(noisier.system(block, terms)) - before
                 gram += added.T @ added / draws
         return grams
-
-
-def _noise_share(regression: Regression, support: Sequence[int], gram: Array) -> float:
-    return min(regression.noise_residual(support, gram) / (regression.residual(support) or 1), 1)
 
 
 def _relative_prices(terms: Sequence[Term]) -> Array:

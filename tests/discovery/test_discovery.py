@@ -7,6 +7,7 @@ import pytest
 import sympy
 import torch
 from scipy.integrate import solve_ivp
+from scipy.ndimage import gaussian_filter
 
 import prelowd_hpc as pl
 from prelowd_hpc.discovery.equation import Equation
@@ -234,10 +235,43 @@ def test_much_noise_is_diagnosed():
 
 
 def test_snapshots_too_far_apart_are_diagnosed():
-    u = solved(lambda u: -3 * d(u**2, 40) - d(u, 40, 3), smooth((1, 1, 96), 5, 0.2), 3, 24)
-    equation = discovered(noisy(u, 0.02), 40, 3, effort=0.1)
+    k, times = np.arange(49), np.arange(25)[:, None]  # u_t = -u_xxx turns most waves many times between two snapshots
+    u = np.fft.irfft(np.fft.rfft(smooth((1, 1, 96), 6)) * np.exp(1.3j * k**3 * times))[:, :, None]
+    equation = discovered(u, 2 * np.pi, 1.3)
     assert equation.diagnosis.cause == "time step"
     assert "too far apart" in str(equation)
+
+
+def test_smooth_noise_is_not_mistaken_for_missing_terms():
+    noise = gaussian_filter(np.random.default_rng(0).normal(size=burgers().shape), (0, 1, 0, 1.5), mode="wrap")
+    equation = discovered(burgers() + 0.02 * burgers().std() * noise / noise.std(), 16, 0.1)
+    assert coefficients(equation) == pytest.approx({"(u^2)_x": -0.5, "u_xx": 0.1}, rel=0.03)
+    assert equation.diagnosis.cause is None
+    assert "noise" in equation.diagnosis.text
+
+
+def test_terms_that_the_data_cannot_tell_apart_are_named():
+    wave = np.exp(-0.05 * np.arange(30))[:, None] * np.sin(2 * np.pi * np.arange(64) / 64)
+    assert "a multiple of u_xx as well as it fits u." in discovered(wave[None, :, None], 1, 1).summary()
+    assert not burgers_equation().notes
+
+
+def test_the_fluxes_of_eulers_equations_are_found_through_shocks_and_forecast_stably():
+    def rate(w):
+        """Rusanov's scheme, with a viscosity that is the same everywhere."""
+        rho, m, energy = w.swapaxes(0, 1)
+        pressure = 0.4 * (energy - m**2 / rho / 2)
+        flux = np.stack([m, m**2 / rho + pressure, m / rho * (energy + pressure)], 1)
+        left, right = np.roll(flux + 1.5 * w, 1, -1), np.roll(flux - 1.5 * w, -1, -1)
+        return (left - right) / 2 - 1.5 * w
+
+    rho, v, p = (
+        np.random.default_rng(0).uniform([0.5, -0.5, 0.5], [1, 0.5, 1], (6, 4, 3)).repeat(16, 1).transpose(2, 0, 1)
+    )
+    u = solved(rate, np.stack([rho, rho * v, p / 0.4 + rho * v**2 / 2], 1), 0.25, 40)
+    equation = discovered(u, 64, 0.25)
+    assert coefficients(equation, "v") == pytest.approx({"w_x": -0.4, "(v^2 / u)_x": -0.8, "v_xx": 0.75}, rel=0.01)
+    assert forecast_error(equation, u[:1], 64, 0.25) < 0.01
 
 
 def test_an_unresolved_grid_is_diagnosed():
@@ -259,3 +293,11 @@ def test_data_that_no_pde_made_gives_no_equation(kind):
     equation = discovered(np.ascontiguousarray(u), 1, 1)
     assert str(equation).startswith("No equation was found")
     assert "u_t" not in equation.summary()
+    with pytest.raises(pl.PrelowdError, match="No equation was found"):
+        equation.sympy()
+
+
+def test_mirror_symmetry_bars_a_drift():
+    u = solved(lambda u: 0.1 * d(u, 16, 2) - 0.01 * d(u, 16), smooth((2, 1, 48)), 0.1, 20)
+    assert set(coefficients(discovered(u, 16, 0.1))) == {"u_x", "u_xx"}
+    assert set(coefficients(discovered(u, 16, 0.1, mirror=True))) == {"u_xx"}
