@@ -52,17 +52,22 @@ def import_model(task: ModelImport, folder: Path) -> None:
     started, path = time.monotonic(), Path(task.file.path)
     with path.open("rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"
-    part = task.model.architecture
+    architecture = task.model.architecture
     if is_safetensors:
-        model = load_with_history(path, [part.code])[0]
-    elif part.defines("read_foreign"):
-        model = part.load().read_foreign(path)
+        model = load_with_history(path, [architecture.code])[0]
+    elif architecture.defines("read_foreign"):
+        model = architecture.load().read_foreign(path)
     else:
-        raise InputError(f"{path} is not a model.safetensors, and {part.name} reads no other kind of file.")
+        raise InputError(f"{path} is not a model.safetensors, and {architecture.name} reads no other kind of file.")
     if sha256(path) != task.file.sha256:
         raise InputError(f"{path} has changed since the study was read. Run or submit the study again.")
     # C0 is built from the study's settings, and a comparison with another architecture would mislead.
-    wanted = {"kind": part.name, "scale": task.model.scale, "predicts": task.model.predicts, **task.model.options}
+    wanted = {
+        "kind": architecture.name,
+        "scale": task.model.scale,
+        "predicts": task.model.predicts,
+        **task.model.options,
+    }
     found = {"kind": model.kind, "scale": model.scale, "predicts": model.predicts, **model.options}
     wanted["conserve"], found["conserve"] = task.model.conserve, model.conserve
     wanted.pop("images", None)  # which the runs take from their source
@@ -112,7 +117,10 @@ def _copy_losses(old: Path, new: Path) -> None:
 
 
 def execute(
-    workspace: Workspace, run: Run, keep_going: KeepGoing = lambda share: True, team: ProcessGroup = SINGLE_PROCESS
+    workspace: Workspace,
+    run: Run,
+    keep_going: KeepGoing = lambda share: True,
+    process_group: ProcessGroup = SINGLE_PROCESS,
 ) -> None:
     """Train a run unless its model is there, score it, and write its result.json.
 
@@ -123,18 +131,23 @@ def execute(
         process_group: The ranks that work on the run together. Rank 0 holds the task's claim, and writes the files.
     """
     folder, device = workspace.folder(run), default_device()
-    pace = CheckpointPolicy(keep_going, workspace.study.checkpoint_seconds, team.any_rank)
+    policy = CheckpointPolicy(keep_going, workspace.study.checkpoint_seconds, process_group.any_rank)
     repeated = check_held_out(workspace, run)
     with exact_float32():
-        saved = saved_model(workspace, run) if team.is_root else None
-        if team.broadcast(saved is not None):
+        saved = saved_model(workspace, run) if process_group.is_root else None
+        if process_group.broadcast(saved is not None):
             model, training = saved or trained_model(folder / MODEL, run.id, code_of(run))
         else:
-            model, training = train_run(workspace, run, device, pace, team)
-        if team.is_root:
+            model, training = train_run(workspace, run, device, policy, process_group)
+        if process_group.is_root:
             (folder / CHECKPOINT).unlink(missing_ok=True)
         is_described = saved is not None and (folder / LEARNED).exists()
-        if team.is_root and run.stage == "pretrain" and run.config.method.defines("readings") and not is_described:
+        if (
+            process_group.is_root
+            and run.stage == "pretrain"
+            and run.config.method.defines("readings")
+            and not is_described
+        ):
             truth = true_rate(run.data) if isinstance(run.data, Generation) else None
             write_record(folder / LEARNED, run.config.method.load().readings(model, truth))
 
@@ -142,11 +155,11 @@ def execute(
         before = read_state(workspace, run).record
         is_ours = before is not None and before["train_seconds"] == training["train_seconds"]
         earlier = (before["errors"], before["evaluation_seconds"]) if before and is_ours else ({}, 0.0)
-        errors, seconds = team.broadcast(earlier)
+        errors, seconds = process_group.broadcast(earlier)
         for eval_spec in [eval_spec for eval_spec in run.eval_specs if not eval_spec.is_in(errors)]:
-            scored, taken = _sit(workspace, run, eval_spec, model, pace, team, repeated)
+            scored, taken = _score(workspace, run, eval_spec, model, policy, process_group, repeated)
             errors, seconds = errors | scored, seconds + taken
-    if not team.is_root:
+    if not process_group.is_root:
         return
     if run.start:
         write_forecast(model, run.start, folder / FORECAST)
@@ -217,29 +230,29 @@ def check_held_out(workspace: Workspace, run: Run) -> list[int]:
     return repeated
 
 
-def _sit(
+def _score(
     workspace: Workspace,
     run: Run,
     eval_spec: EvalSpec,
     model: Operator,
-    pace: CheckpointPolicy,
-    team: ProcessGroup,
+    policy: CheckpointPolicy,
+    process_group: ProcessGroup,
     left_out: list[int],
 ) -> tuple[dict[str, Any], float]:
     """Score the model on one validation or test set. Returns the errors by key, and the seconds that it took."""
 
     def between(share: float, save: Callable[[], None], position: str) -> None:
         share = (run.eval_specs.index(eval_spec) + share) / len(run.eval_specs)
-        pace.between_steps(TRAINING_FRACTION + (1 - TRAINING_FRACTION) * share, save, position)
+        policy.between_steps(TRAINING_FRACTION + (1 - TRAINING_FRACTION) * share, save, position)
 
     folder = workspace.folder(run)
-    sitting = Evaluator(
+    evaluator = Evaluator(
         model, run.domain, eval_spec, ShardedDataset(workspace.folder(eval_spec.data)), default_device(), left_out
     )
     checkpoint = folder / ("test-" * eval_spec.is_test + SCORING)
-    scored = sitting.score(checkpoint, sample_cost(run).forward, between, team)
-    if team.is_root and not eval_spec.is_test:
-        sitting.save_example(folder / EXAMPLE)
+    scored = evaluator.score(checkpoint, sample_cost(run).forward, between, process_group)
+    if process_group.is_root and not eval_spec.is_test:
+        evaluator.save_example(folder / EXAMPLE)
     return scored
 
 

@@ -47,7 +47,7 @@ class Evaluator:
         self._is_small = eval_spec.data.snapshots * self._snapshot <= _WHOLE[device.type]
 
     def score(
-        self, checkpoint: Path, flops: float, between: Between, team: ProcessGroup = SINGLE_PROCESS
+        self, checkpoint: Path, flops: float, between: Between, process_group: ProcessGroup = SINGLE_PROCESS
     ) -> tuple[dict[str, Any], float]:
         """Score all the trajectories, going on from a checkpoint if there is one.
 
@@ -69,21 +69,21 @@ class Evaluator:
         name += [f"{len(self.rows)} rows"] * (len(self.rows) < len(eval_spec.rows))
         with contextlib.suppress(FileNotFoundError, DamagedError):
             saved = read_record(checkpoint)
-        if saved := team.broadcast(saved if saved.get("exam") == name else {}):
+        if saved := process_group.broadcast(saved if saved.get("exam") == name else {}):
             scores.take_in(saved)
         earlier = saved.get("seconds", 0.0)
 
         def save() -> None:
-            if team.is_root:
+            if process_group.is_root:
                 seconds = earlier + time.monotonic() - started
                 write_record(checkpoint, {"exam": name, "seconds": seconds} | scores.state())
 
         blocks = list(self._blocks(self._block_size(flops), scores.count))
-        for first in range(0, len(blocks), team.size):
-            own = scores if team.size == 1 else self._blank()
-            for places in blocks[first + team.rank : first + team.rank + 1]:
+        for first in range(0, len(blocks), process_group.size):
+            own = scores if process_group.size == 1 else self._blank()
+            for places in blocks[first + process_group.rank : first + process_group.rank + 1]:
                 self._add(own, places)
-            for state in team.all_gather(own.state()) if team.size > 1 else ():
+            for state in process_group.all_gather(own.state()) if process_group.size > 1 else ():
                 scores.take_in(state)
             role = "test" if eval_spec.is_test else "validation"
             between(scores.count / len(self.rows), save, f"{role} trajectory {scores.count}")

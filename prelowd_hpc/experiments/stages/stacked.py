@@ -89,11 +89,11 @@ class StackedTraining:
         if saved_model(self._workspace, member.run):
             self._leave(member)
             return
-        pace = CheckpointPolicy(
+        policy = CheckpointPolicy(
             functools.partial(self._keep_going, member.run), self._workspace.study.checkpoint_seconds
         )
         member.training = RunTraining(
-            self._workspace, member.run, default_device(), pace, stack_size=count, clock=lambda: member.seconds
+            self._workspace, member.run, default_device(), policy, stack_size=count, clock=lambda: member.seconds
         )
         member.shape = shape_of(member.trainer)
         self._finish_if_over(member, member.training)

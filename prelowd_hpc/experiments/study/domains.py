@@ -11,12 +11,12 @@ from prelowd_hpc.settings.validation import SettingsConflict, did_you_mean
 
 def target_domain(dataset: DatasetConfig, grid: Sequence[int]) -> Domain:
     """The channels, vectors and boundary conditions of a dataset's target, with `grid` points along the axes."""
-    facts, dims, files = dataset.traits, len(grid), dataset.scored_on
+    traits, dims, files = dataset.traits, len(grid), dataset.scored_on
     supplied = files.own if files else Supplied()
-    static, varying = facts.static if dataset.static is None else dataset.static, dataset.varying
-    own = Domain((), facts.channels, vectors=facts.vectors)
+    static, varying = traits.static if dataset.static is None else dataset.static, dataset.varying
+    own = Domain((), traits.channels, vectors=traits.vectors)
     channels = dataset.channels or own.along(dims)
-    if dataset.channels and facts.channels:
+    if dataset.channels and traits.channels:
         if len(dataset.channels) not in (len(own.along(dims)), len(own.along(dims)) + len(dataset.varying)):
             raise _conflict(
                 f"{dataset.pde} has the channels {_listed(own.along(dims))}.\nName as many, or leave it out."

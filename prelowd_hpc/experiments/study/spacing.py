@@ -100,7 +100,7 @@ def _rounded(ratio: float) -> float:
     return 1.0 if math.isclose(ratio, 1, rel_tol=_ROUNDING) else float(f"{ratio:.9g}")
 
 
-class Grid(NamedTuple):
+class NamedGrid(NamedTuple):
     """The spacing, time step and cells of a dataset or of a model's training data, with a name for messages."""
 
     name: str  # in messages
@@ -108,12 +108,12 @@ class Grid(NamedTuple):
     cells: tuple[int, ...]
 
     @classmethod
-    def of(cls, data: DataTask, role: str) -> "Grid":
+    def of(cls, data: DataTask, role: str) -> "NamedGrid":
         name = Path(data.parts[-1].path[0]).name if isinstance(data, DataImport) else "generated"
         return cls(f"the {role} ({name})", info_of(data), data.grid)
 
 
-def difference(ours: Grid, theirs: Grid, *, keeps_box: bool) -> str | None:
+def difference(ours: NamedGrid, theirs: NamedGrid, *, keeps_box: bool) -> str | None:
     """Say why a model of `theirs` cannot step `ours`, with the two values. What either leaves unknown is equal.
 
     Args:
@@ -138,12 +138,12 @@ def difference(ours: Grid, theirs: Grid, *, keeps_box: bool) -> str | None:
 
 def source_difference(case: Case) -> str | None:
     """Say how the box or time step of a case's source or saved model differs from the target's, or return None."""
-    target, saved = Grid.of(case.target, "target"), case.dataset.pretrained
+    target, saved = NamedGrid.of(case.target, "target"), case.dataset.pretrained
     if saved and saved.info:
         return difference(
-            target, Grid(f"the model {Path(saved.path).name}", saved.info, saved.grid or ()), keeps_box=True
+            target, NamedGrid(f"the model {Path(saved.path).name}", saved.info, saved.grid or ()), keeps_box=True
         )
-    return difference(target, Grid.of(case.source, "source"), keeps_box=True) if case.source else None
+    return difference(target, NamedGrid.of(case.source, "source"), keeps_box=True) if case.source else None
 
 
 def check_steps(case: Case) -> None:
@@ -158,11 +158,11 @@ def check_steps(case: Case) -> None:
                 "grid.configs: R0 takes any time step and box, and fine-tuning learns them.",
                 "datasets",
             )
-    target = Grid.of(case.target, "target")
+    target = NamedGrid.of(case.target, "target")
     for role, files in case.dataset.files.items():
         if role not in ("validation", "test") or not case.dataset.target:
             continue
-        held_out, given = Grid.of(DataImport(files), f"{role} data"), case.dataset.target
+        held_out, given = NamedGrid.of(DataImport(files), f"{role} data"), case.dataset.target
         # What the study states for the target holds for these files too.
         info = dataclasses.replace(held_out.info, spacing=()) if given.spacing else held_out.info
         held_out = held_out._replace(info=dataclasses.replace(info, dt=None) if given.dt else info)
