@@ -82,17 +82,6 @@ class Expected:
         return cls(domain.dims, (len(domain.predicted),), domain.predicted, inputs, stored_order)
 
 
-def checked_letters(text: str) -> str:
-    """An order of axes as a user typed it, such as "N,T,X", as plain letters."""
-    letters = re.sub(r"[\s,]", "", text.lower())
-    once = re.sub("[nc]", "", letters)
-    if not re.fullmatch("[txyz]+", once) or len(set(once)) < len(once) or once == "t":
-        raise InputError(
-            "Give one letter per axis, as in ntxyc: n for trajectories, t for time, c for channels, x, y, z for space."
-        )
-    return letters
-
-
 def size(letter: str, order: str, shape: Shape) -> int:
     """The product of the lengths in `shape` of the axes that have this letter in `order`. 1 if there is none."""
     return math.prod(count for axis, count in zip(order, shape, strict=True) if axis == letter)

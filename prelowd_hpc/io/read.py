@@ -21,7 +21,6 @@ from prelowd_hpc.io.axes import (
     SPACE,
     Expected,
     are_equal_steps,
-    checked_letters,
     coordinate_letter,
     dimension_letter,
 )
@@ -29,7 +28,7 @@ from prelowd_hpc.io.formats import containers, solvers, tables
 from prelowd_hpc.io.grid import Coordinate
 from prelowd_hpc.io.naming import FileOptions, named
 from prelowd_hpc.io.records import MANIFEST
-from prelowd_hpc.numerics.domain import BOUNDARIES
+from prelowd_hpc.numerics.domain import BOUNDARIES, checked_letters
 from prelowd_hpc.settings.validation import did_you_mean
 
 _IN_MEMORY_BYTES = 16 * 2**20  # data up to this size is loaded at once, so that its files may then change or go

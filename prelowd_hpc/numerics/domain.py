@@ -2,9 +2,12 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from prelowd_hpc.errors import InputError
 
 BOUNDARIES = ("periodic", "wall", "fixed", "open")
 MIRRORED = ("wall", "fixed")
@@ -175,3 +178,14 @@ class Domain:
 def default_names(channels: int) -> tuple[str, ...]:
     """Names for this many unnamed channels: u for one, and otherwise u0, u1 and so on."""
     return ("u",) if channels == 1 else tuple(f"u{number}" for number in range(channels))
+
+
+def checked_letters(text: str) -> str:
+    """An order of axes as a user typed it, such as "N,T,X", as plain letters."""
+    letters = re.sub(r"[\s,]", "", text.lower())
+    once = re.sub("[nc]", "", letters)
+    if not re.fullmatch("[txyz]+", once) or len(set(once)) < len(once) or once == "t":
+        raise InputError(
+            "Give one letter per axis, as in ntxyc: n for trajectories, t for time, c for channels, x, y, z for space."
+        )
+    return letters

@@ -129,6 +129,14 @@ def test_grid_units_offset_and_decisions_travel_through_an_import_into_the_model
     assert "Dirichlet, u at 300 and 300" in row["decided"]
 
 
+def test_splitting_forecasts_from_a_start_too():
+    dataset = {"source": saved(runs(1), "lines.nc"), "start": saved(runs(2).isel(time=0), "start.nc")}
+    run_in_process(study(dataset, NETWORK, grid={"configs": ["S0"], "seeds": [0]}))
+    with xr.open_dataset(folder_of("out", "S0") / "forecast.nc", decode_timedelta=False) as forecast:
+        np.testing.assert_allclose(forecast["time"], TIMES[:6])
+        assert forecast["u"].shape == (3, 6, 32, 32)
+
+
 def test_an_import_leaves_unclear_boundaries_to_the_study():
     water = xr.Dataset({"h": runs(1, walls="neumann"), "hu": runs(1, walls="dirichlet")})
     assert "boundaries: [unknown]" in invoke("data", "import", saved(water, "a.nc"), "-o", "shards").stdout

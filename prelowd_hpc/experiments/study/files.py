@@ -6,8 +6,9 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, model_validator
 
+from prelowd_hpc.errors import InputError
 from prelowd_hpc.numerics.data_info import DataInfo
-from prelowd_hpc.numerics.domain import BOUNDARIES, Domain
+from prelowd_hpc.numerics.domain import BOUNDARIES, Domain, checked_letters
 from prelowd_hpc.settings.validation import AtPath, Count, Positive, Real, Settings, as_list, filled_list, one_of
 
 
@@ -90,13 +91,10 @@ Parameters = Annotated[
 
 
 def _axes(text: str) -> str:
-    letters = re.sub(r"[\s,]", "", text.lower())
-    once = re.sub("[nc]", "", letters)
-    if not re.fullmatch("[txyz]+", once) or len(set(once)) < len(once) or once == "t":
-        raise ValueError(
-            "Give one letter per axis, as in ntxyc: n for trajectories, t for time, c for channels, x, y, z for space."
-        )
-    return letters
+    try:
+        return checked_letters(text)
+    except InputError as error:
+        raise ValueError(str(error)) from None
 
 
 def _span(text: Any) -> str:
