@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 
 from prelowd_hpc.api.inputs import Options, as_operator
+from prelowd_hpc.discovery.pipeline import Options as DiscoveryOptions
+from prelowd_hpc.discovery.pipeline import discover_equation
 from prelowd_hpc.errors import InputError
 from prelowd_hpc.evaluation.rollouts import RolloutScores, predictor
 from prelowd_hpc.hardware.devices import default_device, exact_float32
@@ -22,8 +24,10 @@ from prelowd_hpc.io.digests import Digests
 from prelowd_hpc.io.files import cache_folder, check_room
 from prelowd_hpc.io.trajectories import Trajectories
 from prelowd_hpc.numerics.data_info import DataInfo
+from prelowd_hpc.numerics.domain import Domain
 from prelowd_hpc.operators.model_files import training_data
 from prelowd_hpc.operators.operator import Operator
+from prelowd_hpc.operators.scaling import conserves_mean
 from prelowd_hpc.progress import progress_bar
 from prelowd_hpc.training.execution import choose_execution
 from prelowd_hpc.training.fit import Fit, FitHooks, FitSpec, FitState, isolated_randomness
@@ -35,6 +39,8 @@ _MOST_HELD_OUT = 64  # trajectories, by default
 _SHARE_IN_MEMORY = 0.25  # of the memory: larger data is mapped from a temporary file
 _SHARE_OF_ONE = 0.02  # of the memory: a longer trajectory is cut up, since fits make copies of one in float64
 _BLOCK_VALUES = 2**21
+_SOURCE_EFFORT = 0.1  # of a discovery that has only to tell which kinds of terms there are
+_DISTINCT_MEANS = 0.05  # of a field's variation in space
 
 
 class DataSplit(NamedTuple):
@@ -120,7 +126,7 @@ def _load(data: Trajectories, rows: range, times: range, *, cut: bool = False) -
 def source_copy(model: Any, function: str) -> Operator:
     """A copy of the user's `model=` to go on from, so that theirs stays as it is."""
     source = copy.deepcopy(as_operator(model, function)).cpu().float()
-    source.adds_offsets, source.held_out = False, None
+    source.adds_offsets, source.held_out, source.fields_with_sources = False, None, None
     return source
 
 
@@ -153,6 +159,28 @@ def fit_and_score(spec: FitSpec, data: Trajectories, split: DataSplit, title: st
         model.held_out = _held_out_errors(model.to(device), split)
     model.adds_offsets = True
     return model.cpu().eval().requires_grad_(True)
+
+
+def fields_with_sources(lines: Tensor, domain: Domain) -> list[str] | None:
+    """Find the fields whose equation has a term without derivatives, which operator splitting would count per axis.
+
+    A constant mean does not rule one out, since u_t = -u keeps a mean of zero. So the equation is discovered.
+
+    Args:
+        lines: 1D trajectories, (samples, snapshots, channels, x).
+        domain: Their channels and boundaries.
+
+    Returns:
+        Their names, or None if the data does not tell.
+    """
+    equation = discover_equation(lines.numpy(), domain, [1.0], 1.0, DiscoveryOptions(width=0, effort=_SOURCE_EFFORT))
+    if equation.diagnosis.found and not equation.diagnosis.cause:
+        return sorted({part.field for part in equation.parts if not part.axes})
+    # No equation fits well, as with shocks. But a source would move means that differ between the trajectories.
+    starts = lines[:, 0]
+    means_differ = starts.mean(2).std(0, correction=0) > _DISTINCT_MEANS * starts.std(2).mean(0)
+    is_conserved = conserves_mean(lines, domain) & means_differ
+    return [] if is_conserved[domain.indices(domain.predicted)].all() else None
 
 
 def _with_range(data: Trajectories, training: Tensor, spec: FitSpec) -> DataInfo:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import datetime
 import functools
 import itertools
 import logging
@@ -25,6 +26,7 @@ from prelowd_hpc.evaluation.rollouts import predictor, roll
 from prelowd_hpc.evaluation.trained_on import trained_rows
 from prelowd_hpc.hardware.devices import default_device, exact_float32
 from prelowd_hpc.io.files import check_room_for_file
+from prelowd_hpc.io.formats.containers import tensor_as_numpy
 from prelowd_hpc.io.trajectories import Trajectories, cut
 from prelowd_hpc.io.write import forecast_writer
 from prelowd_hpc.numerics.data_info import DataInfo, quantity, unit_conversion
@@ -36,6 +38,7 @@ from prelowd_hpc.progress import progress_bar
 log = logging.getLogger(__name__)
 
 Values = NDArray[np.float32]
+TimeStep = float | datetime.timedelta | np.timedelta64
 # Takes some trajectories, some steps, and their states: (trajectories, steps, channels, *grid), less the offsets.
 OnBlock = Callable[[range, range, Values], None]
 
@@ -64,7 +67,7 @@ class ForecastResult:
         return (
             f"The rollout exploded in {len(self.exploded)} of {self.count} trajectories, first at step "
             f"{self.exploded[row]} of trajectory {row}: values grew far beyond the data's. Take fewer steps, or "
-            "train a network with `unroll` or `noise`."
+            "fit to data like this start. A network may also be trained with `unroll` or `noise`."
         )
 
 
@@ -93,7 +96,7 @@ class Forecast:
         start: Any,
         steps: int | None,
         *,
-        dt: float | None = None,
+        dt: TimeStep | None = None,
         from_snapshot: int = 0,
         trajectory: int | None = None,
         **options: Any,
@@ -152,16 +155,22 @@ class Forecast:
 
     # Matching the model to the data
 
-    def _with_time_step(self, dt: float | None, stride: int) -> DataInfo:
+    def _with_time_step(self, dt: TimeStep | None, stride: int) -> DataInfo:
         """The data's description, with a time step of `stride` times `dt` if that is given."""
         info, own = self.data.info, self.model.data_info or DataInfo()
         if dt is None:
             return info
+        if isinstance(dt, datetime.timedelta | np.timedelta64):
+            dt, units = float(np.timedelta64(dt) / np.timedelta64(1, "s")), "s"
+            if not (info.time_units or own.time_units):
+                raise InputError(
+                    "dt is a duration, and neither the data nor the model has a unit of time. Give a number."
+                )
+        else:
+            units = own.time_units if " since " in self._time_attributes.get("units", "") else None
         if not (isinstance(dt, int | float | np.number) and 0 < dt < math.inf):
             raise InputError(f"dt is {dt!r}. Give a number above 0.")
-        dt *= stride
-        if " since " in self._time_attributes.get("units", ""):
-            dt *= unit_conversion(own.time_units, info.time_units, "dt")[0]
+        dt *= stride * unit_conversion(units, info.time_units or own.time_units, "dt")[0]
         if info.dt and math.isclose(dt, info.dt, rel_tol=1e-6):
             return info
         if info.dt and not own.dt:
@@ -376,8 +385,19 @@ def _read_start(start: Any, model: Operator, options: dict[str, Any]) -> Traject
         if not (is_bare and start.ndim in (2, 3) and "Settle it with" in str(error)):
             raise
         one, space = "xyz"[: start.ndim], "xyz"[: start.ndim - 1]
+        if len(model.domain.predicted) == 1 and _is_square_field(
+            np.asarray(tensor_as_numpy(start) if isinstance(start, Tensor) else start, float)
+        ):
+            log.info("The start is taken for one %dD snapshot (axes=%r).", start.ndim, one)
+            return Options("pl.rollout", options | {"axes": one}).trajectories(start, model, training=False)
         raise InputError(
             f"The start has shape {tuple(start.shape)}, which does not say what its axes are. Give axes={one!r} for "
             f"one {start.ndim}D snapshot, 'n{space}' for several starts, 't{space}' for a trajectory, or "
             f"'c{space}' for several fields."
         ) from None
+
+
+def _is_square_field(values: NDArray[np.float64]) -> bool:
+    """Whether it is a square or a cube whose neighbours correlate by over 0.5 on each axis, unlike separate starts."""
+    jumps = (np.square(np.diff(values, axis=axis)).mean() for axis in range(values.ndim))
+    return len(set(values.shape)) == 1 and all(jump <= values.var() for jump in jumps)

@@ -96,6 +96,13 @@ class Options:
         domain, renamed = like.domain, mapping if isinstance(mapping, Mapping) else {}
         names = tuple(renamed.get(name, name) for name in domain.predicted)
         inputs = tuple(renamed.get(name, name) for name in domain.channels if name not in domain.predicted)
+        for name in options.get("parameters") or ():
+            if name not in inputs:
+                valid = f"It has {', '.join(inputs)}." if inputs else "It has none."
+                raise InputError(
+                    f"The model has no parameter {name!r}, so its value would change nothing. {valid} Fit one to data "
+                    "in which it varies (--inputs), or change an equation's coefficient with `with_coefficient`."
+                )
         spacings = np.size(options.get("spacing", ()))
         expected = Expected(spacings if spacings > 1 else domain.dims, (len(names),), (), inputs, as_stored)
         # All fields come first: they are in the data's order, and include the components that vectors gain.

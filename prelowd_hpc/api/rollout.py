@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from prelowd_hpc.api.forecast import Forecast, Values
+from prelowd_hpc.api.forecast import Forecast, TimeStep, Values
 from prelowd_hpc.errors import InputError
 from prelowd_hpc.hardware.host import check_memory
 from prelowd_hpc.io.outputs import OutputFile
@@ -29,7 +29,7 @@ def rollout(
     start: Any,
     steps: int,
     *,
-    dt: float | None = None,
+    dt: TimeStep | None = None,
     from_snapshot: int = 0,
     out: str | Path | None = None,
     overwrite: bool = False,
@@ -47,7 +47,7 @@ def rollout(
         steps: How many snapshots to predict.
         dt: The time between them, in the start's unit of time, or the model's if the start has dates or no unit. By
             default it is the start's own time step, or else the model's. If the start has no times, it also says
-            how far apart its snapshots are, as in `pl.read`.
+            how far apart its snapshots are, as in `pl.read`. A `timedelta` will do too.
         from_snapshot: The snapshot to start from. -1 is the last.
         out: A .nc file to stream the forecast to, for one that is too large for the memory.
         overwrite: Whether `out` may replace a file that this package did not write.

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from prelowd_hpc.api.fitting import fit_and_score, source_copy, split_data
+from prelowd_hpc.api.fitting import fields_with_sources, fit_and_score, source_copy, split_data
 from prelowd_hpc.api.inputs import Options
 from prelowd_hpc.api.plane_waves import checked_directions, train_on_plane_waves
 from prelowd_hpc.errors import InputError
@@ -101,7 +101,9 @@ def train(
         spec = FitSpec(
             domain, split.training, architecture, _fine_tuning(config, architecture), training, seed, sources
         )
-    return fit_and_score(spec, trajectories, split, "Training")
+    trained = fit_and_score(spec, trajectories, split, "Training")
+    trained.fields_with_sources = fields_with_sources(split.training, domain) if domain.dims == 1 else None
+    return trained
 
 
 def _check_plane_waves(domain: Domain, dims: int | None, isotropic: bool, directions: Any) -> None:

@@ -38,9 +38,13 @@ _DIMENSION_WORDS = {
     "y": "n?y[cty]?",
     "z": "n?z[ctz]?",
     _ANY_SPACE: "r?lat|r?lon|latitude|longitude|level|p?lev|depth|height|altitude|r|radius|theta|phi|i|j|k|row|col"
-    "|column|position",
+    "|column|position|east|easting|north|northing",
 }
-_GEOGRAPHIC = {"x": "r?lon|longitude", "y": "r?lat|latitude", "z": "level|p?lev|depth|height|altitude"}
+_GEOGRAPHIC = {
+    "x": "r?lon|longitude|east|easting",
+    "y": "r?lat|latitude|north|northing",
+    "z": "level|p?lev|depth|height|altitude",
+}
 _COORDINATE_ENDINGS = r"(?:[-_ ]?(?:coordinates?|coords?|grid|vec|vals?|values|span|star|eval|pts|s))?"
 _COORDINATE_NAMES = {
     "t": "tt?|time|sim_time|date",

@@ -35,11 +35,19 @@ class Boundary:
         on_nodes: Whether the first and last points lie on the boundary, and not half a cell inside. If the axis is
             periodic, the last point then repeats the first.
         values: Of a fixed boundary, (low end, high end) for each field. None asks for those that fit best.
+        omits_ends: Of a fixed boundary, whether the first and last points lie a whole cell inside, as the unknowns of
+            finite differences do.
     """
 
     kind: str
     on_nodes: bool = False
     values: tuple[tuple[float, float], ...] | None = None
+    omits_ends: bool = False
+
+    @property
+    def shared_points(self) -> int:
+        """How many points a line shares with its mirror image: 1 on nodes, 0 on cells, and -1 if one lies between."""
+        return self.on_nodes - self.omits_ends
 
 
 class UnclearBoundary(Exception):
@@ -125,6 +133,9 @@ class BoundaryTest:
             return boundary, [0.0] * len(self._fields)
         given, other = (self._with_values(replace(boundary, on_nodes=boundary.on_nodes != flip)) for flip in (0, 1))
         best = other if self.is_smoother(other, given) else given
+        if boundary.kind == "fixed":
+            inner = self._with_values(replace(boundary, on_nodes=False, omits_ends=True))
+            best = inner if self.is_smoother(inner, best) else best
         errors = zip(self._fields, self._errors(best), self._signs(best), strict=True)
         return best, [field.misfit(own, sign) for field, own, sign in errors]
 
@@ -154,12 +165,12 @@ class BoundaryTest:
     def _with_values(self, boundary: Boundary) -> Boundary:
         if boundary.kind != "fixed" or boundary.values is not None:
             return boundary
-        return replace(boundary, values=tuple(field.fixed_values(boundary.on_nodes) for field in self._fields))
+        return replace(boundary, values=tuple(field.fixed_values(boundary.shared_points) for field in self._fields))
 
     def _errors(self, boundary: Boundary) -> list[Values]:
         values = boundary.values or [(0.0, 0.0)] * len(self._fields)
         each = zip(self._fields, self._signs(boundary), values, strict=True)
-        return [field.errors(sign, boundary.on_nodes, ends) for field, sign, ends in each]
+        return [field.errors(sign, boundary.shared_points, ends) for field, sign, ends in each]
 
 
 class _Field:
@@ -193,51 +204,51 @@ class _Field:
     def _residuals(self, lines: Values) -> Values:
         return sliding_window_view(np.diff(lines), self._order + 1, axis=1) @ self._filter
 
-    def _across(self, lines: Values, sign: int, on_nodes: bool, value: float = 0.0) -> Values:
+    def _across(self, lines: Values, sign: int, shared: int, value: float = 0.0) -> Values:
         """The errors in predicting the points beyond the last, (lines, order)."""
-        beyond = slice(int(on_nodes), int(on_nodes) + self._order)
+        if shared < 0:
+            return self._across(np.pad(lines, ((0, 0), (0, 1)), constant_values=value), sign, 1, value)
+        beyond = slice(shared, shared + self._order)
         ghosts = sign * (lines[:, ::-1][:, beyond] - value) + value if sign else lines[:, beyond]
         return self._residuals(np.concatenate([lines[:, -self._order - 1 :], ghosts], axis=1))
 
-    def _error(self, lines: Values, sign: int, on_nodes: bool = False, value: float = 0.0) -> Values:
+    def _error(self, lines: Values, sign: int, shared: int = 0, value: float = 0.0) -> Values:
         """The squared prediction error across the last point of each line, (lines,).
 
         Noise is correlated with its mirror image. Dividing by the predictor's gain for white noise corrects for that.
         """
         impulses = np.eye(2 * self._order + 2)
-        gain = (
-            np.square(self._across(impulses, sign, on_nodes)).sum() / np.square(self._across(impulses, 0, False)).sum()
-        )
-        return np.square(self._across(lines, sign, on_nodes, value)).sum(1) / gain + self._floor
+        gain = np.square(self._across(impulses, sign, shared)).sum() / np.square(self._across(impulses, 0, 0)).sum()
+        return np.square(self._across(lines, sign, shared, value)).sum(1) / gain + self._floor
 
-    def errors(self, sign: int, on_nodes: bool, values: Sequence[float] = (0.0, 0.0)) -> Values:
+    def errors(self, sign: int, shared: int, values: Sequence[float] = (0.0, 0.0)) -> Values:
         """The squared prediction error of each line at the low and the high end, (2, lines).
 
         Args:
             sign: 1 for an even mirror image, -1 for an odd one, and 0 for a periodic continuation.
-            on_nodes: Whether the end points lie on the boundary.
+            shared: Whether the end points lie on the boundary.
             values: The Dirichlet values at the two ends.
         """
-        return np.array(
-            [self._error(one, sign, on_nodes, end) for one, end in zip(self._outwards, values, strict=True)]
-        )
+        return np.array([self._error(one, sign, shared, end) for one, end in zip(self._outwards, values, strict=True)])
 
     def misfit(self, errors: Values, sign: int) -> float:
         """Turn the result of `errors` into the misfit of the worse end, as the module's docstring defines it."""
         # In a boundary layer the edge is steeper than the interior, and sets its own unit.
-        unit = self.kink if sign == 1 else np.maximum(self.kink, self.errors(1, False).mean(1))
+        unit = self.kink if sign == 1 else np.maximum(self.kink, self.errors(1, 0).mean(1))
         return max(
             0.0, float(np.max((errors.mean(1) - self.bound) / np.maximum(unit - self.usual, self.scatter * self.usual)))
         )
 
-    def fixed_values(self, on_nodes: bool) -> tuple[float, float]:
+    def fixed_values(self, shared: int) -> tuple[float, float]:
         """For each edge, the value with the fewest digits among those that fit about equally well."""
-        slope, found = self._across(np.zeros((1, self._order + 2)), -1, on_nodes, 1.0)[0], []
+        slope, found = self._across(np.zeros((1, self._order + 2)), -1, shared, 1.0)[0], []
         for lines in self._outwards:
             best = (
-                lines[:, -1].mean() if on_nodes else -self._across(lines, -1, False).mean(0) @ slope / (slope @ slope)
+                lines[:, -1].mean()
+                if shared > 0
+                else -self._across(lines, -1, shared).mean(0) @ slope / (slope @ slope)
             )
-            error = self._error(lines, -1, on_nodes, best).mean()
+            error = self._error(lines, -1, shared, best).mean()
             room = math.sqrt(max(self.scatter * error, error - self.usual) / (slope @ slope))
             roundings = (0.0, *(float(f"{best:.{digits}g}") for digits in range(1, 18)))
             found.append(next(value for value in roundings if abs(value - best) <= room))

@@ -133,7 +133,7 @@ class Axis:
     @property
     def cells(self) -> int:
         """The number of cells: one less than the source's points if those include both ends."""
-        return self.coordinate.size - int(self.boundary.on_nodes)
+        return self.coordinate.size - self.boundary.shared_points
 
     @property
     def spacing(self) -> float | None:
@@ -148,7 +148,7 @@ class Axis:
     @property
     def interpolates(self) -> bool:
         """Whether the values at the cell centres are interpolated, and so differ from the stored ones."""
-        return bool(self.stretching) or (self.boundary.on_nodes and self.boundary.kind != "periodic")
+        return bool(self.stretching) or (self.boundary.shared_points != 0 and self.boundary.kind != "periodic")
 
     def to_uniform(self, values: NDArray[Any], dim: int) -> NDArray[Any]:
         """Put values that ascend along `dim` on as many uniform points, from one end of the box to the other."""
@@ -170,7 +170,11 @@ class Axis:
             ends: (channels, 2): the values at the low and the high end about which a channel is odd.
         """
         values = self.to_uniform(values, dim)
-        if not self.boundary.on_nodes:
+        if self.boundary.omits_ends:
+            edge = np.ones_like(values.take([0], dim))
+            low, high = (edge * end.reshape(-1, *[1] * (values.ndim - 3)) for end in ends.T)
+            values = np.concatenate([low, values, high], dim)
+        elif not self.boundary.on_nodes:
             return values
         if self.boundary.kind == "periodic":
             return values[(slice(None),) * dim + (slice(-1),)]
@@ -181,9 +185,11 @@ class Axis:
         """The inverse of `to_cells`, with the same arguments."""
         if self.boundary.on_nodes and self.boundary.kind == "periodic":
             values = np.concatenate([values, values.take([0], dim)], dim)
-        elif self.boundary.on_nodes:
+        elif self.boundary.shared_points:
             each = zip(np.moveaxis(values, (2, dim), (0, -1)), signs, ends, strict=True)
             values = np.moveaxis(np.stack([cells_to_nodes(*one) for one in each]), (0, -1), (2, dim))
+        if self.boundary.omits_ends:
+            values = values[(slice(None),) * dim + (slice(1, -1),)]
         if not self.stretching:
             return values
         return _spline(np.linspace(*self._ends, self.coordinate.size), values, self.coordinate.values, dim)

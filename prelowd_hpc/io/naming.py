@@ -55,6 +55,14 @@ def named(where: str, file: xr.Dataset, request: FileOptions) -> xr.Dataset:
     is_ours = "layout" in file.attrs  # it was read before, so that a variable called z is a field
     loose = {name: one for name, one in arrays.items() if name not in (*chosen, *inputs) and not is_ours}
     coordinates = _coordinates_among(loose)
+    if (clock := coordinates.get("t")) and _short(clock.name) == "T" and not chosen:
+        # No field varies along it, so it is a temperature.
+        rest = [one for name, one in loose.items() if name not in {known.name for known in coordinates.values()}]
+        if not any(
+            one.size > clock.variable.size and clock.variable.shape[-1] in (*one.shape, *np.add(one.shape, 1))
+            for one in rest
+        ):
+            coordinates = _coordinates_among({name: one for name, one in loose.items() if name != clock.name})
     spent = {*map(str, file.dims), *map(str, file.coords), *(one.name for one in coordinates.values())}
     spent |= {name for name in arrays if name in inputs or name.rpartition("/")[2] in inputs}
     others = {name: one for name, one in arrays.items() if name not in spent}
@@ -320,6 +328,9 @@ class _Naming:
                 stated = _Coordinate(dim, self.arrays[dim])
             elif (found := self.coordinates.get(letter)) and found.variable.shape[-1] - length in (0, letter == "t"):
                 stated = found
+            elif found and letter in SPACE and found.variable.shape == (length + 1,):  # the edges of the cells
+                stated = _Coordinate(found.name, (found.variable[1:] + found.variable[:-1]) / 2)
+                stated.variable.attrs = found.variable.attrs
             names[ours] = _short(stated.name if stated and is_unnamed(dim) else ours if is_unnamed(dim) else dim)
             if stated and (coordinate := self._vector(stated.variable, ours, length)) is not None:
                 coords[ours] = coordinate
@@ -354,6 +365,9 @@ def _coordinates_among(arrays: Mapping[str, xr.Variable]) -> dict[str, _Coordina
         letter = axes.coordinate_letter(name)
         if not letter or letter in found or array.dtype.kind not in "fiumM" or not 1 < array.size <= _LARGEST_MESH:
             continue
+        along = {axes.dimension_letter(dim) for dim in map(str, array.dims) if not is_unnamed(dim)} - {None, "n"}
+        if along and letter not in along and (letter == "t" or along & set(SPACE)):
+            continue  # a field, such as a temperature T(x) or a height z(x, y)
         if (squeezed := array.squeeze()).ndim == 1:
             found[letter] = _Coordinate(name, squeezed)
             continue

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 
@@ -33,6 +34,8 @@ from prelowd_hpc.settings.validation import did_you_mean
 
 _IN_MEMORY_BYTES = 16 * 2**20  # data up to this size is loaded at once, so that its files may then change or go
 _NUMBER = r"\d+(?:\.\d+)?"
+_LABELLED = (xr.Dataset, xr.DataArray, pd.DataFrame)
+_CF_ENCODING = {"scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned"}
 _DROP_END_POINT = "--drop-end-point (in Python and in a study: `drop_end_point`)"
 
 Names = str | Sequence[str]
@@ -64,7 +67,8 @@ def read(
 
     Args:
         source: A path, a pattern such as "run*.nc" or a list of paths, whose trajectories follow each other; or an
-            `xarray.Dataset`, a `DataArray`, an array or a tensor. Files are recognised by their content.
+            `xarray.Dataset`, a `DataArray`, a `DataFrame`, a list of those, an array or a tensor. Files are
+            recognised by their content.
         fields: The arrays to read, in this order. By default all that vary in time and span the grid.
         axes: A letter for each axis of the arrays, as in "ntxyc": n for trajectories, t for time, c for channels, and
             x, y and z. It is needed where neither names nor the lengths of coordinates settle them, and the order is
@@ -101,7 +105,8 @@ def read(
     if paths := paths_in(source):
         parts = _read_files(paths, request, file_per_snapshot)
     else:
-        parts = [(IN_MEMORY, named(IN_MEMORY, _as_dataset(source), dataclasses.replace(request, keeps_inputs=True)))]
+        request = dataclasses.replace(request, keeps_inputs=True)
+        parts = [(where, named(where, _as_dataset(one), request)) for where, one in _parts_in_memory(source)]
     for name in _names(inputs):
         if name not in parts[0][1]:
             raise InputError(
@@ -153,14 +158,28 @@ def _in_natural_order(name: str | Path) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(name))
 
 
+def _parts_in_memory(source: Any) -> list[tuple[str, Any]]:
+    """A list of labelled data is read like a list of files. Any other list is one array."""
+    if isinstance(source, list | tuple) and any(isinstance(one, _LABELLED) for one in source):
+        return [(f"{IN_MEMORY}[{place}]", one) for place, one in enumerate(source)]
+    return [(IN_MEMORY, source)]
+
+
 def _as_dataset(source: Any) -> xr.Dataset:
+    if isinstance(source, pd.DataFrame):
+        if (table := tables.parse_table(IN_MEMORY, source.to_csv(index=any(source.index.names)))) is None:
+            raise InputError("The DataFrame needs columns of numbers for the coordinates and fields, as x, t and u.")
+        return table
     if isinstance(source, xr.Dataset):
         dataset = source.copy()
+        # One that was opened with decode_cf=False still has these among its attributes.
+        encoded = [name for name, one in dataset.variables.items() if one.attrs.keys() & _CF_ENCODING]
+        dataset.update(containers.cf_decoded(xr.Dataset({name: dataset.variables[name] for name in encoded})))
         dataset.encoding = {}
         return dataset
     if isinstance(source, xr.DataArray):
         stated = {key: source.attrs[key] for key in ("boundaries", "fixed_values") if key in source.attrs}
-        return source.to_dataset(name=str(source.name or containers.NAMELESS)).assign_attrs(stated)
+        return _as_dataset(source.to_dataset(name=str(source.name or containers.NAMELESS)).assign_attrs(stated))
     arrays = source if isinstance(source, Mapping) else {containers.NAMELESS: source}
     variables = {}
     for name, array in arrays.items():

@@ -261,6 +261,11 @@ class Trajectories:
                     f"{self.name} is {len(self._space)}D, and its vector {', '.join(vector)} has too few components. "
                     "Name one for each axis."
                 )
+            if len(self._space) > 1 and self.source_dims.keys() & set(self._space):
+                pairs = zip(vector, self._space, strict=False)
+                self.decisions.append(
+                    ", ".join(f"{self.variables[name]} points along {self._label(dim)}" for name, dim in pairs) + "."
+                )
 
     def _choose_units(self, like: Described | None, offsets: Offsets, regrid: bool) -> None:
         known, names = like.data_info if like else None, self.domain.channels
@@ -296,6 +301,14 @@ class Trajectories:
         self._stored = dataclasses.replace(stored, channels=channels)
         dt = self._time.step if self._time.is_monotonic else None
         spacing, lengths = zip(*((axis.spacing, axis.coordinate.units) for axis in self._axes), strict=True)
+        if len(stated := set(filter(None, lengths))) == 1 and (common := stated.pop()):
+            bare = [
+                self._label(dim)
+                for dim, step, unit in zip(self._space, spacing, lengths, strict=True)
+                if step and not unit
+            ]
+            self.decisions += [f"{label} states no unit, and is taken to be in {common} too." for label in bare]
+            lengths = tuple(common if step else None for step in spacing)
         info = DataInfo(spacing, dt, lengths, self._time.units, tuple(units)).with_range_of(sample)
         self.info = dataclasses.replace(info, offsets=tuple(shifts))
 
@@ -438,6 +451,8 @@ class Trajectories:
             self.decisions.append(f"The last point of {label} repeats the first, and is left out.")
         elif axis.boundary.on_nodes:
             self.decisions.append(f"The points of {label} lie on its boundaries, and are moved to the cell centres.")
+        elif axis.boundary.omits_ends:
+            self.decisions.append(f"The points of {label} are interior nodes, and are moved to the cell centres.")
 
     def _check_is_space(self, label: str) -> None:
         """Refuse an axis that fits no boundary condition if only the default order made it one of space.

@@ -49,7 +49,7 @@ def forecast_writer(path: Path, suffix: str, samples: int, times: int, for_parav
     """Open a new file for a forecast.
 
     A NetCDF file has the variables, dimensions and coordinates of the source. The other kinds hold one array,
-    (trajectories, times, channels, *grid), with the channels and the axes of space in the source's order.
+    (trajectories, times, channels, *grid), with the axes of space in the source's order. HDF5 has its coordinates too.
 
     Args:
         path: Where to write.
@@ -65,26 +65,37 @@ def forecast_writer(path: Path, suffix: str, samples: int, times: int, for_parav
         with path.open("wb") as file:
             yield _npy_writer(file, samples, times)
         return
-    with shielded(path) as stream, (h5netcdf.File if suffix == ".nc" else h5py.File)(stream, "w") as file:
+    with shielded(path) as stream, h5netcdf.File(stream, "w") as file:
 
         def write(block: xr.Dataset, sample: int, step: int) -> None:
-            if suffix == ".nc":
-                _write_netcdf(file, block, {"sample": (sample, samples), "time": (step, times)}, for_paraview)
-            else:
-                values = _as_array(block)
-                array = file.require_dataset("u", (samples, times, *values.shape[2:]), values.dtype)
-                array[sample : sample + len(values), step : step + values.shape[1]] = values
+            places = {"sample": (sample, samples), "time": (step, times)}
+            is_netcdf = suffix == ".nc"
+            _write_netcdf(file, block if is_netcdf else _as_labelled_array(block), places, for_paraview and is_netcdf)
             stream.check()
 
         yield write
 
 
+def _fullest_field(block: xr.Dataset) -> xr.DataArray:
+    return max((one for one in block.data_vars.values() if "time" in one.dims), key=lambda one: one.ndim)
+
+
 def _as_array(block: xr.Dataset) -> NDArray[Any]:
     """(samples, times, channels, *grid). Static fields and parameters are repeated to fill it."""
-    field = max((one for one in block.data_vars.values() if "time" in one.dims), key=lambda one: one.ndim)
+    field = _fullest_field(block)
     sizes = {"sample": block.sizes.get("sample", 1), "time": block.sizes["time"], **field.sizes}
     channels = [one.variable.set_dims(sizes).values for one in block.data_vars.values()]
     return np.stack(channels, 2, dtype=field.dtype, casting="unsafe")
+
+
+def _as_labelled_array(block: xr.Dataset) -> xr.Dataset:
+    """`_as_array` as the variable `u`, with the coordinates, and the fields' names along `channel`."""
+    field = _fullest_field(block)
+    dims = ["sample", "time", "channel", *(dim for dim in field.dims if dim not in ("sample", "time"))]
+    units = {one.attrs.get("units") for one in block.data_vars.values()}
+    array = xr.Variable(dims, _as_array(block), {"units": units.pop()} if len(units) == 1 else {})
+    coords = {dim: block[dim].variable for dim in dims if dim in block.coords}
+    return xr.Dataset({"u": array}, coords | {"channel": list(block)}, {"comment": block.attrs.get("comment", "")})
 
 
 def _npy_writer(file: Any, samples: int, times: int) -> WriteBlock:

@@ -85,33 +85,21 @@ def _lifted(model: Operator, domain: Domain) -> Operator:
             f"The data is {domain.dims}D, and the model is a {model.domain.dims}D network, which cannot be split along "
             f"axes. {way_out}"
         )
-    split = f"The 1D network is applied along each of the {domain.dims} axes in turn (operator splitting)."
-    if (sources := _fields_with_sources(line)) is None:
-        log.warning("%s That counts a reaction or a source once per axis. If there is one: %s", split, way_out)
-    elif sources:
+    if line.fields_with_sources is None and not is_plain_split:
         raise InputError(
-            f"The data is {domain.dims}D, and the model is a 1D network. Its training data did not keep the mean of "
-            f"{', '.join(sources)}, as under a reaction or a source, which applying it along each axis in turn would "
-            f"count {domain.dims} times. {way_out}"
+            f"The data is {domain.dims}D, and the model is a 1D network. Applying it along each axis in turn would "
+            f"count a reaction or a source {domain.dims} times, and its training data is not known to be free of one. "
+            f"{way_out}"
         )
-    else:
-        log.info("%s", split)
+    if line.fields_with_sources:
+        raise InputError(
+            f"The data is {domain.dims}D, and the model is a 1D network. Its training data shows a reaction or a "
+            f"source in {', '.join(line.fields_with_sources)}, which applying it along each axis in turn would count "
+            f"{domain.dims} times. {way_out}"
+        )
+    log.info("The 1D network is applied along each of the %d axes in turn (operator splitting).", domain.dims)
     options = {"average_orders": True, "correction_width": 0}
     return build_method_model(Method.find("split"), domain, line.without_offsets(), options)
-
-
-def _fields_with_sources(line: Operator) -> list[str] | None:
-    """Name the fields of a 1D model that have a source term: their mean changed, with no flux through the ends.
-
-    Returns None if that is not known.
-    """
-    domain = line.domain
-    if not line.conserve or domain.boundaries[0] not in ("periodic", "wall"):
-        return None
-    # A wall pushes on a vector, and so changes its mean.
-    pushed = {name for vector in domain.vectors for name in vector if domain.boundaries[0] == "wall"}
-    kept = dict(zip(domain.channels, line.keeps_mean.tolist(), strict=True))
-    return [name for name in domain.predicted if not kept[name] and name not in pushed]
 
 
 def _check_boundaries(own: Domain, domain: Domain) -> None:

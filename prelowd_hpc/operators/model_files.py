@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import json
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -28,6 +29,8 @@ from prelowd_hpc.plugins.method import Method
 log = logging.getLogger(__name__)
 
 FindPlugin = Callable[[ModelDescription], Architecture | Method]
+
+_FINDINGS = ("held_out", "fields_with_sources")  # attributes of a model that are saved with it
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], about: dict[str, Any]) -> None:
@@ -110,6 +113,7 @@ def save_with_history(model: Operator, path: Path, training: dict[str, Any] | No
     """Write a model with the record of its `training`. Unlike `save_model`, this replaces any file at `path`."""
     about = {"kind": model.kind, **model.description.stored(), "training": training}
     about |= {"data_info": dataclasses.asdict(model.data_info)} if model.data_info else {}
+    about |= {"findings": json.dumps({name: getattr(model, name) for name in _FINDINGS})}  # as text, for infinity
     save_tensors(path, weights_of(model), about | {"trained_on": training_data(model).to_json()})
 
 
@@ -124,6 +128,8 @@ def load_with_history(path: Path, named: Iterable[Code] = ()) -> tuple[Operator,
     )
     set_training_data(model, TrainingData.from_json(about.get("trained_on")))
     model.data_info = DataInfo.from_dict(about["data_info"]) if about.get("data_info") else None
+    findings = json.loads(about.get("findings", "{}"))
+    vars(model).update({name: findings.get(name) for name in _FINDINGS})
     return model.eval() if model.plugin else model, about["training"] or {}
 
 

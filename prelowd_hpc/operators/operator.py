@@ -39,6 +39,8 @@ class Operator(nn.Module):
         largest: The greatest magnitude of each channel in a study's training data, less the offsets, if it is known.
         held_out: From `train` or `discover`: the mean relative L2 `error` of a rollout over the data that was held out,
             that of `persistence`, and a `description` of that data. None if nothing was held out.
+        fields_with_sources: Of a 1D network from `train`: those with a reaction or a source in its training data.
+            None if that is not known.
     """
 
     kind: str
@@ -46,6 +48,7 @@ class Operator(nn.Module):
     adds_offsets: bool = False
     largest: Sequence[float] = ()
     held_out: dict[str, Any] | None = None
+    fields_with_sources: Sequence[str] | None = None
     channel_mean: Tensor
     channel_std: Tensor
     change_std: Tensor  # the typical change in a step, in the model's units

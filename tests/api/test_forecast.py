@@ -188,7 +188,7 @@ def test_a_1d_network_is_split_along_the_axes_unless_its_data_had_a_source():
     frame = pl.evaluate(line, with_mean(2))
     assert (frame["error"] < 0.2 * frame["persistence"]).all()
     decaying = pl.train(with_mean(1) * np.exp(-with_mean(1).time), **SMALL)
-    with pytest.raises(pl.PrelowdError, match="did not keep the mean of u"):
+    with pytest.raises(pl.PrelowdError, match="a reaction or a source in u"):
         pl.rollout(decaying, with_mean(2), 1)
 
 

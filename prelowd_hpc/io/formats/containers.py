@@ -93,7 +93,7 @@ def open_container(path: Path) -> xr.Dataset | None:
     if start.startswith(_TORCH_BEFORE_ARCHIVES):
         return _torch(path, mapped=False)
     if start.startswith((b"CDF\x01", b"CDF\x02")):
-        return _cf_decoded(_with_xarray(path, lambda: _undecoded(path, engine="scipy")), is_netcdf=True)
+        return cf_decoded(_with_xarray(path, lambda: _undecoded(path, engine="scipy")), is_netcdf=True)
     if start.startswith(b"CDF\x05"):
         raise InputError(f"{path} is NetCDF in the CDF-5 format. Convert it: nccopy -k nc4 {path.name} new.nc")
     if start.startswith(b"MATLAB 5.0"):
@@ -170,15 +170,15 @@ def _zarr(path: Path) -> xr.Dataset:
     if not isinstance(root, zarr.Array) and all(dims[name] for name, one in arrays.items() if one.shape):
         with contextlib.suppress(KeyError):  # xarray wants even a scalar to list its dimensions
             dataset = _undecoded(path, engine="zarr", consolidated=False)
-            return _cf_decoded(_with_xarray(path, lambda: contextlib.nullcontext(dataset)))
+            return cf_decoded(_with_xarray(path, lambda: contextlib.nullcontext(dataset)))
     variables = {
         name: _variable(path, one, dims[name] or unnamed_dims(name, one.ndim), one.__getitem__, dict(one.attrs))
         for name, one in arrays.items()
     }
-    return _cf_decoded(xr.Dataset(variables, attrs=dict(root.attrs)))
+    return cf_decoded(xr.Dataset(variables, attrs=dict(root.attrs)))
 
 
-def _cf_decoded(dataset: xr.Dataset, *, is_netcdf: bool = False, in_double: bool = False) -> xr.Dataset:
+def cf_decoded(dataset: xr.Dataset, *, is_netcdf: bool = False, in_double: bool = False) -> xr.Dataset:
     """With packing undone and missing values as NaN. Times stay numbers.
 
     Args:
@@ -265,12 +265,12 @@ def _hdf5(path: Path) -> xr.Dataset:
             _load_filters(path, item)
         is_netcdf = "_NCProperties" in file.attrs or any("_Netcdf4Dimid" in one.attrs for one in items.values())
         if is_netcdf and not any("/" in name for name in items):
-            return _cf_decoded(_netcdf_4(path), is_netcdf=True, in_double=True)
+            return cf_decoded(_netcdf_4(path), is_netcdf=True, in_double=True)
         variables: Variables = {}
         for name, item in items.items():
             variables |= _hdf5_arrays(path, name, item)
         dataset = xr.Dataset(_with_consistent_dims(variables), attrs=dict(file.attrs))
-    return _cf_decoded(dataset, is_netcdf=is_netcdf, in_double=True)
+    return cf_decoded(dataset, is_netcdf=is_netcdf, in_double=True)
 
 
 def _load_filters(path: Path, item: h5py.Dataset) -> None:

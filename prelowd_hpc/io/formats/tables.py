@@ -34,7 +34,12 @@ def open_table(path: Path) -> xr.Dataset | None:
     with path.open("rb") as file:
         if charset_normalizer.is_binary(file.read(2**16).rpartition(b"\n")[0]):
             return None
-    lines = list(enumerate(str(charset_normalizer.from_path(path).best() or "").splitlines(), 1))
+    return parse_table(path, str(charset_normalizer.from_path(path).best() or ""))
+
+
+def parse_table(path: Path | str, text: str) -> xr.Dataset | None:
+    """As `open_table`, from the text. `path` names it in messages."""
+    lines = list(enumerate(text.splitlines(), 1))
     for number, line in lines[:100]:
         for delimiter in _DELIMITERS:
             cells = _split(line.lstrip("\ufeff#% "), delimiter)
@@ -93,7 +98,7 @@ def _parts(heading: str) -> tuple[str, dict[str, str]]:
     return found["name"], {"units": found["units"].strip()} if is_units else {}
 
 
-def _width(path: Path, rows: Rows, heading: list[str]) -> int:
+def _width(path: Path | str, rows: Rows, heading: list[str]) -> int:
     for number, cells in rows:
         if len(cells) > len(heading):
             raise InputError(
@@ -103,7 +108,7 @@ def _width(path: Path, rows: Rows, heading: list[str]) -> int:
     return len(heading)
 
 
-def _numbers(path: Path, rows: Rows, place: int, name: str) -> NDArray[np.float64]:
+def _numbers(path: Path | str, rows: Rows, place: int, name: str) -> NDArray[np.float64]:
     """A column, whose decimals are marked by points throughout or by commas throughout."""
     cells = [row[place] if place < len(row) else "" for _, row in rows]
     has_points = any("." in cell for cell in cells)
@@ -117,7 +122,7 @@ def _numbers(path: Path, rows: Rows, place: int, name: str) -> NDArray[np.float6
     return np.array([cell.replace(",", ".").lower().replace("d", "e") for cell in cells], dtype=np.float64)
 
 
-def _matrix(path: Path, heading: tuple[int, list[str]], rows: Rows) -> xr.Dataset:
+def _matrix(path: Path | str, heading: tuple[int, list[str]], rows: Rows) -> xr.Dataset:
     """The first column holds the coordinate that the corner names, and the heading holds the other."""
     name, attrs = _parts(heading[1][0])
     other = "x" if coordinate_letter(name) == "t" else "time"
@@ -128,13 +133,15 @@ def _matrix(path: Path, heading: tuple[int, list[str]], rows: Rows) -> xr.Datase
     )
 
 
-def _long_form(path: Path, heading: tuple[int, list[str]], rows: Rows) -> xr.Dataset:
+def _long_form(path: Path | str, heading: tuple[int, list[str]], rows: Rows) -> xr.Dataset:
     """A row for each point of the grid and each time, in any order."""
     rows = [row for row in rows if row[1] != heading[1]]  # tables that were appended repeat it
     _width(path, rows, heading[1])
     columns: dict[str, NDArray[Any]] = {}
     attrs, letters = {}, {}
-    for place, (name, own) in enumerate(map(_parts, heading[1])):
+    headings = list(map(_parts, heading[1]))
+    has_other_time = any(name != "T" and coordinate_letter(name) == "t" for name, _ in headings)
+    for place, (name, own) in enumerate(headings):
         if name in columns:
             raise InputError(f"{path}, line {heading[0]}: two columns are called {name!r}. Rename one.")
         cells = [row[place] if place < len(row) else "" for _, row in rows]
@@ -142,13 +149,17 @@ def _long_form(path: Path, heading: tuple[int, list[str]], rows: Rows) -> xr.Dat
         is_numeric = any(map(_NUMBER.fullmatch, cells))
         if name.lower() in ("", "index", "unnamed: 0") or not (is_numeric or letter):  # row numbers, or remarks
             continue
-        if letter and letter not in letters:
+        if letter and letter not in letters and not (name == "T" and has_other_time):
             letters[letter] = name
         if is_numeric or letter not in ("n", "t"):
             columns[name], attrs[name] = _numbers(path, rows, place, name), own
         else:
             columns[name], attrs[name] = (np.array(cells) if letter == "n" else _dates(path, name, cells)), {}
 
+    if letters.get("t") == "T" and len(letters) > 1:
+        places = set(zip(*(columns[name] for name in letters.values() if name != "T"), strict=True))
+        if len(places) == len(rows) and len(set(columns["T"])) > 1:  # one snapshot of a temperature
+            del letters["t"]
     coords: dict[str, Any] = {}
     flat = np.zeros(len(rows), np.int64)  # each row's place in the array
     for letter in sorted(letters, key="ntxyz".index):
@@ -174,7 +185,7 @@ def _long_form(path: Path, heading: tuple[int, list[str]], rows: Rows) -> xr.Dat
     return dataset.rename({letters["n"]: "sample"}) if letters.get("n", "sample") != "sample" else dataset
 
 
-def _dates(path: Path, name: str, cells: list[str]) -> NDArray[np.datetime64]:
+def _dates(path: Path | str, name: str, cells: list[str]) -> NDArray[np.datetime64]:
     try:
         return np.array(cells, "datetime64[ns]")
     except ValueError as error:
@@ -190,7 +201,7 @@ def _distinct(column: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.intp]]:
     return column[first], places
 
 
-def _check_complete(path: Path, rows: Rows, flat: NDArray[np.int64], coords: dict[str, NDArray[Any]]) -> None:
+def _check_complete(path: Path | str, rows: Rows, flat: NDArray[np.int64], coords: dict[str, NDArray[Any]]) -> None:
     shape = [len(values) for values in coords.values()]
 
     def point(place: Any) -> str:
