@@ -160,6 +160,7 @@ class Forecast:
         info, own = self.data.info, self.model.data_info or DataInfo()
         if dt is None:
             return info
+        units: str | None
         if isinstance(dt, datetime.timedelta | np.timedelta64):
             dt, units = float(np.timedelta64(dt) / np.timedelta64(1, "s")), "s"
             if not (info.time_units or own.time_units):

@@ -157,8 +157,8 @@ def _long_form(path: Path | str, heading: tuple[int, list[str]], rows: Rows) -> 
             columns[name], attrs[name] = (np.array(cells) if letter == "n" else _dates(path, name, cells)), {}
 
     if letters.get("t") == "T" and len(letters) > 1:
-        places = set(zip(*(columns[name] for name in letters.values() if name != "T"), strict=True))
-        if len(places) == len(rows) and len(set(columns["T"])) > 1:  # one snapshot of a temperature
+        points = set(zip(*(columns[name] for name in letters.values() if name != "T"), strict=True))
+        if len(points) == len(rows) and len(set(columns["T"])) > 1:  # one snapshot of a temperature
             del letters["t"]
     coords: dict[str, Any] = {}
     flat = np.zeros(len(rows), np.int64)  # each row's place in the array
