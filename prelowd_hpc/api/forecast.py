@@ -145,7 +145,7 @@ class Forecast:
 
     @property
     def size(self) -> int:
-        """In bytes. Values that get an offset back need double precision."""
+        """The size of the whole forecast in bytes: in float64 if any field has an offset, and otherwise in float32."""
         return (8 if any(self.data.info.offsets) else 4) * math.prod(self.shape)
 
     @property
@@ -182,7 +182,11 @@ class Forecast:
         return dataclasses.replace(info, dt=float(dt))
 
     def _check_assumptions(self, info: DataInfo) -> None:
-        """Where one side lacks a spacing or a time step, it is taken for the other's. Say so, or refuse if in doubt."""
+        """Note each spacing or time step that only the model or only the data states, and that is assumed for both.
+
+        Raises:
+            InputError: If the data states no spacing, and has another number of cells than an equation was fitted on.
+        """
         own, ours, data = self.model.data_info or DataInfo(), self.model.domain, self.data
         used = self._stepper.data_info or DataInfo()
         for axis, cells in enumerate(data.domain.grid):
@@ -307,7 +311,10 @@ class Forecast:
             yield from ((batch, is_trained) for batch in cut(range(rows[0], rows[-1] + 1), size))
 
     def _truths(self, rows: range, count: int, length: int, device: torch.device) -> Iterator[Tensor | None]:
-        """An entry for each step: the truth for the first `count`, read `length` at a time, and then None."""
+        """Yield for each forecast step the true snapshot of `rows`, (len(rows), channels, *grid), or None.
+
+        Only the first `count` steps have one. They are read `length` snapshots at a time.
+        """
         for times in cut(range(self.first + 1, self.first + count + 1), length):
             yield from torch.from_numpy(self.data.read(rows, times)).to(device).unbind(1)
         yield from itertools.repeat(None, self.steps - count)
@@ -399,6 +406,10 @@ def _read_start(start: Any, model: Operator, options: dict[str, Any]) -> Traject
 
 
 def _is_square_field(values: NDArray[np.float64]) -> bool:
-    """Whether it is a square or a cube whose neighbours correlate by over 0.5 on each axis, unlike separate starts."""
+    """Guess whether an array is one 2D or 3D field, and not a batch of independent initial conditions.
+
+    It is if all axes are equally long, and along each the mean squared difference of neighbours is at most the
+    variance: a lag-1 autocorrelation of about 0.5 or more.
+    """
     jumps = (np.square(np.diff(values, axis=axis)).mean() for axis in range(values.ndim))
     return len(set(values.shape)) == 1 and all(jump <= values.var() for jump in jumps)

@@ -102,7 +102,11 @@ def train_on_plane_waves(
 
 
 def _lifted_info(info: DataInfo, line: Domain, target: Domain) -> DataInfo:
-    """Each axis is like the line, and each component of a vector has the range of them all, in both signs."""
+    """Extend the `DataInfo` of 1D data on `line` to its plane waves on `target`. Every axis gets the line's spacing.
+
+    A vector rotates with the wave, so each component gets no offset and the range [-m, m], where m is the largest
+    magnitude of any of its components.
+    """
     offsets, ranges, units = [], [], []
     for name in target.channels:
         places = line.indices([one for one in target.vector_of(name) if one in line.channels])

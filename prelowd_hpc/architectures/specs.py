@@ -33,6 +33,7 @@ class FFNOSpec(Architecture):
 
 
 def _forward(width: int, rows: int, layers: int, grid: Sequence[int]) -> float:
+    """The floating-point operations of a folded forward pass on one sample. `rows` is 2 * modes, the DFT's rows."""
     points = math.prod(grid)
     if len(grid) == 1:
         return 2.0 * rows * (points * 2 * width * (2 * layers - 1) + 6 * width**2 * (layers - 1))

@@ -27,13 +27,14 @@ class RandomStreams:
     index: int
     for_test: bool = False
 
-    def of_field(self, dims: int, channel: int = 0, is_cut: bool = False) -> np.random.Generator:
-        """The generator of one channel's initial field.
+    def of_field(self, dims: int, channel: int = 0, is_sliced: bool = False) -> np.random.Generator:
+        """The random generator of one channel's initial field in `dims` dimensions.
 
-        With `is_cut` the field is one that a 1D line is cut from. It has a stream of its own, so no target holds it.
+        `is_sliced` selects a separate stream for fields that are sliced to 1D (`draw_slice`), so that no slice comes
+        from an initial condition of the 2D or 3D target data.
         """
         key = (_FIELD, int(self.for_test), channel) if self.for_test or channel else ()
-        return _generator([self.seed, dims, self.index, *[1] * is_cut], key)
+        return _generator([self.seed, dims, self.index, *[1] * is_sliced], key)
 
     def parameter(self, dims: int, name: str, span: Range) -> float:
         """Draw a parameter from `span`. It is rounded to float32, so that the solver and the stored data agree."""
@@ -50,24 +51,34 @@ def _generator(entropy: list[int], key: tuple[int, ...]) -> np.random.Generator:
 
 
 _WAVENUMBERS = np.array([-4, -3, -2, -1, 1, 2, 3, 4])
-_WEAKEST_CUT = 0.1  # of the field's RMS. Outside a window a line is zero, and its relative error undefined.
+_WEAKEST_SLICE = 0.1  # of the field's RMS. Outside a window a line is zero, and its relative error undefined.
 
 
 def draw(rng: np.random.Generator, dims: int, smooth: bool = False) -> SpatialFunction:
-    """Draw a periodic field on the unit cube. With `smooth` it is a Fourier series, with no window and no kink."""
+    """Draw a random field on the unit cube of `dims` dimensions, after PDEBench (Takamoto et al., 2022).
+
+    Args:
+        rng: The source of randomness.
+        dims: In 1D the field is a `SineSum`, and otherwise a `FourierSeries`.
+        smooth: Always draw a `FourierSeries`, and apply no window.
+
+    Returns:
+        A function from each axis's coordinates to the values on their tensor-product grid.
+    """
     if smooth:
         return FourierSeries(_draw_waves(rng, dims).coefficients, None)
     return _draw_line(rng) if dims == 1 else _draw_waves(rng, dims)
 
 
-def draw_cut(rng: np.random.Generator, dims: int, smooth: bool = False, diagonals: bool = False) -> SpatialFunction:
-    """Draw a field of `dims` dimensions, and return its values along a random line parallel to the first axis.
+def draw_slice(rng: np.random.Generator, dims: int, smooth: bool = False, diagonals: bool = False) -> SpatialFunction:
+    """Draw a field of `dims` dimensions as `draw` does, and return a random 1D slice of it as a function.
 
-    With `diagonals`, half of the lines follow the diagonal of the first two axes instead. These hold the field's
-    shortest waves, which a plane wave in such a direction must show.
+    The slice is parallel to the first axis. With `diagonals`, it follows the diagonal of the first two axes with
+    probability 1/2, so that the highest wavenumbers occur too. A slice whose root mean square is below `_WEAKEST_SLICE`
+    times the field's is drawn again.
     """
     field, probe = draw(rng, dims, smooth), cell_centres([32] * dims)
-    least = _WEAKEST_CUT * np.linalg.norm(field(probe)) / 32 ** ((dims - 1) / 2)
+    least = _WEAKEST_SLICE * np.linalg.norm(field(probe)) / 32 ** ((dims - 1) / 2)
     is_diagonal = diagonals and rng.uniform() < 0.5
 
     def cut(axes: Sequence[Doubles]) -> Doubles:
@@ -124,6 +135,10 @@ def _window(x: Doubles, start: float) -> Doubles:
 
 
 def _draw_line(rng: np.random.Generator) -> SineSum:
+    """Draw a sum of sines from two picks among the wavenumbers 1 to 4. One that is picked twice is doubled.
+
+    Those not picked leave constant terms. The absolute value and a window are each applied with probability 0.1.
+    """
     counts = np.bincount(rng.integers(4, size=2), minlength=4)
     return SineSum(
         wavenumbers=np.arange(1, 5) * counts,
@@ -136,6 +151,10 @@ def _draw_line(rng: np.random.Generator) -> SineSum:
 
 
 def _draw_waves(rng: np.random.Generator, dims: int) -> FourierSeries:
+    """Draw a Fourier series with random phases and amplitudes ~ |k|^(-1/2), for 1 <= |k_a| <= 4 on every axis.
+
+    It is scaled to a mean |u| of 0.2 sqrt(5 p / 3), with p uniform on [0.1, 10], then windowed with probability 0.5.
+    """
     squared = functools.reduce(np.add.outer, [_WAVENUMBERS**2] * dims)
     coefficients = squared**-0.25 * np.exp(1j * rng.uniform(0, 2 * np.pi, size=squared.shape))
     # The mean is taken on a fixed grid, so that every resolution samples the same function.
@@ -171,18 +190,18 @@ class RandomInitialCondition:
 
     def _draw(self, channel: int, smooth: bool) -> SpatialFunction:
         domain, whole = self._problem.domain, self._lines_of
-        rng = self._streams.of_field(whole or domain.dims, channel, is_cut=bool(whole))
-        field = draw_cut(rng, whole, smooth, self._diagonals) if whole else draw(rng, domain.dims, smooth)
+        rng = self._streams.of_field(whole or domain.dims, channel, is_sliced=bool(whole))
+        field = draw_slice(rng, whole, smooth, self._diagonals) if whole else draw(rng, domain.dims, smooth)
         for axis, kind in enumerate(domain.boundaries):
             if kind in ("wall", "fixed"):
-                field = _folded(field, axis, domain.reflection_signs(axis)[channel])
+                field = _symmetrised(field, axis, domain.reflection_signs(axis)[channel])
         if not smooth:
             return field
         peak = np.abs(field(cell_centres([_PROBE_POINTS[domain.dims]] * domain.dims))).max()
         return lambda axes: field(axes) / peak
 
 
-def _folded(field: SpatialFunction, axis: int, sign: int) -> SpatialFunction:
+def _symmetrised(field: SpatialFunction, axis: int, sign: int) -> SpatialFunction:
     """Make a periodic field even (`sign` 1) or odd (-1) about both ends of `axis`.
 
     The result is (f(x / 2) + sign f(1 - x / 2)) / sqrt(2), which keeps the expected mean square.

@@ -27,17 +27,22 @@ PRELOWD = {
 }
 
 
-def _growth(grid: FourierGrid, parameters: Parameters) -> Modes:
+def _linear_symbol(grid: FourierGrid, parameters: Parameters) -> Modes:
+    """The symbol of the linear operator L, (*modes): rate * (c |k|^2 - c^2 |k|^4)."""
     squared = parameters["coefficient"] * grid.k_squared
     return parameters["rate"] * (squared - squared**2)
 
 
 def _squared_slope(modes: Modes, grid: FourierGrid, parameters: Parameters) -> Modes:
+    """|grad u|^2, from and to Fourier coefficients, (1, *modes)."""
     return grid.modes(np.square(grid.values(grid.gradient(modes))).sum(0))
 
 
 _TERMS = SemilinearTerms(
-    _growth, _squared_slope, degree=2, forcing=lambda grid, p: -p["rate"] * p["coefficient"] / 2 * (grid.k_squared > 0)
+    _linear_symbol,
+    _squared_slope,
+    degree=2,
+    forcing=lambda grid, p: -p["rate"] * p["coefficient"] / 2 * (grid.k_squared > 0),
 )
 
 

@@ -58,9 +58,9 @@ class FourierGrid:
         return np.stack([1j * k * scalar for k in self.k])
 
     def divergence(self, vector: Modes) -> Modes:
-        """From a vector's coefficients, components first, to those of its divergence.
+        """The divergence in Fourier space, sum_a i k_a v_a: from (components, ..., *modes) to (..., *modes).
 
-        Further components add nothing.
+        Components beyond the grid's number of axes are ignored.
         """
         return np.asarray(sum(1j * k * component for k, component in zip(self.k, vector, strict=False)))
 
@@ -96,7 +96,15 @@ Factor = Callable[[FourierGrid, Parameters], Any]  # of each mode, and perhaps o
 
 
 class SemilinearTerms(NamedTuple):
-    """The modes v, (channels, *modes), follow v_t = linear * v + forcing * nonlinear(v)."""
+    """The terms of v_t = linear * v + forcing * nonlinear(v), for Fourier coefficients v, (channels, *modes).
+
+    Attributes:
+        linear: Gives the real symbol of L, from the grid and the parameters.
+        nonlinear: From v, the grid and the parameters to Fourier coefficients. The solver dealiases it.
+        degree: The polynomial degree p of `nonlinear`. Of n points, only the modes |k| < n / (p + 1) enter and leave
+            it, which for p = 2 is the 2/3 rule (Orszag, 1971).
+        forcing: Gives a multiplier of `nonlinear`, such as -i k / 2 in Burgers' equation. It is not a source term.
+    """
 
     linear: Factor  # real
     nonlinear: Callable[[Modes, FourierGrid, Parameters], Modes]

@@ -26,14 +26,18 @@ PRELOWD = {
 }
 
 
-def _lost(modes: Modes, grid: FourierGrid, parameters: Parameters) -> Modes:
+def _nonlinear_terms(modes: Modes, grid: FourierGrid, parameters: Parameters) -> Modes:
+    """Minus the terms outside L: u^3 + sum_d d/dx_d (speed * u + steepening * u^2 / 2).
+
+    It maps Fourier coefficients, (1, *modes), to the same. For a plane wave the sum is (sum_a n_a) d/ds.
+    """
     u = grid.values(modes)
     flux = grid.modes(u * (parameters["speed"] + parameters["steepening"] / 2 * u))
     return grid.modes(u * u * u) + grid.problem.along_diagonal * grid.gradient(flux).sum(0)
 
 
 _TERMS = SemilinearTerms(
-    lambda grid, p: 1 - p["coefficient"] * grid.k_squared, _lost, degree=3, forcing=lambda grid, p: -1.0
+    lambda grid, p: 1 - p["coefficient"] * grid.k_squared, _nonlinear_terms, degree=3, forcing=lambda grid, p: -1.0
 )
 
 

@@ -39,7 +39,7 @@ def _viscosity(grid: FourierGrid, parameters: Parameters) -> Modes:
     return np.multiply.outer([0] + [-parameters["coefficient"]] * grid.problem.components, grid.k_squared)
 
 
-def _outflow(modes: Modes, grid: FourierGrid, parameters: Parameters) -> Modes:
+def _flux_divergence(modes: Modes, grid: FourierGrid, parameters: Parameters) -> Modes:
     """The divergence of the mass and momentum fluxes, from and to Fourier coefficients, (channels, *modes)."""
     values = grid.values(modes)
     h, q = values[0], values[1:]
@@ -51,7 +51,7 @@ def _outflow(modes: Modes, grid: FourierGrid, parameters: Parameters) -> Modes:
 
 
 # The flux is no polynomial, but while h stays near 1 its terms above the second degree are small.
-_TERMS = SemilinearTerms(_viscosity, _outflow, degree=2, forcing=lambda grid, p: -1.0)
+_TERMS = SemilinearTerms(_viscosity, _flux_divergence, degree=2, forcing=lambda grid, p: -1.0)
 
 
 def solve(initial: Initial, problem: Problem) -> Doubles:

@@ -60,23 +60,31 @@ class Step(NamedTuple):
 
 
 def roll(
-    predict: Predictor, state: Tensor, truths: Iterable[Tensor | None], largest: Tensor, domain: Domain, room: float = 1
+    predict: Predictor,
+    state: Tensor,
+    truths: Iterable[Tensor | None],
+    largest: Tensor,
+    domain: Domain,
+    blowup_factor: float = 1,
 ) -> Iterator[Step]:
-    """Feed a model its own output. Every forecast and every score of a rollout comes from this loop.
+    """Roll a model out autoregressively, and yield a `Step` after each time step. All forecasts and scores use this.
 
     Args:
         predict: From a batch of snapshots to the next.
-        state: The start, (batch, channels, *grid).
+        state: The initial condition, (batch, channels, *grid).
         truths: One entry for each step to take: the true state after it, or None where that is not known.
-        largest: The magnitudes that are known to be sane, (batch, channels). Those of the truths add to them.
+        largest: The reference magnitudes of `has_exploded`, (batch, channels). They are kept as a running maximum
+            with those of the true states.
         domain: The channels and boundaries of the states.
-        room: The factor by which a state without a truth may outgrow the usual bound before it counts as exploded.
+        blowup_factor: The factor on the blow-up threshold at steps without a true state.
     """
     for truth in truths:
         state = predict(state)
         if truth is not None:
             largest = torch.maximum(largest, max_magnitudes(truth, domain))
-        yield Step(state, truth, largest, has_exploded(state, largest * room if truth is None else largest, domain))
+        yield Step(
+            state, truth, largest, has_exploded(state, largest * blowup_factor if truth is None else largest, domain)
+        )
 
 
 class RolloutScores:

@@ -267,7 +267,10 @@ def by_default(where: str, shape: Shape, expected: Expected) -> str:
 
 
 def _square_rivals(usual: str, shape: Shape, expected: Expected) -> list[str]:
-    """Other orders that give a square grid, where the usual one does not, as for (21, 64, 64) or (3, 64, 64, 20)."""
+    """Other orders of axes that would make the grid square or cubic, if the order `usual` does not.
+
+    They make a shape ambiguous: (21, 64, 64) may be 21 trajectories in 1D, or 21 snapshots of one in 2D.
+    """
 
     def is_square(order: str) -> bool:
         sizes = grid(order, shape)

@@ -83,7 +83,7 @@ def infer_boundary(
     fits = [test.fit(candidate) for candidate in (*first, *usual)]
     fitting = [(boundary, max(each)) for boundary, each in fits if max(each) <= TOLERANCE[boundary.kind]]
     least = min((misfit for _, misfit in fitting), default=0.0)
-    tied = [boundary for boundary, misfit in fitting if misfit <= least + test.resolution]
+    tied = [boundary for boundary, misfit in fitting if misfit <= least + test.tolerance]
     # Ends that are held at one value meet, and may have like slopes by chance. That this value is zero is no chance.
     if [boundary.kind for boundary in tied[-2:]] == ["periodic", "fixed"] and tied[0].kind == "periodic":
         tied = tied[-1:] if test.is_smoother(tied[-1], tied[0], 3 * bool(np.any(tied[-1].values or 0))) else tied
@@ -154,8 +154,11 @@ class BoundaryTest:
         return bool(is_significant and gain > max(unexplained, _PRECISION**2))
 
     @property
-    def resolution(self) -> float:
-        """The difference between two misfits that chance explains. It grows with the noise."""
+    def tolerance(self) -> float:
+        """The tolerance below which two misfits count as equal.
+
+        It is 0.002 plus 0.2 times the largest ratio, over the fields, of the interior's prediction error to a mirror's.
+        """
         return 0.002 + 0.2 * max((field.usual / field.kink for field in self._fields if field.varies), default=0.0)
 
     def _signs(self, boundary: Boundary) -> list[int]:

@@ -51,7 +51,11 @@ class Digests:
 
     @classmethod
     def from_hashes(cls, rows: Hashes | Sequence[Hashes]) -> "Digests":
-        """From `hash_snapshots` of each trajectory. Rest and steady states are ignored, and a state counts once."""
+        """Build digests from the `hash_snapshots` of each trajectory, (trajectories, snapshots).
+
+        A hash is ignored (set to zero) if it repeats an earlier one of its trajectory or equals the next (a steady
+        state). The second rule is waived for a trajectory that it would leave with fewer than two.
+        """
         hashes = np.array(rows, np.uint64, ndmin=2)
         order = np.argsort(hashes, axis=1, kind="stable")
         recurs = np.zeros(hashes.shape, bool)

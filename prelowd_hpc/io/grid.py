@@ -142,7 +142,7 @@ class Axis:
 
     @property
     def suggests_nodes(self) -> bool:
-        """Whether the coordinates would have a wall pass through the outermost points: they start at zero."""
+        """Whether the coordinates suggest a vertex-centred grid: they start at zero, or they are stretched."""
         return bool(self.stretching or (self.coordinate.values is not None and self.coordinate.values[0] == 0))
 
     @property

@@ -258,7 +258,7 @@ def _followed_in_time(earlier: xr.Dataset, later: xr.Dataset) -> xr.Dataset:
 
 
 def _runs_among(paths: Sequence[Path]) -> list[list[Path]]:
-    """Files belong together if their paths differ only in the last number of the name, which puts them in order."""
+    """Group snapshot files into trajectories: those whose paths differ only in the name's last number, sorted by it."""
 
     def run_of(path: Path) -> str:
         return _in_natural_order(path.parent / re.sub(rf"{_NUMBER}(?=\D*$)", "", path.stem))
@@ -361,7 +361,11 @@ def _check_stride(name: str, stride: int) -> None:
 
 
 def _thinned_in_space(where: str, part: xr.Dataset, stride: int) -> xr.Dataset:
-    """The stride must divide each axis, not counting a repeated end point, or the ends would not meet evenly."""
+    """Keep every `stride`-th point along each axis of space.
+
+    Raises:
+        InputError: Unless the stride divides each axis, not counting a repeated end point, and leaves two points.
+    """
     _check_stride("space_stride", stride)
     grid = {dim: part.sizes[dim] for dim in _space_of(part)}
     repeating = _repeating_axes(part) if any(points % stride for points in grid.values()) else []
@@ -374,7 +378,11 @@ def _thinned_in_space(where: str, part: xr.Dataset, stride: int) -> xr.Dataset:
 
 
 def _repeating_axes(part: xr.Dataset) -> list[str]:
-    """Those whose last point is the first again. Ends that are equal for being fixed or mirrored do not count."""
+    """The space dimensions whose last point duplicates the first, as on a periodic grid that stores both ends.
+
+    Ends that are equal only through Dirichlet values or mirror symmetry do not count. The test reads the last snapshot
+    of up to four trajectories.
+    """
     space, sample = _space_of(part), part.isel(sample=slice(4), time=slice(-1, None), missing_dims="ignore")
     fields = [one.variable.compute().astype(float) for one in sample.values() if set(space) <= set(one.dims)]
     found = []
@@ -433,7 +441,7 @@ def _with_boundaries(dataset: xr.Dataset, given: Any, periodic: list[str]) -> di
 
 
 def _fixed_values(dataset: xr.Dataset, given: Any) -> dict[str, list[float]]:
-    """For each field, those at the low and the high end."""
+    """Expand the `given` Dirichlet values (a number, a pair, or either by field) to {field: [low end, high end]}."""
     fields = [str(name) for name, one in dataset.items() if set(one.dims) >= set(dataset.dims) - {"sample"}]
     ends = given if isinstance(given, Mapping) else dict.fromkeys(fields, given)
     for name in ends.keys() - set(fields):

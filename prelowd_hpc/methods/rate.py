@@ -39,13 +39,37 @@ def pretrain(
     terms: list[str],
     lift: str,
 ) -> EquationModel:
-    """Discover the equation of the trajectories, in their own units. The options are a study's section `rate`."""
+    """Discover the PDE of `start.trajectories` by weak-form sparse regression, in the data's own units.
+
+    Args:
+        start: The training data, with its domain, spacing and time step.
+        degree: The highest degree of the library's polynomials.
+        width: That of the network for what the library leaves unexplained, or 0 for none.
+        substeps: The integrator's steps per snapshot, or "auto".
+        mirror: If True, the library has only terms that are unchanged when an axis is reversed.
+        conserve: For a field whose mean is constant, also offer terms less their spatial mean.
+        effort: A factor on the amount of data that is used, and on the budget of refinement.
+        terms: Further pointwise functions for the library, such as "sin(u)".
+        lift: How the equation extends to more dimensions: "isotropic" or "axes".
+
+    Returns:
+        A model that integrates the equation from one snapshot to the next.
+    """
     options = _options(degree, width, substeps, mirror, conserve, effort, terms, lift)
     return _discovered(start, options, *_steps_of(start))
 
 
 def prepare(start: MethodContext, *, cross_width: int, **of_pretrain: Any) -> Operator:
-    """Lift the sources' equations to the target and add them up. Samples, if there are any, may correct the sum."""
+    """Extend each source's discovered equation to the target's dimension, and sum their right-hand sides (R0).
+
+    Args:
+        start: The sources and the target. If it has trajectories, discovery runs on them with the sum as prior (R1).
+        cross_width: The width of that fit's network for what the library leaves unexplained, or 0 for none.
+        **of_pretrain: The options of `pretrain`.
+
+    Returns:
+        A model that integrates the equation on the target's grid.
+    """
     options = dataclasses.replace(_options(**of_pretrain), width=cross_width)
     models = [source.model for source in start.sources if isinstance(source.model, EquationModel)]
     if len(models) < len(start.sources):
@@ -84,7 +108,16 @@ def build(domain: Domain, source: None, **options: Any) -> Operator:
 
 
 def readings(model: Operator, truth: LineRate | None) -> dict[str, Any]:
-    """What the report shows of a pretraining: the equation as text, and curves beside those of `truth`."""
+    """Describe a discovered equation for the report.
+
+    Args:
+        model: The result of `pretrain`.
+        truth: The true right-hand side, if it is known.
+
+    Returns:
+        The `equation` as text, its diagnosis as `summary`, and `panels` of learned and true curves. A model that is
+        no `EquationModel` gives only the last two, empty.
+    """
     if not isinstance(model, EquationModel):
         return {"summary": "", "panels": []}
     equation = model.equation()

@@ -89,7 +89,10 @@ class Domain:
         return tuple({"periodic": n, "open": n + math.ceil(n / 4)}.get(kind, 2 * n) for kind, n in pairs)
 
     def unmirrored(self) -> "Domain":
-        """With walls and Dirichlet axes marked periodic, for a network that handles them itself and needs no mirror."""
+        """A copy whose wall and Dirichlet axes are marked periodic, so that only open axes are padded.
+
+        It is for networks that impose those conditions themselves, by cosine and sine series.
+        """
         kinds = tuple("periodic" if kind in MIRRORED else kind for kind in self.boundaries)
         return dataclasses.replace(self, boundaries=kinds)
 
@@ -99,7 +102,7 @@ class Domain:
         return dataclasses.replace(self, boundaries=("periodic",) * self.dims, grid=grid, fixed_values=())
 
     def along(self, dims: int) -> tuple[str, ...]:
-        """The channels without the vector components that point along axes beyond the first `dims`."""
+        """The names of the channels in `dims` dimensions: all scalars, and each vector's first `dims` components."""
         across = {name for vector in self.vectors for name in vector[dims:]}
         return tuple(name for name in self.channels if name not in across)
 

@@ -80,9 +80,15 @@ def inverse_real_fft(spectrum: Tensor, sizes: Sequence[int], axes: Sequence[int]
 
 
 def by_line(z: Tensor, shape: Sequence[int], axis: int) -> Tensor:
-    """View hidden features, (points of the batch, width), as (slices, points of `axis`, rest).
+    """Reshape hidden features so that a matrix product acts along one axis of the grid. No data is copied.
 
-    `shape` is (batch, *grid).
+    Args:
+        z: (batch * points, width).
+        shape: (batch, *grid).
+        axis: The axis of the grid, from 0.
+
+    Returns:
+        (batch * prod(grid[:axis]), grid[axis], prod(grid[axis + 1 :]) * width).
     """
     return z.view(math.prod(shape[: axis + 1]), shape[axis + 1], -1)
 

@@ -45,7 +45,7 @@ def adapt_network(model: Operator, domain: Domain, info: DataInfo) -> Operator:
             f"The data has a time step of {quantity(info.dt, info.time_units)}, and the model takes whole steps of "
             f"{quantity(own.dt, own.time_units)}. Use a multiple of that (--time-stride, or --dt), {_OR_AN_EQUATION}"
         )
-    model = _lifted(model, domain) if domain.dims > model.domain.dims else model
+    model = _split_by_axis(model, domain) if domain.dims > model.domain.dims else model
     return model if steps == 1 else Repeated(model, steps)
 
 
@@ -73,7 +73,13 @@ class Repeated(Operator):
         return self.step.padded_shape(grid)
 
 
-def _lifted(model: Operator, domain: Domain) -> Operator:
+def _split_by_axis(model: Operator, domain: Domain) -> Operator:
+    """Extend a 1D network to the dimension of `domain` by dimensional splitting, averaged over both sweep orders.
+
+    Raises:
+        InputError: If the network is not 1D, or if its equation has or may have a reaction or source term, which
+            splitting would count once per axis.
+    """
     is_plain_split = model.kind == "split" and not model.options["correction_width"]
     line = model.source if is_plain_split and model.source else model
     way_out = (
@@ -125,7 +131,11 @@ def _in_words(kind: str, values: dict[str, list[float]]) -> str:
 
 
 def _check_box(model: Operator, own: DataInfo, domain: Domain, info: DataInfo) -> None:
-    """A convolution's stencil counts cells, so a network that has one also needs its own spacing."""
+    """Raise an InputError unless the data's box is as long as the model's along each axis where both are known.
+
+    A network with convolution stencils must also have its own number of cells. `own` describes the model's training
+    data, and `domain` and `info` the new data.
+    """
     has_stencil = any(isinstance(one, _CONVOLUTIONS) and max(one.kernel_size) > 1 for one in model.modules())
     for axis, ratio in enumerate(info.spacing_ratios(own, domain.dims)):
         (ours, our_units), (theirs, their_units) = own.spacing_of(axis), info.spacing_of(axis)

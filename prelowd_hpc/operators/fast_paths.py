@@ -17,9 +17,10 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 
 
 class Foldable(nn.Module):
-    """A module with such a fast path.
+    """A module that can multiply out its consecutive linear maps in advance ("fold" them), for a faster forward pass.
 
-    While `held` has its folded weights, `forward` uses these and not its submodules.
+    Attributes:
+        held: The result of `fold` inside a `holding` block, which `forward` then uses in place of the submodules.
     """
 
     held: Any = None
@@ -94,9 +95,11 @@ def autocast(device: torch.device, dtype: torch.dtype | None) -> contextlib.Abst
 
 
 def form_for(device: torch.device, precision: str = "fp32", *, compiled: bool = False) -> Form:
-    """Choose how a fast path computes.
+    """Choose the implementation of a folded forward pass for this device and `precision`: "fp32", "bf16" or "fp16".
 
-    A compiled model leaves the C kernels aside, since the compiler fuses by itself.
+    Returns:
+        "native" for the CPU's C kernels, if they are built, support the precision and the model is not `compiled`.
+        Otherwise torch's operations: "plain" in fp32, and "half" in half precision.
     """
     on_kernels = device.type == "cpu" and not compiled and kernels.library()
     if on_kernels and (precision == "fp32" or (precision == "bf16" and kernels.has_bf16())):

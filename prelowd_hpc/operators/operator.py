@@ -152,7 +152,11 @@ class Operator(nn.Module):
         return None
 
     def _info_on(self, domain: Domain, info: DataInfo, keeps_box: bool) -> DataInfo:
-        """The data's spacing and step, or where it has none the model's own; and the range that the model knows."""
+        """Complete the `info` of data on `domain` with the model's spacing and time step, where it states none.
+
+        With `keeps_box` a missing spacing is chosen so that the box is as long as the model's, and otherwise it is the
+        model's spacing. The value range is always that of the model's training data.
+        """
         own, ours, steps = self.data_info or DataInfo(), self.domain, []
         for axis in range(domain.dims):
             spacing, units = own.spacing_of(axis)
@@ -254,7 +258,10 @@ class Operator(nn.Module):
         return torch.where(per_channel(self.carried, u), u, v) if self.has_inputs else v
 
     def forward_of_empty_batch(self, u: Tensor) -> Tensor:
-        """FFTs refuse an empty batch. One sample that is dropped again also gives each weight a gradient of zero."""
+        """Return an empty output for a batch of no samples, which FFTs would refuse.
+
+        It steps one dummy sample and drops it, so that the weights still get gradients, of zero.
+        """
         return self.forward(torch.cat([u, u.new_ones(1, *u.shape[1:])]))[:0]
 
     def units(self, u: Tensor) -> tuple[Tensor | float, Tensor | float]:
@@ -280,7 +287,10 @@ class Operator(nn.Module):
         return self.channel_std if self.scale == "channels" else None
 
     def footprint(self, grid: Sequence[int], on_kernels: bool) -> int:
-        """The number of values per sample that a layer passes on, which sizes batches to a cache or a GPU."""
+        """Estimate the activations of one layer for one sample on `grid`, as a count of values. It sizes micro-batches.
+
+        `on_kernels` says whether the C kernels compute the layer, which matters only to some subclasses.
+        """
         return size_of(self.options)[0] * math.prod(self.padded_shape(grid))
 
     def padded_shape(self, grid: Sequence[int]) -> tuple[int, ...]:

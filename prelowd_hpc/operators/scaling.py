@@ -68,11 +68,11 @@ def fit_scales(model: Operator, trajectories: Tensor, *, only_unfitted: bool = F
 
 
 def conserves_mean(trajectories: Tensor, domain: Domain) -> Tensor:
-    """For each channel, whether the data keeps its spatial mean: (channels,), bool.
+    """For each channel, whether the data conserves its spatial mean: (channels,), bool.
 
-    It does if the mean drifts from the first snapshot's by less than a thousandth of what the field does. So to impose
-    that costs at most 0.1% of persistence's error. A vector counts only as a whole, and a field that never changes
-    shows nothing.
+    With d = u(t) - u(0) over all `trajectories`, (samples, snapshots, channels, *grid), the test is
+    rms(spatial mean of d) < 0.001 rms(d). For a vector each side is the largest among its components. A field that
+    never changes gives False.
     """
     drift, change = torch.zeros(2, len(domain.channels), dtype=torch.float64)
     for u in trajectories:
@@ -105,13 +105,16 @@ def _channel_scales(model: Operator, trajectories: Tensor) -> tuple[Tensor, Tens
 
 
 def _size_of_constant(mean: Tensor) -> Tensor:
-    """The unit of a channel that has no spread. It also marks the channel as one that was not fitted."""
+    """The normalisation scale of a constant channel, max(|mean|, 1). This value also marks a channel as not fitted."""
     return mean.abs().clamp_min(1)
 
 
 @torch.no_grad()
 def shrink_last_layer(model: Operator, u: Tensor) -> None:
-    """Scale down the layer that runs last on the example `u`, so that a model of the change starts near persistence."""
+    """Multiply the last layer's parameters by `_LAST_LAYER_SCALE`, so that a model of the increment starts near zero.
+
+    That layer is found by a forward pass on `u`, (batch, channels, *grid). The model is left in training mode.
+    """
     ran: list[nn.Module] = []
     note: Callable[..., None] = lambda module, *_: ran.append(module)  # noqa: E731
     owners = [module for module in model.modules() if next(module.parameters(recurse=False), None) is not None]

@@ -147,9 +147,9 @@ def _widened(source: Operator, domain: Domain) -> Operator:
 
 
 def _spread(weight: Tensor, like: Tensor, places: Tensor, channels: int) -> Tensor | None:
-    """Put `weight`'s entries per channel at `places` in a zero tensor like `like`.
+    """Zero-pad `weight` to the shape of `like`, along each axis that grows from len(places) to `channels` entries.
 
-    None if the shapes differ otherwise.
+    The old entries go to the indices `places`. Returns None if the shapes differ in any other way.
     """
     for axis, (size, wanted) in enumerate(zip(weight.shape, like.shape, strict=True)):
         if size != wanted:

@@ -95,7 +95,13 @@ class Method(Plugin):
         return []
 
     def verdict(self, config: "MethodConfig", explained: float, channel: str | None) -> Diagnosis | None:
-        """Judge a model that explains this fraction of a step's change, in its worst `channel` if it has several."""
+        """Word a diagnosis of a configuration's result, or return None if the method has none.
+
+        Args:
+            config: The configuration that was scored.
+            explained: The skill score of one step, 1 - error / error of persistence.
+            channel: The field with the lowest score, if there are several.
+        """
         return None
 
     def cost(self, config: "MethodConfig", model: ModelSpec, target: Domain) -> Cost:

@@ -11,7 +11,7 @@ from helpers import TINY, blocks_of, folder_of, prelowd, run_in_process, tiny
 
 import prelowd_hpc as pl
 from prelowd_hpc.equations import allen_cahn, burgers
-from prelowd_hpc.equations.initial_conditions import RandomStreams, draw, draw_cut
+from prelowd_hpc.equations.initial_conditions import RandomStreams, draw, draw_slice
 from prelowd_hpc.equations.problem import Problem, cell_centres
 from prelowd_hpc.errors import DivergedError, InputError
 from prelowd_hpc.experiments.study.expansion import expand
@@ -88,7 +88,7 @@ def test_a_step_that_is_too_long_is_an_error_and_no_data(tmp_path):
 
 def test_cut_lines_have_the_fields_wavenumbers_are_never_empty_and_are_in_no_target():
     x = cell_centres([64])
-    lines = np.array([draw_cut(RandomStreams(0, index).of_field(2, is_cut=True), 2)(x) for index in range(200)])
+    lines = np.array([draw_slice(RandomStreams(0, index).of_field(2, is_sliced=True), 2)(x) for index in range(200)])
     power = np.abs(np.fft.rfft(lines)) ** 2
     assert 0.35 < np.mean(power[:, 1:5].sum(1) > 0.999999 * power.sum(1)) < 0.65  # the half without a window
     assert np.abs(lines).max(1).min() > 1e-3

@@ -14,12 +14,17 @@ _SCALAR, _INPUT = -1, -2  # kinds of field. A vector's component is its axis
 
 
 def _hidden_kinds(domain: Domain, width: int) -> list[int]:
+    """Assign each of `width` hidden channels, cyclically, the kind of field whose parity it has at the boundaries.
+
+    A kind is `_SCALAR`, a vector component's axis (0 to 2), or `_INPUT` for a static field or a parameter, which stays
+    even at a Dirichlet boundary.
+    """
     has_even_inputs = "fixed" in domain.boundaries and domain.predicted != domain.channels
     kinds = [_SCALAR, *([0, 1, 2] if domain.vectors else []), *([_INPUT] if has_even_inputs else [])]
     return [kinds[channel % len(kinds)] for channel in range(width)]
 
 
-def kept_halves(domain: Domain, width: int) -> Tensor:
+def parity_mask(domain: Domain, width: int) -> Tensor:
     """A mask (axes, 2 * width): the hidden channels that keep their cosines, then those that keep their sines.
 
     Along a periodic axis every channel keeps both.
@@ -47,7 +52,7 @@ class ParityLift(nn.Linear):
             kinds[-1] = _INPUT if name not in domain.predicted and _INPUT in hidden else kinds[-1]
         reaches = [[kind == own or own not in hidden for own in kinds] for kind in hidden]
         self.register_buffer("reaches", torch.tensor(reaches, device="cpu"), persistent=False)
-        self.register_buffer("is_even", kept_halves(domain, width)[:, :width].all(0), persistent=False)
+        self.register_buffer("is_even", parity_mask(domain, width)[:, :width].all(0), persistent=False)
 
     def masked(self) -> tuple[Tensor, Tensor]:
         """The weight, (width, channels), and the bias, (width,), with zeros where they would mix parities."""

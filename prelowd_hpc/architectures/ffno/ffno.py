@@ -14,7 +14,7 @@ from torch.nn.utils.stateless import _reparametrize_module
 
 from prelowd_hpc import kernels
 from prelowd_hpc.architectures.ffno import folded, native
-from prelowd_hpc.architectures.ffno.cosine_sine import ParityLift, kept_halves
+from prelowd_hpc.architectures.ffno.cosine_sine import ParityLift, parity_mask
 from prelowd_hpc.architectures.ffno.native import with_double_backward
 from prelowd_hpc.architectures.ffno.reference import reference_forward
 from prelowd_hpc.errors import InputError
@@ -40,7 +40,7 @@ class FactorizedSpectralLayer(nn.Module):
         self.ff1 = nn.Linear(width, 2 * width)
         self.ff2 = nn.Linear(2 * width, width)
         self.mirrored = tuple(kind in MIRRORED for kind in domain.boundaries)
-        self.register_buffer("kept", kept_halves(domain, width) if any(self.mirrored) else None, persistent=False)
+        self.register_buffer("kept", parity_mask(domain, width) if any(self.mirrored) else None, persistent=False)
 
     def forward(self, z: Tensor) -> Tensor:
         terms = [self.spectral_convolution(z, axis) for axis in range(z.ndim - 2)]

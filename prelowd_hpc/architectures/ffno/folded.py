@@ -138,7 +138,11 @@ def fold(
 
 
 def _fold_first_layer(lift: Affine, fourier: Sequence[Tensor], ff1: Any, dims: int) -> Affine:
-    """The lift has rank C, so layer 0 up to its ReLU is a linear map of the input's 2 M C band signals."""
+    """Compose the lifting layer, layer 0's spectral convolution and its first linear layer into one affine map.
+
+    The lifted features span only C directions, so the map acts on the output of `bands`: 2 M C values per point for
+    each set of Fourier weights, (H, H, M, 2), in `fourier`. It returns layer 0's values before the ReLU.
+    """
     lifted = [(lift.weight.T @ r.flatten(1)).view(-1, *r.shape[1:]).permute(2, 3, 0, 1).flatten(0, 2) for r in fourier]
     constant = torch.stack([lift.bias @ r[:, :, 0, 0] for r in fourier]).mean(0) * dims
     return Affine(ff1.weight @ torch.cat(lifted).T, ff1.bias + ff1.weight @ constant)
@@ -151,7 +155,10 @@ def _kept_basis(points: int, modes: int, dtype: torch.dtype, device: torch.devic
 
 
 def forward(w: Folded, u: Tensor) -> Tensor:
-    """Map (batch, C, *grid) to the same shape. The ends and the stream have `u`'s type, whatever the inner products."""
+    """Evaluate the FFNO with the folded weights `w`: from `u`, (batch, C, *grid), to the same shape.
+
+    The lifting layer, the residual stream and the readout use `u`'s dtype. The other products use `w.dtype` if set.
+    """
     axes = [(u.shape[axis + 2], mirror) for axis, mirror in enumerate(w.mirrored)]
     bases = [w.bases[n, m] if (n, m) in w.bases else truncated_dft(n, w.modes, w.lift.weight, m) for n, m in axes]
     u = u.movedim(1, -1).contiguous()
@@ -160,7 +167,16 @@ def forward(w: Folded, u: Tensor) -> Tensor:
 
 
 def read_out(w: Folded, u: Tensor, shares: list[Tensor]) -> Tensor:
-    """The output, from the layers' shares of it. `u` has its channels last."""
+    """Sum the layers' contributions to the output, and add the readout's bias.
+
+    Args:
+        w: The folded weights. If `w.reads` is "input", the lifted input's contribution is added here too.
+        u: The input, (batch, *grid, C).
+        shares: The contributions, each (batch * points, C).
+
+    Returns:
+        (batch, C, *grid).
+    """
     shares = [F.linear(u.flatten(0, -2), w.read.weight), *shares] if w.reads == "input" else shares
     return (sum(shares[1:], shares[0]) + w.read.bias).view(*u.shape[:-1], -1).movedim(-1, 1)
 
@@ -206,7 +222,17 @@ def _on_a_grid(w: Folded, bases: Sequence[TruncatedDFT], u: Tensor, dtype: torch
 def _spectral_convolution(
     z: Tensor, blocks: Sequence[Tensor], bases: Sequence[TruncatedDFT], shape: Sequence[int]
 ) -> Tensor:
-    """The sum over the axes of transform, mode mixing and inverse. `shape` is (batch, *grid)."""
+    """The factorized spectral convolution: the sum over the axes of inverse DFT(R_axis DFT(z)), on M modes each.
+
+    Args:
+        z: The hidden features, (batch * points, H).
+        blocks: R as real matrices, (M, 2 H, 2 H), for each axis or one for all.
+        bases: Each axis's DFT matrices.
+        shape: (batch, *grid).
+
+    Returns:
+        A tensor shaped like `z`.
+    """
     terms = []
     for axis, basis in enumerate(bases):
         spectrum = along_axis(basis.analysis, by_line(z, shape, axis))
@@ -224,13 +250,21 @@ def _mix(spectrum: Tensor, blocks: Tensor, width: int) -> Tensor:
 
 
 def bands(w: Folded, bases: Sequence[TruncatedDFT], u: Tensor) -> Tensor:
-    """The input's single-mode signals along each axis. Up to its ReLU, layer 0 is a linear map of these."""
+    """Split the input `u`, (batch, *grid, C), into its single Fourier modes along each axis, as in `_bands`.
+
+    Returns:
+        (batch * points, 2 M C), summed over the axes, if they share their weights. Otherwise the axes' parts side by
+        side, (batch * points, dims * 2 M C). Layer 0 before its ReLU is an affine map of this.
+    """
     each = [_bands(u, basis, axis) for axis, basis in enumerate(bases)]
     return sum(each[1:], each[0]) if w.shared else torch.cat(each, dim=1)
 
 
 def _bands(u: Tensor, basis: TruncatedDFT, axis: int) -> Tensor:
-    """Each mode's signal along `axis` and the signal a quarter period on: (points of the whole batch, 2 M C)."""
+    """For each Fourier coefficient c of `u` along `axis`, the inverse DFT of c alone and that of i c alone.
+
+    `u` is (batch, *grid, C). The result is (batch * points, 2 M C), with columns ordered (mode, c or i c, channel).
+    """
     before, points, channels = math.prod(u.shape[: axis + 1]), u.shape[axis + 1], u.shape[-1]
     modes = len(basis.analysis) // 2
     spectrum = along_axis(basis.analysis, u.view(before, points, -1))

@@ -99,7 +99,7 @@ class Native(NamedTuple):
     rest: folded.Folded  # without its layers
     sizes: tuple[int, ...]  # channels, modes, layers and sets of Fourier weights
     has_bands: bool
-    kept: Tensor | None  # (axes, 2, width), as in `cosine_sine.kept_halves`
+    kept: Tensor | None  # (axes, 2, width), as in `cosine_sine.parity_mask`
     layout: PackedLayout
     weights: Tensor
     backwards: Tensor
@@ -142,12 +142,12 @@ def _pad_to_lanes(x: Tensor) -> Tensor:
 def _axis_transform(points: int, modes: int, mirrored: bool) -> tuple[TruncatedDFT, tuple[int, int, Tensor, Tensor]]:
     """The DFT matrices of an axis, and the leading members of its `Axis` struct in kernels/network.h."""
     basis = truncated_dft(points, modes, torch.empty(0, dtype=torch.float32, device="cpu"), mirrored)
-    fold = 1 if mirrored or points % 4 else 4
+    radix = 1 if mirrored or points % 4 else 4
     first = (
-        F.pad(one[:, : points // fold], [0, 0, 0, -len(one) % fold]) for one in (basis.analysis, basis.synthesis.T)
+        F.pad(one[:, : points // radix], [0, 0, 0, -len(one) % radix]) for one in (basis.analysis, basis.synthesis.T)
     )
-    analysis, synthesis = (one.unflatten(0, (-1, fold)).transpose(0, 1).contiguous() for one in first)
-    return basis, (points, fold, analysis, synthesis)
+    analysis, synthesis = (one.unflatten(0, (-1, radix)).transpose(0, 1).contiguous() for one in first)
+    return basis, (points, radix, analysis, synthesis)
 
 
 class _Network:

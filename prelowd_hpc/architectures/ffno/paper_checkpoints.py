@@ -39,7 +39,11 @@ def load_state_dict(path: Path) -> Operator:
 
 
 def _renamed(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Each of their variables has a lift and a readout, and the lifts are summed. Here variables are channels."""
+    """Convert a state dict of the PreLowD authors' code to this package's `FFNO`, in float32.
+
+    Their code has a lifting layer and a readout per variable, and sums the lifted features. Here the variables are
+    channels, so the weights are concatenated and the lifting layers' biases summed.
+    """
     names = [found[1] for key in state if (found := re.fullmatch(r"projector\.in_projector\.(.+)\.weight", key))]
 
     def ends(side: str, part: str) -> list[Tensor]:

@@ -8,7 +8,11 @@ from prelowd_hpc.operators.operator import Operator
 
 
 def reference_forward(model: Operator, u: Tensor) -> Tensor:
-    """What `model(u)` must equal, computed from the same weights by the plain formula."""
+    """Evaluate an FFNO by FFTs, as in Tran et al. (2023): z += ff2(relu(ff1(sum of the axes' spectral convolutions))).
+
+    It maps `u`, (batch, channels, *grid), to the same shape. It neither normalises nor pads, so it equals `model(u)`
+    for a periodic model that predicts the state, without scaling or imposed conservation.
+    """
     weights, given = dict(model.named_parameters()), model.options
 
     def linear(name: str, x: Tensor) -> Tensor:
@@ -26,6 +30,10 @@ def reference_forward(model: Operator, u: Tensor) -> Tensor:
 
 
 def _spectral_convolution(z: Tensor, weight: Tensor, dim: int) -> Tensor:
+    """Multiply the lowest Fourier modes of `z` along the tensor dimension `dim` by `weight`, and drop the others.
+
+    `z` and the result are (batch, width, *grid). `weight` is a complex matrix per mode, as real (in, out, modes, 2).
+    """
     modes = weight.shape[2]
     grid = "xyzw"[: z.ndim - 2]
     kept = (slice(None),) * dim + (slice(modes),)

@@ -10,9 +10,19 @@ from prelowd_hpc.numerics.spectral import power_spectrum
 
 
 def measure(prediction: Tensor, truth: Tensor, domain: Domain) -> dict[str, Tensor]:
-    """Split the error of (batch, channels, *grid) into the bands `low`, `mid` and `high`, each (batch, channels).
+    """Split the nRMSE into three bands of |k|, after The Well (Ohana et al., 2024).
 
-    Each is divided by the norm of the whole truth, so their squares add up to the square of the nRMSE.
+    The edges divide the range from 2 pi / n to pi sqrt(dims) radians per cell evenly in log |k|, where the longest axis
+    has n points. The mean counts as `low`. Each band is divided by the norm of the whole truth, so the squares of the
+    three add up to the square of the nRMSE.
+
+    Args:
+        prediction: (batch, channels, *grid).
+        truth: Of the same shape.
+        domain: Has the boundary conditions.
+
+    Returns:
+        `low`, `mid` and `high` as fractions, each (batch, channels).
     """
     energy, wavenumber = power_spectrum(prediction - truth, domain)
     # Evenly spaced in the logarithm, from the longest wave to the shortest.

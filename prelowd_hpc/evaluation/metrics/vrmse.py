@@ -8,5 +8,8 @@ _LEAST_VARIANCE = 1e-7  # as in The Well. It flatters a field whose variation is
 
 
 def measure(prediction: Tensor, truth: Tensor, domain: Domain) -> Tensor:
-    """rms(prediction - truth) / std(truth), from two (batch, channels, *grid) to (batch, channels)."""
+    """The VRMSE of The Well (Ohana et al., 2024): sqrt(mean((prediction - truth)^2) / (var(truth) + 1e-7)).
+
+    It maps two (batch, channels, *grid) to (batch, channels). The mean and the unbiased variance are over the grid.
+    """
     return ((prediction - truth).flatten(2).square().mean(2) / (truth.flatten(2).var(2) + _LEAST_VARIANCE)).sqrt()

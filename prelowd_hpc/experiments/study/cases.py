@@ -165,14 +165,20 @@ class Case:
         return next(filter(None, map(self.obstacle, self.listed)), None)
 
     @property
-    def transfers(self) -> bool:
-        """Whether the case needs source data: a configuration starts from a pretrained network, or it is a term."""
+    def needs_source(self) -> bool:
+        """Whether the case needs source data of its own.
+
+        It does if a configuration starts from a pretrained network, or if the case is one of another's `terms`.
+        """
         needing = [config.method.pretrains for config in self.configs if config.method.traits.source]
         return self.within is not None or not all(needing)
 
     @cached_property
     def terms(self) -> list["Case"]:
-        """A case for each entry of the dataset's `rates`, or for its one source, if a method pretrains by itself."""
+        """The cases on whose 1D data a method with its own `pretrain`, such as equation discovery, is fitted.
+
+        There is one for each entry of the dataset's `rates`, or else one for its source. Without such a method, none.
+        """
         if not any(config.method.pretrains for config in self.configs):
             return []
         terms = []
@@ -244,7 +250,7 @@ class Case:
         None without a source, or if a saved model does not state them.
         """
         dataset, side, target = self.dataset, self.study.source, self.domain
-        if not self.transfers:
+        if not self.needs_source:
             return None
         if dataset.only_forecasts:
             return target

@@ -102,7 +102,7 @@ def _check_case(case: Case) -> None:
     check_plane_waves(case)
     if case.source:
         _check_unroll(case.study.pretraining, case.source, "pretraining")
-    if case.dataset.pretrained and case.transfers:
+    if case.dataset.pretrained and case.needs_source:
         _check_saved_model(case, case.dataset.pretrained)
     for config in case.configs:
         for one in case.terms if config.method.pretrains else [case]:

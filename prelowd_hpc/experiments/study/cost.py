@@ -42,7 +42,11 @@ def _passes(eval_spec: EvalSpec) -> float:
 
 
 def work(task: Task) -> float:
-    """A run's operations if it takes all its iterations, or a dataset's bytes. It compares tasks of one stage."""
+    """A task's cost, comparable only within a stage.
+
+    For a run it is the floating-point operations of preparing, training without early stopping, and scoring. For a
+    dataset it is the bytes on disk, and for an imported model 0.
+    """
     if not isinstance(task, Run):
         return 0 if isinstance(task, ModelImport) else disk_bytes(task)
     cost, (windows, batches), training = sample_cost(task), _epoch(task), task.training

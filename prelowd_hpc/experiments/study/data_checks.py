@@ -77,7 +77,7 @@ def _check_names(case: Case) -> None:
         ours, theirs = files.own.channels, target.own.channels
         if files.channels or files.fields or default_names(len(ours)) == ours or default_names(len(theirs)) == theirs:
             continue
-        if len(set(ours) - set(theirs)) > 1 and (role != "source" or case.transfers):
+        if len(set(ours) - set(theirs)) > 1 and (role != "source" or case.needs_source):
             way_out = (
                 f"Give the target's name for each, as in `source: {{path: ..., channels: [{', '.join(theirs)}]}}`."
                 if role == "source"

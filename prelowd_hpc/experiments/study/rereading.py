@@ -45,10 +45,12 @@ def _are_unchanged(dataset: DatasetConfig) -> bool:
 
 
 def misread(study: Study, stored_at: Path) -> dict[str, str]:
-    """Read the files of a stored study again, if they were taken as stored and are still there.
+    """Find the datasets that an earlier release read without coordinates and boundaries, where that affects runs.
+
+    Only files that are still there and unchanged can be checked.
 
     Returns:
-        By the name of each dataset, a warning if some of its runs would now be others.
+        A warning for each such dataset, by its name.
     """
     doubtful = [one for one in study.datasets if any(files.as_stored and files.are_there for files in _files_of(one))]
     found = {}

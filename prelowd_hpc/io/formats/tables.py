@@ -225,7 +225,10 @@ def _check_complete(path: Path | str, rows: Rows, flat: NDArray[np.int64], coord
 
 
 def _constants_reduced(dataset: xr.Dataset, time: str, time_and_space: list[str]) -> xr.Dataset:
-    """A table repeats a static field at every time, and a parameter in every row of its trajectory."""
+    """Drop the time dimension of columns that are constant in time, and space too if they are also uniform.
+
+    These are static fields and parameters. If every column is constant in time, nothing is dropped.
+    """
     constant = [name for name, one in dataset.items() if (one == one.isel({time: 0}, drop=True)).all()]
     for name in constant if len(constant) < len(dataset) else ():
         corner = dataset[name].isel(dict.fromkeys(time_and_space, 0), drop=True)
