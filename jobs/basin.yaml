@@ -1,5 +1,6 @@
 # Shallow water in a walled basin: three coupled fields, two training trajectories, and a forecast of 50 steps.
 name: basin
+recipe: paper
 
 datasets:
   - {pde: shallow-water, boundaries: wall}

@@ -1,6 +1,7 @@
 # The recipe that reaches a given error soonest, at the size at which `prelowd bench accuracy` times it.
 # Extend it with your own datasets. A wider model may need a lower rate, so sweep that.
 name: fast
+recipe: paper
 
 datasets:
   - {pde: diffusion, coefficients: 0.004}

@@ -1,6 +1,6 @@
 # The study of Hemmasian and Barati Farimani, as the paper's text describes it: 1,800 trainings.
-# Every value but `datasets` is the default.
 name: paper
+recipe: paper                    # the paper's values for the keys of `model` and `training` that are left out
 # store: /scratch/me/prelowd     # keep data and pretrainings there, shared between studies
 keep_weights: true               # false keeps no fine-tuned model, which saves 17 GB here
 checkpoint_seconds: 120

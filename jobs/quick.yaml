@@ -1,6 +1,6 @@
 # A real experiment at small size: both equations and all nine configurations, in about three minutes on two cores.
-# Keys that are left out have the paper's values; `prelowd init paper` shows them all.
 name: quick
+recipe: paper   # keys that are left out have the paper's values; `prelowd init paper` shows them all
 
 datasets:
   - {pde: diffusion, coefficients: [0.004]}

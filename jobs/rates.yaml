@@ -1,5 +1,6 @@
 # Burgers' equation for a velocity in 3D, learned from 1D runs alone and rolled out for 100 steps.
 name: rates
+recipe: paper
 
 datasets:
   - {pde: vector-burgers, coefficients: 0.005}

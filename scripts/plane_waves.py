@@ -3,7 +3,14 @@
     python scripts/plane_waves.py results/plane-waves/errors.csv --equations diffusion --seeds 0 --samples 0 1
 
 Every model comes from `pl.train` with its defaults. Each adds a row to the file, and rows that are there are not
-computed again. The equations are cases of
+computed again. The methods are
+
+    waves                      pretraining on plane waves, then fine-tuning on the samples, if any
+    lines                      the paper's pretraining in 1D, then fine-tuning of every weight (C1)
+    scratch                    the FFNO on the samples alone (C0)
+    fno, attention, resnet     those architectures on the samples alone
+
+The equations are cases of
 
     u_t + (speed + steepening u) sum_a u_{x_a} = nu laplace(u) + growth u - cubic u^3 - band (1 + laplace / 600)^2 u
 
@@ -30,6 +37,7 @@ from prelowd_hpc.operators.operator import Operator
 
 POINTS, SNAPSHOTS, DT, LINES, DIRECTIONS, LONG = 32, 21, 0.05, 512, 64, 200
 LINE_DATA, SAMPLES, TUNING, TEST = range(4)  # separate random streams. The defaults were chosen on TUNING
+PRETRAINED, ARCHITECTURES = ["waves", "lines"], {"scratch": "ffno"} | {a: a for a in ("fno", "attention", "resnet")}
 
 
 class Equation(NamedTuple):
@@ -138,9 +146,7 @@ def main() -> None:
     parser.add_argument("table", type=Path)
     parser.add_argument("--equations", nargs="+", default=list(EQUATIONS), choices=EQUATIONS)
     parser.add_argument("--dims", type=int, default=2, choices=[2, 3])
-    parser.add_argument(
-        "--methods", nargs="+", default=["waves", "lines", "scratch"], choices=["waves", "lines", "scratch"]
-    )
+    parser.add_argument("--methods", nargs="+", default=[*PRETRAINED, "scratch"], choices=[*PRETRAINED, *ARCHITECTURES])
     parser.add_argument("--samples", nargs="+", type=int, default=[0, 1])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--models", type=Path, default=Path("plane-wave-models"), help="keeps the pretrained models")
@@ -149,17 +155,18 @@ def main() -> None:
     rows = list(csv.DictReader(given.table.read_text().splitlines())) if given.table.exists() else []
     for seed, name, method, samples in itertools.product(given.seeds, given.equations, given.methods, given.samples):
         key = {"equation": name, "dims": given.dims, "method": method, "samples": samples, "seed": seed}
-        if (method, samples) == ("scratch", 0) or any(all(row[k] == str(v) for k, v in key.items()) for row in rows):
+        is_done = any(all(row[k] == str(v) for k, v in key.items()) for row in rows)
+        if is_done or not (samples or method in PRETRAINED):
             continue
         model, path = None, given.models / f"{name}-{given.dims}d-{method}-{seed}.safetensors"
         started = time.process_time()
-        if method != "scratch":
+        if method in PRETRAINED:
             if not path.exists():
                 pl.save_model(pretrained(name, given.dims, method, seed), path)
             model = pl.load_model(path)
         if samples:
             data, started = fields(name, given.dims, samples, SAMPLES, seed), time.process_time()
-            model = train(data, seed, model=model)
+            model = train(data, seed, model=model, method=ARCHITECTURES.get(method, "ffno"))
         seconds = time.process_time() - started
         assert model
         model = pl.transfer(model, given.dims) if (method, samples) == ("lines", 0) else model

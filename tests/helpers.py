@@ -23,6 +23,7 @@ from prelowd_hpc.experiments.task_state import read_state
 from prelowd_hpc.experiments.workspace import Workspace
 from prelowd_hpc.io.shards import ShardedDataset
 from prelowd_hpc.plugins.method import built_in_configs
+from prelowd_hpc.training.settings import RECIPES, Training
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 DATA = REPOSITORY / "tests" / "data"
@@ -89,6 +90,10 @@ def gradients_of(model, inputs, targets, batch_size, compiled=False):
     execution = Execution(inputs.device, "fp32", compiled, False)
     gradients = Gradients(model, inputs.shape[2:], batch_size, execution, Objective())
     return gradients(inputs, targets[:, None], lambda loss: loss)
+
+
+def papers_training(**changes):
+    return Training(**RECIPES["paper"]["training"] | changes)
 
 
 def trains(config):

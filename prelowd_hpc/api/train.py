@@ -18,8 +18,7 @@ from prelowd_hpc.plugins.code import Code
 from prelowd_hpc.plugins.method import GridScaling, MethodConfig, baseline, built_in_configs
 from prelowd_hpc.settings.validation import SettingsConflict, did_you_mean
 from prelowd_hpc.training.fit import FitSpec
-from prelowd_hpc.training.recipes import RECIPES, Recipe
-from prelowd_hpc.training.settings import Model, Training
+from prelowd_hpc.training.settings import RECIPES, Model, Pretraining, Training
 
 
 def train(
@@ -74,7 +73,7 @@ def train(
     domain, split = trajectories.domain, split_data(trajectories, validation, given)
     if (defaults := RECIPES.get(str(recipe).lower())) is None:
         raise InputError(f"pl.train: recipe is {recipe!r}. {did_you_mean(str(recipe), RECIPES)}")
-    training = given.settings(Training, **(defaults.pretraining if domain.dims == 1 else defaults.training))
+    training = given.settings(Pretraining if domain.dims == 1 else Training, **defaults.get("training", {}))
     if training.unroll >= split.training.shape[1]:
         raise InputError(
             f"pl.train: unroll is {training.unroll}, but {split.training.shape[1]} snapshots are left to train on. "
@@ -120,7 +119,7 @@ def _check_plane_waves(domain: Domain, dims: int | None, isotropic: bool, direct
         )
 
 
-def _architecture(method: str | Path, given: Options, domain: Domain, recipe: Recipe) -> ModelSpec:
+def _architecture(method: str | Path, given: Options, domain: Domain, recipe: dict[str, Any]) -> ModelSpec:
     """A new model's, with no more Fourier modes than the grid holds unless the user asks for them."""
     built_in = Architecture.built_in()
     if str(method).endswith(".py"):
@@ -136,7 +135,8 @@ def _architecture(method: str | Path, given: Options, domain: Domain, recipe: Re
         if key in given:
             raise InputError(f"pl.train has no option {key!r}. Name the architecture as `method`.")
     modes = min(Model().modes, min(domain.grid) // 2 + 1)
-    settings = given.settings(Model, **{"modes": modes, "share_axes": not domain.vectors} | recipe.model)
+    unshared = {"share_axes": False} if domain.vectors else {}
+    settings = given.settings(Model, **recipe.get("model", {}) | {"modes": modes} | unshared)
     shared = {key: getattr(settings, key) for key in SHARED_SETTINGS}
     try:
         options = architecture.options(

@@ -30,6 +30,13 @@ def _channels(prediction: Tensor, target: Tensor, fields: Fields) -> Tensor:
     return torch.stack(errors).mean(0)
 
 
+def _rmse(prediction: Tensor, target: Tensor, fields: Fields) -> Tensor:
+    """The mean over the fields of each one's root mean square error. A sample that is nearly flat counts for little."""
+    error = (prediction - target).flatten(2)
+    each = (torch.stack([error[:, i] for i in places], 1).flatten(1) for places in fields)
+    return torch.stack([torch.linalg.vector_norm(one, dim=1) / one.shape[1] ** 0.5 for one in each]).mean(0)
+
+
 def _mse(prediction: Tensor, target: Tensor, fields: Fields) -> Tensor:
     return (prediction - target).flatten(1).square().mean(1)
 
@@ -38,7 +45,7 @@ def _mae(prediction: Tensor, target: Tensor, fields: Fields) -> Tensor:
     return (prediction - target).flatten(1).abs().mean(1)
 
 
-_LOSSES = {"relative": _relative, "channels": _channels, "mse": _mse, "mae": _mae}
+_LOSSES = {"relative": _relative, "channels": _channels, "rmse": _rmse, "mse": _mse, "mae": _mae}
 
 
 class Objective(NamedTuple):

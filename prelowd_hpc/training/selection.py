@@ -23,7 +23,9 @@ def count_set_aside(samples: int) -> int:
 
 
 def rollout_error(model: Operator, trajectories: Tensor, units: Tensor) -> float:
-    """The root mean square error over a rollout from the first snapshot. It is infinite if the rollout is not finite.
+    """The root mean square error over a rollout from the first snapshot, of at most 100 steps.
+
+    It is infinite if the rollout is not finite.
 
     Args:
         model: It is left in training mode.

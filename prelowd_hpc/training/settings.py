@@ -9,9 +9,8 @@ from prelowd_hpc.plugins.architecture import PREDICTIONS, SCALES, Architecture
 from prelowd_hpc.plugins.code import Code
 from prelowd_hpc.settings.validation import Count, Hashed, Options, Positive, Real, Settings, Whole, one_of
 
-LOSSES = ("relative", "channels", "mse", "mae")
+LOSSES = ("relative", "channels", "rmse", "mse", "mae")
 LINES_PER_SAMPLE = 4  # in a batch that has both samples and plane waves
-
 
 NotNegative = Annotated[Real, Field(ge=0)]
 
@@ -42,14 +41,14 @@ class Model(Settings):
     kind: Annotated[str, AfterValidator(_kind)] = "ffno"
     file: Code | None = None
     options: Options = Field(default_factory=dict)
-    width: Count = 128
+    width: Count = 32
     modes: Count = 16
-    layers: Count = 4
-    share_axes: bool = True
+    layers: Count = 3
+    share_axes: bool = False
     readout: Annotated[str, one_of("residual", "branch")] = "residual"
-    scale: Annotated[str, one_of(*SCALES)] = "none"
-    predicts: Annotated[str, one_of(*PREDICTIONS)] = "state"
-    conserve: bool = False
+    scale: Annotated[str, one_of(*SCALES)] = "channels"
+    predicts: Annotated[str, one_of(*PREDICTIONS)] = "change"
+    conserve: bool = True
 
     @model_validator(mode="before")
     @classmethod
@@ -62,21 +61,53 @@ class Model(Settings):
 class Training(Settings):
     """The optimiser, its schedule and the loss."""
 
-    iterations: Count = 5000
-    batch_size: Count = 64
-    learning_rate: Positive = 1e-3
+    iterations: Count = 1000
+    batch_size: Count = 4
+    learning_rate: Positive = 3e-3
     weight_decay: NotNegative = 0.01
-    schedule: Annotated[str, one_of("plateau", "one-cycle")] = "plateau"
+    schedule: Annotated[str, one_of("plateau", "one-cycle")] = "one-cycle"
     patience: Whole = 100
     stop_when_stalled: bool = True
     precision: Annotated[str, one_of("auto", "fp32", "bf16", "fp16")] = "auto"
     compile: Annotated[Literal["auto"] | bool, BeforeValidator(_auto_or_switch), Hashed.NEVER] = "auto"
-    loss: Annotated[str, one_of(*LOSSES)] = "relative"
+    loss: Annotated[str, one_of(*LOSSES)] = "rmse"
     unroll: Count = 1
     noise: NotNegative = 0.0
-    relative_noise: NotNegative = 0.0
+    relative_noise: NotNegative = 0.3
     clip: NotNegative = 0.0
-    select: bool = False
+    select: bool = True
+
+
+class Pretraining(Training):
+    """The same for lines and plane waves, whose steps are cheap."""
+
+    iterations: Count = 4000
+    batch_size: Count = 32
+
+
+# What `recipe` puts in place of the defaults. `training` stands for `pretraining` too.
+RECIPES: dict[str, dict[str, dict[str, Any]]] = {
+    "default": {},
+    "paper": {
+        "model": {
+            "width": 128,
+            "layers": 4,
+            "share_axes": True,
+            "scale": "none",
+            "predicts": "state",
+            "conserve": False,
+        },
+        "training": {
+            "iterations": 5000,
+            "batch_size": 64,
+            "learning_rate": 1e-3,
+            "schedule": "plateau",
+            "loss": "relative",
+            "relative_noise": 0.0,
+            "select": False,
+        },
+    },
+}
 
 
 class Splitting(Settings):

@@ -23,6 +23,8 @@ from prelowd_hpc.training.schedule import SCHEDULES
 from prelowd_hpc.training.selection import MOST_ROLLED_OUT, CheckpointSelection, count_set_aside
 from prelowd_hpc.training.settings import LINES_PER_SAMPLE, Training
 
+# Of a field's spread, for `relative_noise`. More noise would teach a model of fast waves to damp the waves themselves.
+_LARGEST_CHANGE = 0.1
 _AT_THE_START = "No weight had changed yet, so the learning rate is not the cause. Set model.scale to channels"
 
 
@@ -115,7 +117,8 @@ class Trainer:
         size = per_channel(self.training.noise * self._spread, inputs)
         if self.training.relative_noise:
             change = max_over_components((targets[:, 0] - inputs).flatten(2).square().mean(2), self.operator.domain)
-            size = size + self.training.relative_noise * change.sqrt().view(*change.shape, *[1] * (inputs.ndim - 2))
+            change = torch.minimum(change.sqrt(), _LARGEST_CHANGE * self._spread)
+            size = size + self.training.relative_noise * change.view(*change.shape, *[1] * (inputs.ndim - 2))
         if self.operator.has_inputs:
             size = size.masked_fill(per_channel(self.operator.carried, inputs), 0)
         return inputs + torch.randn_like(inputs) * size

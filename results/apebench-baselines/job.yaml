@@ -1,6 +1,7 @@
 # The other methods on the 2D data of `apebench`, with its four training trajectories and about the time of a fit of R0.
 # scripts/apebench_baselines.py tunes and scores a copy beside the data's folder: `prelowd init apebench-baselines`.
 name: apebench-baselines
+recipe: paper
 
 datasets:
   - name: burgers-2d

@@ -1,6 +1,7 @@
 # R0 and R1, with their defaults, on APEBench's test sets. It reads the folder that scripts/apebench_data.py writes, so
 # run a copy beside that folder: `prelowd init apebench`.
 name: apebench
+recipe: paper
 
 datasets:
   - name: burgers-3d

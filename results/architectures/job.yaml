@@ -1,6 +1,7 @@
 # The three architectures that move between dimensions, at one width and depth, with and without pretraining.
 # Each picks its learning rate on the validation set, and is then compared on the test set.
 name: architectures
+recipe: paper
 
 datasets:
   - {pde: diffusion, coefficients: [0.004]}

@@ -1,5 +1,6 @@
 # Diffusion at 32 x 32 x 32, from a source model of lines.
 name: beyond-3d
+recipe: paper
 
 datasets:
   - {pde: diffusion, coefficients: [0.004]}

@@ -1,5 +1,6 @@
 # Splitting on a nonlinear equation, beside its baselines. S1 is the method that was chosen beforehand.
 name: beyond-burgers
+recipe: paper
 
 datasets:
   - {pde: burgers, coefficients: [0.01]}

@@ -1,5 +1,6 @@
 # Operator splitting on the two linear equations at 64 x 64, beside its baselines.
 name: beyond
+recipe: paper
 
 datasets:
   - {pde: diffusion, coefficients: [0.004]}

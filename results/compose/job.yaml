@@ -1,5 +1,6 @@
 # Rates that were learned apart, added up to equations that neither saw: a reaction, and what carries it along.
 name: compose
+recipe: paper
 
 datasets:
   - name: advected

@@ -1,6 +1,7 @@
 # What half precision and stopping early do to the final error; scripts/measure_precision.py runs its variants.
 # Defaults were chosen from these runs, so the data has a seed that no other study uses.
 name: precision
+recipe: paper
 keep_weights: false
 datasets:
   - {pde: diffusion, coefficients: [0.004]}

@@ -1,4 +1,5 @@
 # Small enough to train in a fraction of a second.
+recipe: paper
 datasets: {pde: diffusion, coefficients: 0.004}
 data: {samples: 24, validation: 4, snapshots: 7}
 source: {resolution: 32}

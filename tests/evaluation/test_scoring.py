@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import folder_of, invoke, numbers, results, run_in_process, tiny, waves
+from helpers import folder_of, invoke, numbers, papers_training, results, run_in_process, tiny, waves
 
 import prelowd_hpc as pl
 from prelowd_hpc.errors import InputError
@@ -23,7 +23,6 @@ from prelowd_hpc.plugins.metric import Metric
 from prelowd_hpc.training.batches import batches
 from prelowd_hpc.training.execution import Execution
 from prelowd_hpc.training.gradients import Gradients
-from prelowd_hpc.training.settings import Training
 from prelowd_hpc.training.trainer import Trainer
 
 EAGER = Execution(torch.device("cpu"), "fp32", False, False)
@@ -158,7 +157,9 @@ def study():
         np.save(name, waves(4 - (seed > 0), 7, (8,), seed=seed)[:, :, 0])
 
     def load(dataset, out="out"):
-        text = "model: {width: 4, layers: 1}\ntraining: {iterations: 10}\ngrid: {configs: C0, seeds: 0}"
+        text = (
+            "model: {width: 4, layers: 1}\ntraining: {iterations: 10, relative_noise: 0}\ngrid: {configs: C0, seeds: 0}"
+        )
         Path("s.yaml").write_text(f"datasets: [{{target: a.npy, sample_sizes: 2, {dataset}}}]\n{text}")
         return Workspace(pl.load_study("s.yaml"), out)
 
@@ -221,17 +222,22 @@ def plain_loss(name, state, target, spread):
         return error.flatten(1).norm(dim=1) / target.flatten(1).norm(dim=1)
     if name == "channels":
         return ((state - target).square().mean(2).sqrt() / target.std(2, correction=0)).mean(1)
+    if name == "rmse":
+        return error.square().mean(2).sqrt().mean(1)
     return (error.square() if name == "mse" else error.abs()).mean((1, 2))
 
 
 @pytest.mark.parametrize(
-    ("loss", "unroll", "clip"), [("relative", 3, 0), ("channels", 2, 0.01), ("mse", 1, 0.01), ("mae", 2, 0)]
+    ("loss", "unroll", "clip"),
+    [("relative", 3, 0), ("channels", 2, 0.01), ("rmse", 2, 0), ("mse", 1, 0.01), ("mae", 2, 0)],
 )
 def test_unrolling_clipping_and_each_loss_follow_a_plain_loop(loss, unroll, clip):
     torch.manual_seed(0)
     model, u = pl.FFNO(1, width=6, modes=3, layers=2, channels=2), torch.randn(3, 5, 2, 8) * torch.tensor([[1], [9]])
     plain, spread = pl.transfer(model, 1), u.std((0, 1, 3), correction=0)[:, None]
-    trainer = Trainer(model, u, Training(iterations=6, batch_size=4, loss=loss, unroll=unroll, clip=clip), 5, EAGER)
+    trainer = Trainer(
+        model, u, papers_training(iterations=6, batch_size=4, loss=loss, unroll=unroll, clip=clip), 5, EAGER
+    )
     optimizer = torch.optim.AdamW(plain.parameters(), lr=1e-3, weight_decay=0.01)
     for state, targets in itertools.islice(batches(u, 4, 5, unroll), 6):
         trainer.step()
@@ -254,7 +260,7 @@ def test_noise_has_its_share_of_each_channels_spread_and_spares_parameters():
     u = torch.ones(2, 2, 3, 4000) * torch.tensor([-1, 1]).view(2, 1, 1, 1) * torch.tensor([[1], [50], [3]])
     model, seen = pl.FFNO(Domain(("periodic",), ("a", "b", "c"), parameters=("c",)), width=4, modes=3), []
     model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
-    Trainer(model, u, Training(noise=0.1), 0, EAGER).step()
+    Trainer(model, u, papers_training(noise=0.1), 0, EAGER).step()
     assert seen[0].std(2).mean(0).tolist() == pytest.approx([0.1, 5, 0], rel=0.05)
 
 

@@ -18,7 +18,7 @@ from prelowd_hpc.errors import InputError
 from prelowd_hpc.experiments.workspace import Workspace
 from prelowd_hpc.training.gradients import Gradients
 
-SMALL = "model: {width: 6, layers: 2}\ntraining: {iterations: 6, batch_size: 4, precision: fp32}\n"
+SMALL = "model: {width: 6, layers: 2}\ntraining: {iterations: 6, batch_size: 4, relative_noise: 0}\n"
 
 
 @pytest.fixture(autouse=True)

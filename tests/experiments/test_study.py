@@ -48,9 +48,9 @@ def test_plan_counts_the_papers_tasks_and_disk_and_writes_nothing(tmp_path):
     assert not snapshot(tmp_path)
 
 
-def test_the_defaults_are_the_papers_and_the_released_code_differs_in_three_settings():
+def test_one_line_gives_the_papers_recipe_and_the_released_code_differs_in_three_settings():
     paper = load_study("paper")
-    assert Study(name="paper", datasets=paper.datasets) == paper
+    assert Study(name="paper", recipe="paper", datasets=paper.datasets) == paper
     changes = ["name=paper-released", "model.readout=branch", "training.patience=50", "data.solver_dt=0.01"]
     assert load_study("paper-released") == load_study("paper", changes)
 

@@ -53,6 +53,14 @@ def test_the_stored_study_and_the_users_own_file_both_find_the_finished_runs(rec
     invoke("collate", name)
 
 
+@pytest.mark.parametrize("name", WORKSPACES)
+def test_one_line_gives_a_new_workspace_the_tasks_of_the_release(recorded, name):
+    def ids(*overrides):
+        return sorted(task.id for task in Workspace.of(pl.load_study(f"{name}.yaml", overrides), "new").tasks)
+
+    assert ids("recipe=paper") == recorded["task_ids"][name]
+
+
 def test_a_changed_default_holds_for_a_new_workspace_and_not_for_an_old_one(recorded, monkeypatch, caplog):
     """It is made to look as if the default weight decay had been 0.5 when the workspace began."""
     monkeypatch.setitem(studies._FORMER_DEFAULTS["training"], "weight_decay", 0.5)

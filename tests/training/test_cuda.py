@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 import torch
-from helpers import TINY, prelowd, results, run_in_process, tiny
+from helpers import TINY, papers_training, prelowd, results, run_in_process, tiny
 from torch._dynamo.utils import counters
 
 import prelowd_hpc as pl
@@ -15,7 +15,6 @@ from prelowd_hpc.experiments.stages.run import execute
 from prelowd_hpc.training.execution import Execution
 from prelowd_hpc.training.gradients import Gradients
 from prelowd_hpc.training.losses import Objective
-from prelowd_hpc.training.settings import Training
 from prelowd_hpc.training.stack import stacked_losses
 from prelowd_hpc.training.trainer import Trainer
 
@@ -46,7 +45,7 @@ def test_gradients_in_pieces_match_the_fft_formula(compiled, precision, toleranc
 def test_steps_do_not_wait_for_the_gpu(precision):
     u = torch.randn(4, 21, 1, 32, 32, device=CUDA)
     trainer = Trainer(
-        pl.FFNO(2, width=32).to(CUDA), u, Training(batch_size=16), 0, Execution(CUDA, precision, True, False)
+        pl.FFNO(2, width=32).to(CUDA), u, papers_training(batch_size=16), 0, Execution(CUDA, precision, True, False)
     )
     for _ in range(5):
         trainer.step()
@@ -65,7 +64,8 @@ def test_a_cuda_graph_is_recorded_once_and_then_replayed(runs):
 
     u, execution = torch.randn(4, 21, 1, 32, 32, device=CUDA), Execution(CUDA, "fp16", True, False)
     trainers = [
-        Trainer(pl.FFNO(2, width=32).to(CUDA), u, Training(batch_size=16), seed, execution) for seed in range(runs)
+        Trainer(pl.FFNO(2, width=32).to(CUDA), u, papers_training(batch_size=16), seed, execution)
+        for seed in range(runs)
     ]
     counters.clear()
     recorded, ballast = [], []

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 import torch
-from helpers import results, run_in_process, tiny, trains
+from helpers import papers_training, results, run_in_process, tiny, trains
 from torch._dynamo.backends.debugging import aot_eager
 
 import prelowd_hpc as pl
@@ -21,7 +21,6 @@ from prelowd_hpc.numerics.domain import Domain
 from prelowd_hpc.operators.transfer import freeze
 from prelowd_hpc.training import compiling
 from prelowd_hpc.training.execution import Execution
-from prelowd_hpc.training.settings import Training
 from prelowd_hpc.training.stack import stacked_losses
 from prelowd_hpc.training.trainer import Trainer
 
@@ -68,7 +67,7 @@ def trainer_of(seed=0, dims=2, config="C1", precision="fp32", may_fall_back=Fals
     torch.manual_seed(seed)
     model, u = pl.FFNO(dims, width=4, modes=3, layers=2), torch.randn(1, 7, 1, *[6] * dims)
     freeze(model, trains(config))
-    return Trainer(model, u, Training(batch_size=4), seed, Execution(CPU, precision, True, may_fall_back))
+    return Trainer(model, u, papers_training(batch_size=4), seed, Execution(CPU, precision, True, may_fall_back))
 
 
 def assert_has_the_fft_models_gradients(trainer, batch, loss, tolerance=1e-4):
@@ -126,7 +125,10 @@ def test_a_stack_with_boundaries_and_an_input_channel_compiles(recorder):
     torch.manual_seed(0)
     u, models = torch.randn(1, 7, 2, 6, 6), [pl.FFNO(domain, width=4, modes=3, layers=1, scale="rms") for _ in "ab"]
     stacked, alone = (
-        [Trainer(copy.deepcopy(one), u, Training(batch_size=4), 0, Execution(CPU, "fp32", on, False)) for one in models]
+        [
+            Trainer(copy.deepcopy(one), u, papers_training(batch_size=4), 0, Execution(CPU, "fp32", on, False))
+            for one in models
+        ]
         for on in (True, False)
     )
     stacked_losses(stacked, [one.next_batch() for one in stacked])
@@ -187,7 +189,8 @@ torch.distributed.init_process_group("gloo", "file://" + sys.argv[2], world_size
 torch.manual_seed(0)
 model, u = pl.FFNO(1, width=4, modes=3, layers=2), torch.randn(1, 9, 1, 6)
 model.register_buffer("broadcast_at_each_step", torch.zeros(3))
-trainer = Trainer(model, u, Training(batch_size=7), 0, Execution(u.device, "fp32", True, True), ProcessGroup(rank, 2))
+training = Training(batch_size=7, schedule="plateau", loss="relative", relative_noise=0, select=False)
+trainer = Trainer(model, u, training, 0, Execution(u.device, "fp32", True, True), ProcessGroup(rank, 2))
 trainer.gradients.piece = 2
 for step in range(5):  # batches of 7 and 1, so a rank has two pieces or one, and at times no sample
     if step == 3 and rank:

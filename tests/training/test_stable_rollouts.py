@@ -1,11 +1,12 @@
-"""Conserved means, noise, and the choice among checkpoints."""
+"""The default recipe: scaling, conserved means, noise, and the choice among checkpoints."""
 
 import numpy as np
 import pytest
 import torch
-from helpers import waves
+from helpers import run_in_process, waves
 
 import prelowd_hpc as pl
+from prelowd_hpc.experiments.workspace import Workspace
 from prelowd_hpc.numerics.domain import Domain
 from prelowd_hpc.operators.scaling import conserves_mean
 from prelowd_hpc.training.execution import Execution
@@ -34,18 +35,47 @@ def test_only_a_mean_that_the_data_conserves_is_conserved(method, tmp_path):
     assert drift[:, 1].max() < -0.02
 
 
+def sound_in_air(count):
+    """Waves of p_t = -rho c^2 u_x, u_t = -p_x / rho about 1e5 Pa, in SI units: (count, 9, p u, 16)."""
+    rng, x, t = np.random.default_rng(0), np.arange(16) / 16, 0.02 * np.arange(9)[:, None]
+    right, left = (
+        sum(
+            rng.normal(0, 0.3, (count, 1, 1)) * np.sin(2 * np.pi * k * (x - way * t + rng.random((count, 1, 1))))
+            for k in (1, 2)
+        )
+        for way in (1, -1)
+    )
+    return np.stack([1e5 + 408 * (right + left), right - left], 2)
+
+
+@pytest.mark.parametrize("door", ["train", "study"])
+def test_by_default_a_pressure_of_1e5_does_not_drown_a_velocity_of_1(door):
+    u, brief = sound_in_air(40), {"iterations": 200, "batch_size": 16}
+    if door == "train":
+        model = pl.train(u[:32], axes="ntcx", boundaries="periodic", width=16, **brief)
+    else:
+        np.save("air.npy", u[:32])
+        dataset = {"target": {"path": "air.npy", "axes": "ntcx"}, "validation": 2, "sample_sizes": 30}
+        study = {"datasets": dataset, "model": {"width": 16}, "training": brief, "grid": {"configs": "C0", "seeds": 0}}
+        workspace = run_in_process(Workspace(pl.load_study(study), "out"))
+        model = pl.load_model(workspace.folder(workspace.runs[0]) / "model.safetensors")
+    error, change = (np.linalg.norm(one - u[32:, 1], axis=(0, 2)) for one in (model(u[32:, 0]), u[32:, 0]))
+    assert (error < 0.15 * change).all()
+
+
 def test_a_vector_is_conserved_only_as_a_whole():
     u = torch.from_numpy(moving_and_decaying())
     assert conserves_mean(u, Domain.plain(1, 2)).tolist() == [True, False]
     assert not conserves_mean(u, Domain(("wall",), ("u", "v"), vectors=(("u", "v"),))).any()
 
 
-def test_relative_noise_follows_each_field_s_own_change():
-    u = torch.zeros(1, 2, 2, 4096)
-    u[:, 1] = torch.tensor([[1e-3], [10.0]])
+def test_relative_noise_follows_each_field_s_own_change_up_to_a_limit():
+    u = torch.ones(1, 2, 2, 4096)
+    u[..., ::2] = -1
+    u[:, 1] *= torch.tensor([[1.001], [-1]])  # the second field changes by more than a tenth of its spread
     training = Training(relative_noise=0.1, noise=0, select=False)
     inputs, _ = Trainer(pl.FFNO(1, width=2, channels=2), u, training, 0, CPU).next_batch()
-    torch.testing.assert_close(inputs[0].std(1), torch.tensor([1e-4, 1.0]), rtol=0.05, atol=0)
+    torch.testing.assert_close((inputs - u[:, 0])[0].std(1), torch.tensor([1e-4, 0.01]), rtol=0.05, atol=0)
 
 
 def test_trajectories_that_choose_the_checkpoint_are_in_no_batch():

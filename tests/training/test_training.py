@@ -8,7 +8,7 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from helpers import folder_of, gradients_of, numbers, results, run_in_process, tiny, trains
+from helpers import folder_of, gradients_of, numbers, papers_training, results, run_in_process, tiny, trains
 from torch.utils.flop_counter import FlopCounterMode
 
 import prelowd_hpc as pl
@@ -30,7 +30,6 @@ from prelowd_hpc.training.execution import Execution
 from prelowd_hpc.training.gradients import Gradients
 from prelowd_hpc.training.losses import Objective
 from prelowd_hpc.training.schedule import Plateau
-from prelowd_hpc.training.settings import Training
 from prelowd_hpc.training.trainer import Trainer
 
 CPU = torch.device("cpu")
@@ -100,7 +99,7 @@ def test_an_epoch_holds_every_pair_once_and_ends_with_a_smaller_batch():
 @pytest.mark.parametrize("stop", [False, True])
 def test_the_schedule_is_pytorchs_plateau_rule_on_the_mean_of_ten_losses(stop):
     losses = 1 / torch.arange(1.0, 400).clamp(max=150) + 0.002 * torch.rand(399, generator=torch.manual_seed(0))
-    ours = Plateau(Training(patience=7, stop_when_stalled=stop), CPU)
+    ours = Plateau(papers_training(patience=7, stop_when_stalled=stop), CPU)
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1e-3)
     theirs = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.2, patience=7)
     for step in range(1, 400):
@@ -115,7 +114,7 @@ def test_training_follows_a_plain_loop_over_the_fft_model():
     torch.manual_seed(0)
     model, u = pl.FFNO(2, width=6, modes=3, layers=3), torch.randn(3, 4, 1, 8, 9)
     plain = pl.transfer(model, 2)
-    trainer = Trainer(model, u, Training(iterations=12, batch_size=4), 5, EAGER)
+    trainer = Trainer(model, u, papers_training(iterations=12, batch_size=4), 5, EAGER)
     optimizer = torch.optim.AdamW(plain.parameters(), lr=1e-3, weight_decay=0.01)
     for inputs, targets in itertools.islice(batches(u, 4, 5), 12):
         trainer.step()
@@ -258,7 +257,9 @@ def test_a_step_never_reads_the_device_or_mixes_in_host_tensors(dims, precision,
     monkeypatch.setattr(torch, "_fused_adamw_", lambda *tensors, **options: None)  # it has no meta kernel
     meta = torch.device("meta")
     u = torch.zeros(2, 21, 1, *[32] * dims, device=meta)
-    trainer = Trainer(pl.FFNO(dims, width=8).to(meta), u, Training(), 0, Execution(meta, precision, False, False))
+    trainer = Trainer(
+        pl.FFNO(dims, width=8).to(meta), u, papers_training(), 0, Execution(meta, precision, False, False)
+    )
     for _ in range(2):
         trainer.step()
     assert {tensor.device for tensor in trainer.state().values()} == {meta}

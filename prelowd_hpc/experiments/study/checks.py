@@ -23,7 +23,7 @@ from prelowd_hpc.plugins.architecture import SHARED_SETTINGS
 from prelowd_hpc.plugins.equation import COEFFICIENT
 from prelowd_hpc.plugins.method import MethodConfig, built_in_configs
 from prelowd_hpc.settings.validation import SettingsConflict, did_you_mean
-from prelowd_hpc.training.settings import Training
+from prelowd_hpc.training.settings import RECIPES, Model, Training
 
 MAX_TASKS = 1_000_000
 _MOST_SOLVER_STEPS = 1e12
@@ -354,9 +354,10 @@ def _cautions(case: Case, config: MethodConfig) -> Iterator[str]:
 def _ignored(case: Case) -> list[str]:
     """Warn of keys such as `model.width` that are set, but do not reach that argument of a user's `build`."""
     part, model = case.model.architecture, case.study.model
+    paper = RECIPES["paper"]["model"]
     return [
         f"model.{key} has no effect on {part.name}. Set model.options.{key}."
         for key in SHARED_SETTINGS
         if key in part.signature.names and key not in (*part.traits.settings, *model.options)
-        if f"model.{key}" in case.swept or getattr(model, key) != type(model).model_fields[key].default
+        if f"model.{key}" in case.swept or getattr(model, key) not in (getattr(Model(), key), paper.get(key))
     ]

@@ -28,7 +28,7 @@ from prelowd_hpc.plugins.metric import Metric
 from prelowd_hpc.plugins.plugin import Plugin
 from prelowd_hpc.settings.validation import SettingsConflict, as_list, validate
 from prelowd_hpc.settings.yaml_file import Document, Key, SettingError, from_python
-from prelowd_hpc.training.settings import Model
+from prelowd_hpc.training.settings import RECIPES, Model
 
 
 def read_plugins(document: Document) -> None:
@@ -93,7 +93,8 @@ def describe_model(path: str) -> tuple[SavedModel, dict[str, Any]]:
         with safetensors.safe_open(path, "numpy") as file:
             found = ModelDescription.of(about := read_description(file.metadata(), Path(path)), Path(path))
     except safetensors.SafetensorError:
-        return SavedModel(path=path, sha256=digest), {"readout": "branch"}  # the authors' files have no header
+        # The authors' files have no header.
+        return SavedModel(path=path, sha256=digest), RECIPES["paper"]["model"] | {"readout": "branch"}
     if found.source or (found.kind in Method.built_in() and not found.code):
         raise InputError(f"{path} holds a model of kind {found.kind}, which cannot be fine-tuned. Give its source.")
     shared = {key: value for key, value in found.options.items() if key in Model.model_fields and not found.code}

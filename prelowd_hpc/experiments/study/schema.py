@@ -29,7 +29,7 @@ from prelowd_hpc.settings.validation import (
     inherit,
     one_of,
 )
-from prelowd_hpc.training.settings import Model, Rates, Splitting, Training
+from prelowd_hpc.training.settings import RECIPES, Model, Pretraining, Rates, Splitting, Training
 
 PAPERS_CONFIGS = tuple(f"C{number}" for number in range(9))
 
@@ -110,7 +110,7 @@ T = TypeVar("T")
 _SECTIONS: dict[str, type[Settings]] = {
     "model": Model,
     "training": Training,
-    "pretraining": Training,
+    "pretraining": Pretraining,
     "source": Source,
     "split": Splitting,
     "rate": Rates,
@@ -194,6 +194,7 @@ class Study(Settings):
     """A complete and checked study, from `load_study`. It has every default, and the digests of the files it names."""
 
     name: Annotated[str, Field(min_length=1)] = "study"
+    recipe: Annotated[str, one_of(*RECIPES), Field(exclude=True)] = "default"  # `_complete` spells out any other
     store: str | None = None
     keep_weights: bool = True
     tensorboard: bool = False
@@ -206,7 +207,7 @@ class Study(Settings):
     target: Target = Field(default_factory=Target)
     model: Model = Field(default_factory=Model)
     training: Training = Field(default_factory=Training)
-    pretraining: Training = Field(default_factory=Training)
+    pretraining: Pretraining = Field(default_factory=Pretraining)
     split: Splitting = Field(default_factory=Splitting)
     rate: Rates = Field(default_factory=Rates)
     configurations: dict[str, _Groups] = Field(default_factory=dict)
@@ -227,6 +228,11 @@ class Study(Settings):
         grid = values.get("grid") or {}
         if own and isinstance(grid, dict) and grid.get("configs") is None:
             values = values | {"grid": grid | {"configs": [*PAPERS_CONFIGS, *own]}}
+        if (recipe := str(values.get("recipe")).strip().lower()) in RECIPES:
+            values = {key: value for key, value in values.items() if key != "recipe"}
+            for section, defaults in RECIPES[recipe].items():
+                if isinstance(stated := values.get(section) or {}, dict):
+                    values[section] = defaults | {key: value for key, value in stated.items() if value is not None}
         return inherit(values, "pretraining", "training")
 
     @model_validator(mode="after")

@@ -318,8 +318,9 @@ class Run:
     @property
     def _uses_vectors(self) -> bool:
         """Whether the run treats a vector's components unlike scalars. A user's plugin is taken to do so."""
-        model, method = self.model, self.config.method
-        scales_fields = model.scale == "channels" or model.predicts == "change" or self.training.loss == "channels"
+        model, method, training = self.model, self.config.method, self.training
+        scales_fields = model.scale == "channels" or model.predicts == "change" or model.conserve
+        scales_fields |= training.loss in ("channels", "rmse") or training.relative_noise > 0 or training.select
         return bool(scales_fields or self.waves or method.traits.vectors or method.digest or model.architecture.digest)
 
     @cached_property
