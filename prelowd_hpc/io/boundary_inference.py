@@ -6,6 +6,9 @@ interior (forward-backward least squares; Marple, 1980) and run across the edge.
 largest that occurs inside, is the condition's *misfit*. The unit of misfit is the error that a mirror causes at an
 arbitrary interior point. So 0 is a condition that holds and 1 is one that holds no better at the edge than anywhere,
 whatever the resolution, the amplitude and the noise.
+
+A source term curves a field at a fixed value, which its odd mirror image does not continue. So that image gets a
+parabola added, the same for all lines, which is fitted by least squares.
 """
 
 import math
@@ -20,7 +23,7 @@ Values = NDArray[np.float64]
 
 FEWEST_POINTS = 8
 # A condition fits up to this misfit. A wall leaves at most half the usual slope. The others leave no jump, which is to
-# say nothing worse than a kink. They need not be smooth: advection or a source curves a field at a fixed value.
+# say nothing worse than a kink. They need not be smooth: advection curves a field at a fixed value.
 TOLERANCE = {"periodic": 1.0, "wall": 0.25, "fixed": 1.0, "open": 0.0}
 _LONGEST_PREDICTOR = 32
 _PRECISION = 1e-3  # of a typical difference between neighbours, below which nothing is predicted
@@ -114,9 +117,11 @@ class BoundaryTest:
     Args:
         lines: Values along the axis, evenly spaced: (fields, lines, points), with at least `FEWEST_POINTS`.
         normal: For each field, whether it is a vector's component along the axis, and so is odd at a wall.
+        suggests_interior_nodes: Whether the coordinates begin a whole cell from zero.
     """
 
-    def __init__(self, lines: Values, normal: Sequence[bool]) -> None:
+    def __init__(self, lines: Values, normal: Sequence[bool], suggests_interior_nodes: bool) -> None:
+        self._suggests_interior_nodes = suggests_interior_nodes
         self._normal, self._fields = normal, [_Field(one) for one in lines]
         self.fields, self.lines = lines.shape[:2]
 
@@ -135,7 +140,9 @@ class BoundaryTest:
         best = other if self.is_smoother(other, given) else given
         if boundary.kind == "fixed":
             inner = self._with_values(replace(boundary, on_nodes=False, omits_ends=True))
-            best = inner if self.is_smoother(inner, best) else best
+            # A boundary layer thinner than a cell also looks smoother with a further point, without fitting then.
+            is_plausible = self._suggests_interior_nodes or self._unexplained(inner) <= TOLERANCE["wall"]
+            best = inner if is_plausible and self.is_smoother(inner, best) else best
         errors = zip(self._fields, self._errors(best), self._signs(best), strict=True)
         return best, [field.misfit(own, sign) for field, own, sign in errors]
 
@@ -147,11 +154,15 @@ class BoundaryTest:
         """
         each = list(zip(self._fields, self._errors(given), self._errors(other), strict=True))
         gain = sum((ours - theirs).mean() / field.kink for field, ours, theirs in each)
-        unexplained = sum(max(0.0, theirs.mean() - field.bound) / field.kink for field, _, theirs in each)
         ratios = np.mean([np.log(ours.sum(0) / theirs.sum(0)) for _, ours, theirs in each], axis=0)
         spread = ratios.std() if self.lines >= FEWEST_POINTS else self._fields[0].scatter * math.sqrt(self.lines) / 3
         is_significant = ratios.mean() > deviations * spread / math.sqrt(self.lines)
-        return bool(is_significant and gain > max(unexplained, _PRECISION**2))
+        return bool(is_significant and gain > max(self._unexplained(other), _PRECISION**2))
+
+    def _unexplained(self, boundary: Boundary) -> float:
+        """The error across this boundary beyond the interior's, in units of a mirror's, summed over the fields."""
+        each = zip(self._fields, self._errors(boundary), strict=True)
+        return float(sum(max(0.0, errors.mean() - field.bound) / field.kink for field, errors in each))
 
     @property
     def tolerance(self) -> float:
@@ -173,7 +184,8 @@ class BoundaryTest:
     def _errors(self, boundary: Boundary) -> list[Values]:
         values = boundary.values or [(0.0, 0.0)] * len(self._fields)
         each = zip(self._fields, self._signs(boundary), values, strict=True)
-        return [field.errors(sign, boundary.shared_points, ends) for field, sign, ends in each]
+        is_fixed = boundary.kind == "fixed"
+        return [field.errors(sign, boundary.shared_points, ends if is_fixed else None) for field, sign, ends in each]
 
 
 class _Field:
@@ -207,15 +219,21 @@ class _Field:
     def _residuals(self, lines: Values) -> Values:
         return sliding_window_view(np.diff(lines), self._order + 1, axis=1) @ self._filter
 
-    def _across(self, lines: Values, sign: int, shared: int, value: float = 0.0) -> Values:
-        """The errors in predicting the points beyond the last, (lines, order)."""
+    def _across(self, lines: Values, sign: int, shared: int, value: float | None = None) -> Values:
+        """The errors in predicting the points beyond the last, (lines, order). `value` is that of a fixed end."""
+        level = value or 0.0
         if shared < 0:
-            return self._across(np.pad(lines, ((0, 0), (0, 1)), constant_values=value), sign, 1, value)
+            return self._across(np.pad(lines, ((0, 0), (0, 1)), constant_values=level), sign, 1, value)
         beyond = slice(shared, shared + self._order)
-        ghosts = sign * (lines[:, ::-1][:, beyond] - value) + value if sign else lines[:, beyond]
-        return self._residuals(np.concatenate([lines[:, -self._order - 1 :], ghosts], axis=1))
+        ghosts = sign * (lines[:, ::-1][:, beyond] - level) + level if sign else lines[:, beyond]
+        errors = self._residuals(np.concatenate([lines[:, -self._order - 1 :], ghosts], axis=1))
+        if value is None:
+            return errors
+        distances = np.arange(self._order) + (1 + shared) / 2
+        (parabola,) = self._residuals(np.pad(distances**2, (self._order + 1, 0))[None])
+        return errors - parabola * (errors.mean(0) @ parabola) / (parabola @ parabola)
 
-    def _error(self, lines: Values, sign: int, shared: int = 0, value: float = 0.0) -> Values:
+    def _error(self, lines: Values, sign: int, shared: int = 0, value: float | None = None) -> Values:
         """The squared prediction error across the last point of each line, (lines,).
 
         Noise is correlated with its mirror image. Dividing by the predictor's gain for white noise corrects for that.
@@ -224,15 +242,16 @@ class _Field:
         gain = np.square(self._across(impulses, sign, shared)).sum() / np.square(self._across(impulses, 0, 0)).sum()
         return np.square(self._across(lines, sign, shared, value)).sum(1) / gain + self._floor
 
-    def errors(self, sign: int, shared: int, values: Sequence[float] = (0.0, 0.0)) -> Values:
+    def errors(self, sign: int, shared: int, values: Sequence[float] | None = None) -> Values:
         """The squared prediction error of each line at the low and the high end, (2, lines).
 
         Args:
             sign: 1 for an even mirror image, -1 for an odd one, and 0 for a periodic continuation.
-            shared: Whether the end points lie on the boundary.
-            values: The Dirichlet values at the two ends.
+            shared: As `Boundary.shared_points`.
+            values: The Dirichlet values at the two ends, if they are fixed.
         """
-        return np.array([self._error(one, sign, shared, end) for one, end in zip(self._outwards, values, strict=True)])
+        ends = zip(self._outwards, values or (None, None), strict=True)
+        return np.array([self._error(one, sign, shared, end) for one, end in ends])
 
     def misfit(self, errors: Values, sign: int) -> float:
         """Turn the result of `errors` into the misfit of the worse end, as the module's docstring defines it."""
@@ -249,7 +268,7 @@ class _Field:
             best = (
                 lines[:, -1].mean()
                 if shared > 0
-                else -self._across(lines, -1, shared).mean(0) @ slope / (slope @ slope)
+                else -self._across(lines, -1, shared, 0.0).mean(0) @ slope / (slope @ slope)
             )
             error = self._error(lines, -1, shared, best).mean()
             room = math.sqrt(max(self.scatter * error, error - self.usual) / (slope @ slope))

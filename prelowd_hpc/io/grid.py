@@ -146,6 +146,12 @@ class Axis:
         return bool(self.stretching or (self.coordinate.values is not None and self.coordinate.values[0] == 0))
 
     @property
+    def suggests_interior_nodes(self) -> bool:
+        """Whether the coordinates begin a whole cell from zero, as nodes do whose boundary point is left out."""
+        values = self.coordinate.values
+        return values is not None and bool(np.isclose(2 * min(values), sorted(values)[1], rtol=1e-3, atol=0))
+
+    @property
     def interpolates(self) -> bool:
         """Whether the values at the cell centres are interpolated, and so differ from the stored ones."""
         return bool(self.stretching) or (self.boundary.shared_points != 0 and self.boundary.kind != "periodic")

@@ -427,7 +427,7 @@ class Trajectories:
         lines = axis.to_uniform(self._stored.sample(place)[:, :, self.domain.indices(fields)], place + 3)
         lines = np.moveaxis(lines, (2, place + 3), (0, -1)).reshape(len(fields), -1, axis.coordinate.size)
         normal = {vector[place] for vector in self.domain.vectors}
-        test = BoundaryTest(lines, [name in normal for name in fields])
+        test = BoundaryTest(lines, [name in normal for name in fields], axis.suggests_interior_nodes)
         if stated:
             on_nodes = axis.suggests_nodes and stated.kind in ("wall", "fixed")
             found, misfits = test.fit(dataclasses.replace(stated, on_nodes=on_nodes))

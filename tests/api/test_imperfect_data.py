@@ -44,6 +44,16 @@ def test_fixed_ends_are_found_beyond_interior_nodes_on_nodes_and_beyond_cells(x,
     assert error(found - truth[0], truth - truth[0]) < 0.02
 
 
+@pytest.mark.parametrize("x", [np.linspace(0, 2, 51)[1:-1], np.linspace(0, 2, 51), (np.arange(50) + 0.5) / 25])
+def test_a_heat_source_changes_neither_the_fixed_values_nor_the_centring(x):
+    heated = rod(x) + 4 * x * (2 - x)  # T_t = 0.02 T_xx + 0.16
+    model, truth = pl.discover(heated), rod(x, seed=1)[0] + 4 * x * (2 - x)
+    assert model.domain.grid == (50,)
+    ((_, _, *ends),) = model.domain.fixed_values
+    np.testing.assert_allclose(np.add(ends, model.data_info.offsets or 0), [300, 310], atol=0.01)
+    assert error(pl.rollout(model, truth[0], 30)["T"] - truth[0], truth - truth[0]) < 0.02
+
+
 @pytest.mark.parametrize("dims", [1, 2])
 @pytest.mark.parametrize("form", ["DataArray", "dict", "frame", "nc", "mat", "csv"])
 def test_a_start_called_t_is_a_temperature(pde, form, dims):

@@ -230,7 +230,7 @@ def test_an_own_configuration_trains_exactly_its_groups(pretrained):
         (["model.scale=rms", "datasets={pde: Allen_Cahn, coefficients: 0.001}"], "only for linear equations"),
         (["grid.configs=S0", "source.dims=2"], "split a 1D model"),
         (["grid.configs=S1", "split.correction_width=0"], "nothing to train"),
-        (["grid.configs=C1", "model.kind=fno"], "only C0 and LS can run"),
+        (["grid.configs=C1", "model.kind=fno"], "only C0, LS, R0 and R1 can run"),
         (["source={initial: lines, dims: 2}"], "needs a 1D source"),
         (["source.coefficient=-1"], "above 0"),
         (["sweep.model.modes=3,40"], "^--set sweep.model.modes=3,40: model.modes is 40"),

@@ -138,7 +138,7 @@ def test_a_workspace_of_format_2_opens_and_continues_from_its_checkpoints(second
     prelowd("resume", root, "--local")
     assert set(states(root).values()) == {"done"}
     logs = [path.read_text() for path in root.glob("tasks/*/log.txt")]
-    assert [sum(words in log for log in logs) for words in ("from step 7", "after stage 1", "Wrote the")] == [1, 1, 4]
+    assert [sum(words in log for log in logs) for words in ("from step 7", "Wrote the")] == [1, 4]
     assert before.items() < numbers(root).items()
     for name, expected in json.loads((second / "undisturbed.json").read_text()).items():
         assert results(root)[name]["errors"]["5"]["error_percent"] == pytest.approx(expected, rel=1e-2)

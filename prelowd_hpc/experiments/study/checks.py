@@ -69,7 +69,8 @@ def _check_count(study: Study) -> None:
 
 def _check_case(case: Case) -> None:
     if not case.configs:
-        able = " and ".join(name for name, config in built_in_configs().items() if not case.obstacle(config))
+        names = [name for name, config in built_in_configs().items() if not case.obstacle(config)]
+        able = " and ".join(", ".join(names).rsplit(", ", 1))
         raise SettingsConflict(
             f"only {able} can run where {case.first_obstacle}.\nAdd one to grid.configs.", "grid.configs"
         )
