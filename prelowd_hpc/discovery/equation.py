@@ -69,6 +69,7 @@ class Equation:
     units: dict[str, str] = dataclasses.field(default_factory=dict)  # of channels, of x, y and z, and of t
     diagnosis: Diagnosis = Diagnosis()  # noqa: RUF009
     notes: tuple[str, ...] = ()
+    scheme: str = "spectral"  # or "finite-volume"
 
     @property
     def terms(self) -> list[Term]:
@@ -227,6 +228,7 @@ class Equation:
         return [
             *[f"Units: {units}."] * bool(units),
             *[f"Left out, as they hardly vary in the data: {', '.join(self.constant)}."] * bool(self.constant),
+            f"It is solved by a {self.scheme} scheme{', which captures shocks' * (self.scheme != 'spectral')}.",
             *["Derivatives are central differences, as in the data."] * bool(stencil),
             *[f"Nonlinear terms see the lowest {dealias:.0%} of the wavenumbers."] * (dealias < 1),
             *["Coordinates are measured from the first grid point."] * bool(set(AXES) & set(arguments)),

@@ -133,6 +133,7 @@ def summed(equations: Sequence[Equation]) -> Equation:
         first,
         estimates=tuple(totals.values()),
         ranges=joint_ranges(equations),
+        scheme="spectral" if all(one.scheme == "spectral" for one in equations) else "finite-volume",
         band=max(one.band for one in equations),
         constant=tuple(name for name in first.constant if all(name in one.constant for one in equations)),
         discretization=min(schemes, key=lambda one: one.dealias)._replace(stencil=max(one.stencil for one in schemes)),
@@ -177,12 +178,37 @@ class _Lift:
             ratios = {form: _ratio(wanted, self._on_source(form)) for form in self._forms(estimate.term)}
             fitting = [form for form, ratio in ratios.items() if ratio]
             isotropic = self._isotropic(estimate.term)
-            if fitting and (fitting[0] in isotropic or not isotropic or self.equation.lift == "axes"):
+            if len(forms := [one for one in fitting if one in isotropic]) == 2 and (flow := self._flow(estimate)):
+                rest = estimate._replace(term=forms[1], coefficient=estimate.coefficient - flow.coefficient)
+                estimates += [flow._replace(term=forms[0]), rest]
+                field = estimate.term.fields[0]
+                notes.append(
+                    f"Of {self._text(estimate.term, field)} in the equation of {field}, the share that moves with the "
+                    "flow was lifted as advection, and the rest as a pressure, as Galilean invariance asks."
+                )
+            elif fitting and (fitting[0] in isotropic or not isotropic or self.equation.lift == "axes"):
                 estimates.append(estimate.times(ratios[fitting[0]])._replace(term=fitting[0]))
                 notes += self._notes(estimate.term, fitting, bool(isotropic))
             else:
                 unmatched.append(estimate)
         return estimates + self._combined(unmatched), notes
+
+    def _flow(self, estimate: Estimate) -> Estimate | None:
+        """For (m^2 / rho)_x in the equation of m: the term m_x that is the only flux of rho, unless the two agree.
+
+        Only as much of the term as matches that flux carries momentum. In a gas the rest is the kinetic energy's share
+        of the pressure, which has another isotropic form.
+        """
+        part, equation = estimate.term.parts[0], self.equation
+        if equation.lift != "isotropic":
+            return None
+        for density in equation.domain.predicted:
+            fluxes = [one for one in equation.estimates if density in one.term.fields and one.term.parts[0].axes]
+            if part[1:3] == ((0,), product([(Variable(part.field), 2), (Variable(density), -1)])) and [
+                one.term.parts for one in fluxes
+            ] == [(Part(density, (0,), ((Variable(part.field), 1),)),)]:
+                return None if math.isclose(fluxes[0].coefficient, estimate.coefficient, rel_tol=0.03) else fluxes[0]
+        return None
 
     def _combined(self, estimates: list[Estimate]) -> list[Estimate]:
         """Terms that are isotropic only together, like a viscosity that differs along the line and across it."""

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from prelowd_hpc.discovery.equation import Equation
+from prelowd_hpc.discovery.equation import Discretization, Equation
+from prelowd_hpc.discovery.flux import BalanceLaw, is_balance_law
 from prelowd_hpc.discovery.lift import LIFTS, lifted
 from prelowd_hpc.discovery.right_hand_side import Calculus, RightHandSide
 from prelowd_hpc.discovery.terms import Variable, expanded
@@ -32,7 +33,7 @@ _VALUES_PER_CHANNEL = 24  # held at once by a step
 
 
 class EquationModel(Operator, Foldable):
-    """Advances (batch, channels, *grid) by `dt`, in substeps of ETDRK4.
+    """Advances (batch, channels, *grid) by `dt`, in substeps of ETDRK4, or by finite volumes if the equation says so.
 
     Args:
         equation: What is solved, on its own domain.
@@ -47,6 +48,9 @@ class EquationModel(Operator, Foldable):
     kind = "rate"
 
     def __init__(self, equation: Equation, spacing: Sequence[float], dt: float, substeps: int | None = None) -> None:
+        if equation.scheme != "spectral" and not is_balance_law(equation):  # as after adding a diffusion to it
+            equation = dataclasses.replace(equation, scheme="spectral")
+        self._law = None if equation.scheme == "spectral" else BalanceLaw(equation, spacing, dt)
         self.spacing, self.dt = tuple(map(float, spacing)), float(dt)
         self.substeps = substeps or needed_substeps(equation, self.spacing, dt)
         options = {"equation": equation.to_dict(), "spacing": list(self.spacing), "dt": self.dt}
@@ -78,6 +82,24 @@ class EquationModel(Operator, Foldable):
         if lift not in LIFTS:
             raise InputError(f"lift must be {' or '.join(map(repr, LIFTS))}, not {lift!r}.")
         return self._like(dataclasses.replace(self.equation(), lift=lift), self.spacing, self.dt)
+
+    def with_scheme(self, scheme: str) -> "EquationModel":
+        """A model of the same equation that is solved in another way.
+
+        Args:
+            scheme: "finite-volume", as for shocks that will form from smooth data, or "spectral".
+        """
+        if scheme not in ("spectral", "finite-volume"):
+            raise InputError(f"scheme must be 'spectral' or 'finite-volume', not {scheme!r}.")
+        equation = dataclasses.replace(self.equation(), scheme=scheme)
+        if scheme == "finite-volume":
+            if not is_balance_law(equation):
+                raise InputError(
+                    "Finite volumes solve u_t + div f(u) = s(u), with f and s functions of the evolving fields. Keep "
+                    f"the spectral scheme for {'; '.join(equation.lines())}."
+                )
+            equation = dataclasses.replace(equation, discretization=Discretization())
+        return self._like(equation, self.spacing, self.dt)
 
     def spacing_at(self, ratios: Sequence[float]) -> list[float]:
         """The spacing that is these multiples of its own. Axes that it lacks count as copies of its first."""
@@ -117,6 +139,8 @@ class EquationModel(Operator, Foldable):
             return self.advance(u)
 
     def advance(self, x: Tensor) -> Tensor:
+        if self._law:
+            return self._law.advance(x, self.gains)
         held = self.held if self.held is not None and not torch.is_grad_enabled() else {}
         key = tuple(x.shape) if held is self.held else None
         if key not in held:

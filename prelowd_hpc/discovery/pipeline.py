@@ -11,13 +11,14 @@ import torch
 from numpy.typing import NDArray
 
 from prelowd_hpc.discovery.diagnostics import POOR, diagnose, is_resolved
-from prelowd_hpc.discovery.equation import Discretization, Equation
+from prelowd_hpc.discovery.equation import Diagnosis, Discretization, Equation
 from prelowd_hpc.discovery.expressions import parse
 from prelowd_hpc.discovery.library import complexity, forcing_terms, network_terms, term_library, total_cost
 from prelowd_hpc.discovery.lift import joint_ranges
 from prelowd_hpc.discovery.model import EquationModel
 from prelowd_hpc.discovery.notation import term_text
 from prelowd_hpc.discovery.refinement import Refinement
+from prelowd_hpc.discovery.shocks import ShockTrials, has_fronts
 from prelowd_hpc.discovery.sparse_regression import PRICE, RESOLUTION
 from prelowd_hpc.discovery.statistics import Array, measure
 from prelowd_hpc.discovery.terms import AXES, Term, Variable
@@ -80,17 +81,13 @@ def discover_equation(
     with torch.no_grad(), np.errstate(all="ignore"):
         u = _excerpt(trajectories, _VALUES * options.effort)
         discovery = _Discovery(u, domain, tuple(spacing), dt, options, offsets or {}, seed, progress)
-        best = discovery.fit(prior)
-        averaged = discovery.averaged_over_time(best)
-        best = averaged or best
-        if options.width and not best.is_within_noise and RESOLUTION < best.unexplained.max() < 0.7:
-            best = discovery.with_remainder(best)
-        worst = int(np.argmax(best.unexplained + 0.1 * best.residuals))
-        residual, unexplained = float(best.residuals[worst]), float(best.unexplained[worst])
-        diagnosis = diagnose(best.equation.estimates, residual, unexplained, discovery.statistics, bool(averaged))
-        equation = best.equation if diagnosis.found else discovery.blank
-        if equation.terms:
-            equation = discovery.refinement.calibrated(equation, (best.unexplained + best.noise / 10).min())
+        law = discovery.conservation_law(prior)
+        if law and law.unexplained.max() < POOR and discovery.prefers(law, discovery.in_weak_form(prior)):
+            best, equation, diagnosis = law, law.equation, discovery.diagnosis_of(law, False)
+        else:
+            best, equation, diagnosis = discovery.general_equation(prior)
+            if law and law.unexplained.max() >= POOR and discovery.prefers(law, equation):
+                best, equation, diagnosis = law, law.equation, discovery.diagnosis_of(law, False)
     estimates = sorted(equation.estimates, key=lambda one: (len(one.term.parts[0].axes), complexity(one.term)))
     ranges = joint_ranges([equation, prior] if prior else [equation])
     notes = tuple(_tie_text(equation, *pair) for pair in best.ties if pair[0] in equation.terms)
@@ -149,8 +146,42 @@ class _Discovery:
         )
         known = {name: offsets.get(name, 0.0) for name in (*domain.channels, *AXES[: domain.dims])}
         functions = [Variable(formula, (), names) for formula, names in (parse(one, known) for one in options.terms)]
-        self.library = term_library(domain, statistics, options.degree, functions, options.mirror)
+        self.library_of = lambda known, more: term_library(
+            domain, known, options.degree + more, functions, options.mirror
+        )
+        self.library = self.library_of(statistics, 0)
         self.refinement = self._refinement(u)
+
+    def conservation_law(self, prior: Equation | None) -> Candidate | None:
+        """The fluxes and sources for finite volumes, if the data has fronts or the prior is such a law, and any fit."""
+        known = prior if prior and prior.scheme == "finite-volume" else None
+        if not self.blank.blocks or self.blank.incompressible:
+            return None
+        if not (known or has_fronts(self.u, self.blank, self.statistics)):
+            return None
+        self.trials = ShockTrials(self.u, self.blank, self.statistics, self.spacing, self.dt)
+        return self.trials.conservation_law(self.library_of, known, self.seed, self.tick)
+
+    def prefers(self, law: Candidate, general: Equation) -> bool:
+        return self.trials.is_better(law.equation, general)
+
+    def in_weak_form(self, prior: Equation | None) -> Equation:
+        """The general equation without refinement, which would spend long on a shock, and only mimic its smearing."""
+        proposal = self._regression(self.u).fit(list(dict.fromkeys([*(prior.terms if prior else ()), *self.library])))
+        return self.refinement.calibrated(proposal.equation, proposal.residuals.min())
+
+    def general_equation(self, prior: Equation | None) -> tuple[Candidate, Equation, Diagnosis]:
+        """The best fit from the whole library, its equation for the spectral scheme, and its diagnosis."""
+        best = self.fit(prior)
+        averaged = self.averaged_over_time(best)
+        best = averaged or best
+        if self.options.width and not best.is_within_noise and RESOLUTION < best.unexplained.max() < 0.7:
+            best = self.with_remainder(best)
+        diagnosis = self.diagnosis_of(best, bool(averaged))
+        equation = best.equation if diagnosis.found else self.blank
+        if equation.terms:
+            equation = self.refinement.calibrated(equation, (best.unexplained + best.noise / 10).min())
+        return best, equation, diagnosis
 
     def fit(self, prior: Equation | None) -> Candidate:
         """The weak form proposes an equation. Where more than noise is left, refinement may find a better one."""
@@ -169,6 +200,11 @@ class _Discovery:
         log.debug("The weak form leaves %s of the rate of change, and noise %s.", proposal.residuals, proposal.noise)
         self.share, self.proposal = 0.5, proposal
         return self._refined(self.refinement, proposal, prior)
+
+    def diagnosis_of(self, best: Candidate, is_correlated: bool) -> Diagnosis:
+        worst = int(np.argmax(best.unexplained + 0.1 * best.residuals))
+        residual, unexplained = float(best.residuals[worst]), float(best.unexplained[worst])
+        return diagnose(best.equation.estimates, residual, unexplained, self.statistics, is_correlated)
 
     def averaged_over_time(self, poor: Candidate) -> Candidate | None:
         """The fit with longer test functions, if these average a poor one's residual away. A missing term's stays."""

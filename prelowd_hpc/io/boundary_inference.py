@@ -84,7 +84,8 @@ def infer_boundary(
             return prior, "as the model's"
         first = []
     fits = [test.fit(candidate) for candidate in (*first, *usual)]
-    fitting = [(boundary, max(each)) for boundary, each in fits if max(each) <= TOLERANCE[boundary.kind]]
+    within_tolerance = [(boundary, max(each)) for boundary, each in fits if max(each) <= TOLERANCE[boundary.kind]]
+    fitting = [one for one in within_tolerance if is_one_snapshot or not test.leaves_a_jump(one[0])]
     least = min((misfit for _, misfit in fitting), default=0.0)
     tied = [boundary for boundary, misfit in fitting if misfit <= least + test.tolerance]
     # Ends that are held at one value meet, and may have like slopes by chance. That this value is zero is no chance.
@@ -100,6 +101,8 @@ def infer_boundary(
             )
     if tied:
         return tied[0], f"decided from the data, which fits {others} as well" if others else "decided from the data"
+    if within_tolerance:
+        return Boundary("open"), "decided from the data, which any other condition would make jump at the ends"
     (_, at_wall), (_, at_fixed) = fits[-2:]
     if all(a <= TOLERANCE["wall"] or b <= TOLERANCE["fixed"] for a, b in zip(at_wall, at_fixed, strict=True)):
         raise UnclearBoundary(
@@ -145,6 +148,12 @@ class BoundaryTest:
             best = inner if is_plausible and self.is_smoother(inner, best) else best
         errors = zip(self._fields, self._errors(best), self._signs(best), strict=True)
         return best, [field.misfit(own, sign) for field, own, sign in errors]
+
+    def leaves_a_jump(self, boundary: Boundary) -> bool:
+        """Whether a field would jump at an edge for good. Moving shocks inside hide that from its misfit."""
+        values = boundary.values or [(0.0, 0.0)] * len(self._fields)
+        each = zip(self._fields, self._signs(boundary), values, strict=True)
+        return any(field.jumps(sign, ends) for field, sign, ends in each)
 
     def is_smoother(self, other: Boundary, given: Boundary, deviations: float = 3) -> bool:
         """Decide by a paired test over the lines whether the field is smoother across `other` than across `given`.
@@ -252,6 +261,16 @@ class _Field:
         """
         ends = zip(self._outwards, values or (None, None), strict=True)
         return np.array([self._error(one, sign, shared, end) for one, end in ends])
+
+    def jumps(self, sign: int, values: Sequence[float]) -> bool:
+        """Whether the step to the first ghost value is larger, in the mean square, than any step inside, and five times
+        as large as the step before it. The arguments are those of `errors`."""
+        for lines, value in zip(self._outwards, values, strict=True):
+            ghost = sign * (lines[:, -1] - value) + value if sign else lines[:, 0]
+            inside = np.square(np.diff(lines)).mean(0)
+            if np.square(ghost - lines[:, -1]).mean() > max(inside.max(), 25 * inside[-1]) + self._floor:
+                return True
+        return False
 
     def misfit(self, errors: Values, sign: int) -> float:
         """Turn the result of `errors` into the misfit of the worse end, as the module's docstring defines it."""

@@ -56,15 +56,18 @@ def has_bf16() -> bool:
 
 def can_take(x: Tensor) -> bool:
     """Whether the kernels may compute on `x`: they are built, it is float32 on the CPU, and torch is not tracing."""
+    return is_plain(x) and x.dtype is torch.float32 and library() is not None
+
+
+def is_plain(x: Tensor) -> bool:
+    """Whether C may read `x` behind torch's back: it has values on the CPU, and torch is not tracing."""
     return (
         not torch.compiler.is_compiling()
         and type(x) in (Tensor, torch.nn.Parameter)
         and x.is_cpu
-        and x.dtype is torch.float32
         and x.numel() > 0
         and torch.autograd.forward_ad._current_level < 0
         and not (torch._C._are_functorch_transforms_active() or torch.jit.is_tracing() or is_in_torch_dispatch_mode())
-        and library() is not None
     )
 
 
