@@ -25,8 +25,9 @@ from prelowd_hpc.evaluation.errors import ErrorAccumulator, max_magnitudes
 from prelowd_hpc.evaluation.rollouts import predictor, roll
 from prelowd_hpc.evaluation.trained_on import trained_rows
 from prelowd_hpc.hardware.devices import default_device, exact_float32
+from prelowd_hpc.io.axes import AXES_OPTION, BareArrayError
 from prelowd_hpc.io.files import check_room_for_file
-from prelowd_hpc.io.formats.containers import tensor_as_numpy
+from prelowd_hpc.io.read import read
 from prelowd_hpc.io.trajectories import Trajectories, cut
 from prelowd_hpc.io.write import forecast_writer
 from prelowd_hpc.numerics.data_info import DataInfo, quantity, unit_conversion
@@ -385,31 +386,30 @@ class Forecast:
 
 
 def _read_start(start: Any, model: Operator, options: dict[str, Any]) -> Trajectories:
-    given = Options("pl.rollout", options)
+    """Read a start. Unlike training data, a bare array of two or three axes may be a single snapshot."""
     try:
-        return given.trajectories(start, model, training=False)
-    except InputError as error:
-        is_bare = isinstance(start, np.ndarray | Tensor) and "axes" not in options
-        if not (is_bare and start.ndim in (2, 3) and "Settle it with" in str(error)):
+        return Options("pl.rollout", options).trajectories(start, model, training=False)
+    except BareArrayError as error:
+        if (dims := len(shape := error.shape)) not in (2, 3):
             raise
-        one, space = "xyz"[: start.ndim], "xyz"[: start.ndim - 1]
-        if len(model.domain.predicted) == 1 and _is_square_field(
-            np.asarray(tensor_as_numpy(start) if isinstance(start, Tensor) else start, float)
-        ):
-            log.info("The start is taken for one %dD snapshot (axes=%r).", start.ndim, one)
+    one, space = "xyz"[:dims], "xyz"[: dims - 1]
+    if len(model.domain.predicted) == 1 and len(set(shape)) == 1:
+        fields = read(start, axes=one, fields=options.get("fields") or ()).values()
+        if all(_is_one_field(field.values.astype(float)) for field in fields):
+            log.info("The start is taken for one %dD snapshot, with the axes %s.", dims, one)
             return Options("pl.rollout", options | {"axes": one}).trajectories(start, model, training=False)
-        raise InputError(
-            f"The start has shape {tuple(start.shape)}, which does not say what its axes are. Give axes={one!r} for "
-            f"one {start.ndim}D snapshot, 'n{space}' for several starts, 't{space}' for a trajectory, or "
-            f"'c{space}' for several fields."
-        ) from None
+    lines = "'ntx' for trajectories in 1D, " if dims == 3 else ""
+    raise InputError(
+        f"The start has shape {shape}, which does not say what its axes are. Give {AXES_OPTION}: '{one}' for one "
+        f"{dims}D snapshot, 'n{space}' for several starts, 't{space}' for a trajectory, {lines}or 'c{space}' for "
+        "several fields."
+    )
 
 
-def _is_square_field(values: NDArray[np.float64]) -> bool:
-    """Guess whether an array is one 2D or 3D field, and not a batch of independent initial conditions.
+def _is_one_field(values: NDArray[np.float64]) -> bool:
+    """Whether an array can be one 2D or 3D field, and is not a batch of independent initial conditions.
 
-    It is if all axes are equally long, and along each the mean squared difference of neighbours is at most the
-    variance: a lag-1 autocorrelation of about 0.5 or more.
+    Along each axis the mean squared difference of neighbours must be at most the variance: a lag-1 autocorrelation of
+    about 0.5 or more.
     """
-    jumps = (np.square(np.diff(values, axis=axis)).mean() for axis in range(values.ndim))
-    return len(set(values.shape)) == 1 and all(jump <= values.var() for jump in jumps)
+    return all(np.square(np.diff(values, axis=axis)).mean() <= values.var() for axis in range(values.ndim))

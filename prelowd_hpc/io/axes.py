@@ -60,6 +60,12 @@ _OTHERS = ("t{}", "tc{}", "t{}c", "tn{}", "tnc{}", "n{}t", "n{}tc", "nc{}t", "{}
 _SNAPSHOTS = ("{}", "c{}", "{}c")
 
 
+class BareArrayError(InputError):
+    """An array has neither names nor coordinates, and its `shape` does not settle the order of its axes."""
+
+    shape: Shape
+
+
 @dataclass(frozen=True)
 class Expected:
     """What a model or a study expects of data. It settles what the file leaves open, and refuses nothing.
@@ -241,8 +247,17 @@ def by_default(where: str, shape: Shape, expected: Expected) -> str:
     """The order of the axes of an array that has neither names nor coordinates.
 
     That is (trajectories, snapshots, *grid), perhaps with channels before or after the grid, or else a single field. An
-    ambiguous shape raises an InputError.
+    ambiguous shape raises a `BareArrayError`.
     """
+    try:
+        return _default_order(where, shape, expected)
+    except InputError as cause:
+        error = BareArrayError(str(cause))
+        error.shape = shape
+        raise error from None
+
+
+def _default_order(where: str, shape: Shape, expected: Expected) -> str:
     if len(shape) == (expected.dims or 1):
         return SPACE[: len(shape)]
     usual = [order for order in _orders(shape, _USUAL) if min(grid(order, shape)) > 1]

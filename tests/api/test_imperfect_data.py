@@ -115,6 +115,10 @@ def test_an_axis_without_a_unit_has_that_of_the_others(pde):
 def test_a_bare_square_or_cube_is_one_snapshot(pde, dims):
     truth = runs(dims, t=np.array([0, 0.05]), count=1)[0]
     assert error(pl.rollout(pde, truth.values[0], 1)["u"], truth) < 1e-3
+    np.save("start.npy", truth.values[0])
+    pl.save_model(pde, "pde.safetensors")
+    invoke("predict", "pde.safetensors", "start.npy", "--steps", 1, "-o", "forecast.npy")
+    assert error(np.load("forecast.npy")[0, :, 0], truth) < 1e-3
 
 
 def test_as_many_starts_as_cells_are_not_taken_for_a_snapshot(pde):
