@@ -11,7 +11,8 @@ It needs JAX and not this package. Each scenario gets a folder of these, as (tra
     validation.npy   further trajectories, from a seed of their own
     lines.npy        runs of the same stepper on fields that vary along the first axis alone
 
-With TEST_TRAJECTORIES=3 in the environment, only the first three of each test set are solved.
+To solve less, set any of these in the environment: TEST_TRAJECTORIES=3 for the first three of each test set,
+LINE_COUNT=32 for that many lines, and ROLES=lines,test for those files alone.
 `score` prints the score of a forecast as APEBench's own code computes it.
 """
 
@@ -44,7 +45,7 @@ SCENARIOS = {
     "kolmogorov": ("phy_kolm_flow", PLANE),
 }
 TURNED = ("kolmogorov",)  # its force varies along the second axis, so only lines along that one stay lines
-SCORED_STEPS, TRAINING, VALIDATION, LINES = 100, 4, 2, 256
+SCORED_STEPS, TRAINING, VALIDATION, LINES = 100, 4, 2, int(os.getenv("LINE_COUNT", 256))
 VALIDATION_SEED, LINES_SEED = 1, 2  # APEBench trains on seed 0 and tests on 773
 
 
@@ -96,7 +97,7 @@ def trajectories(name: str, scenario: Any, role: str) -> Values:
 
 def write(folder: str, *names: str) -> None:
     """Skips the files that are there."""
-    for role in ("lines", "train", "validation", "test"):
+    for role in os.getenv("ROLES", "lines,train,validation,test").split(","):
         for name in names or SCENARIOS:
             if (path := Path(folder, name, f"{role}.npy")).exists():
                 continue

@@ -1,14 +1,16 @@
-"""Solve the equations that scripts/discovery_targets.py measures on, with exponax and SciPy.
+"""Solve the equations that scripts/discovery_targets.py measures on, with exponax and rkstiff.
 
-    python -m venv ~/peers && ~/peers/bin/pip install exponax==0.2.0 pysindy==2.1.0
+    python -m venv ~/peers && ~/peers/bin/pip install exponax==0.2.0 rkstiff==1.0.2 pysindy==2.1.0
     ~/peers/bin/python scripts/discovery_data.py FOLDER [NAME ...]
 
 It needs JAX and not this package, and skips the files that are there. Each equation gets NAME.npz with `u`, of shape
 (trajectories, snapshots, fields, *grid), `length`, `dt`, and the true coefficients as JSON in `truth`. An equation that
 is lifted also gets NAME-2d.npz. All are periodic, solved in double precision and stored in single precision.
+DRAW in the environment seeds the initial fields: the method was developed with 0, and is reported with the default.
 """
 
 import json
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -18,11 +20,12 @@ import exponax
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.integrate import solve_ivp
+from rkstiff.etd4 import ETD4
 
 jax.config.update("jax_enable_x64", True)
 
 SEEDS, LINES = 5, 32
+DRAW = int(os.getenv("DRAW", 100))
 
 
 class Problem(NamedTuple):
@@ -96,7 +99,6 @@ PROBLEMS = {
         lambda d, fft, u: [-fft(u**3)],
         *(48, 128, 0.2, 5, 101, 9, 0.4, (0,), True),
     ),
-    # These three were written down before the method was developed, and first solved once it was fixed.
     "kawahara": Problem(
         {"u": {"(u^2)_x": -0.5, "u_xxx": -1, "u_xxxxx": 1}},
         lambda d: [-(d[0] ** 3) + d[0] ** 5],
@@ -115,6 +117,31 @@ PROBLEMS = {
         lambda d, fft, u, v: [fft(1 + u**2 * v), fft(3 * u - u**2 * v)],
         *(16, 256, 0.05, 10, 201, 6, 0.25, (1, 3)),
     ),
+    # These three are kept aside: they were first solved once the method was fixed.
+    "nikolaevskiy": Problem(
+        {"u": {"(u^2)_x": -0.5, "u_xx": 0.75, "u_xxxx": 2, "u_xxxxxx": 1}},
+        lambda d: [-laplace(d) * (0.25 - (1 + laplace(d)) ** 2)],
+        burgers_flux,
+        *(100, 256, 0.4, 16, 251, 16, 0.5),
+    ),
+    "ginzburg-landau": Problem(
+        {
+            "u": {"u": 1, "u_xx": 1, "v_xx": -2, "u^3": -1, "u v^2": -1, "u^2 v": -1, "v^3": -1},
+            "v": {"v": 1, "v_xx": 1, "u_xx": 2, "v^3": -1, "u^2 v": -1, "u v^2": 1, "u^3": 1},
+        },
+        lambda d: [1 + laplace(d)] * 2,
+        lambda d, fft, u, v: [
+            -2 * laplace(d) * fft(v) - fft((u**2 + v**2) * (u + v)),
+            2 * laplace(d) * fft(u) - fft((u**2 + v**2) * (v - u)),
+        ],
+        *(100, 256, 0.1, 20, 201, 10, 0.5, (0, 0)),
+    ),
+    "keller-segel": Problem(
+        {"u": {"u": 1, "u^2": -1, "u_xx": 1, "(u v_x)_x": -5}, "v": {"u": 1, "v": -1, "v_xx": 1}},
+        lambda d: [1 + laplace(d), -1 + laplace(d)],
+        lambda d, fft, u, v: [-fft(u**2) - 5 * d[0] * fft(u * jnp.fft.irfft(d[0] * fft(v))), fft(u)],
+        *(40, 256, 0.1, 20, 201, 6, 0.15, (1, 1)),
+    ),
 }
 
 
@@ -122,7 +149,7 @@ def random_fields(shape: tuple[int, ...], modes: float, seed: int) -> Any:
     """(trajectories, fields, *grid) with a Gaussian spectrum, no mean, and a standard deviation of 1."""
     axes = tuple(range(2, len(shape)))
     squares = sum(k**2 for k in np.meshgrid(*[np.fft.fftfreq(n, 1 / n) for n in shape[2:]], indexing="ij"))
-    white = np.fft.fftn(np.random.default_rng(seed).normal(size=shape), axes=axes)
+    white = np.fft.fftn(np.random.default_rng(DRAW + seed).normal(size=shape), axes=axes)
     u = np.fft.ifftn(white * np.exp(-squares / modes**2) * (squares > 0), axes=axes).real
     return u / u.std(axes, keepdims=True)
 
@@ -148,21 +175,20 @@ def solve(problem: Problem, dims: int, count: int) -> Any:
     starts = random_fields((count, len(problem.mean), *[problem.points] * dims), problem.modes, dims)
     starts = problem.size * starts + np.reshape(problem.mean, (-1, *[1] * dims))
     if (linear := jnp.stack(problem.linear(d))).imag.any():
-        return [by_integrating_factor(problem, np.asarray(linear), jax.jit(nonlinear), start) for start in starts]
+        return [dispersive(problem, np.asarray(d), start) for start in starts]
     integrator = exponax.etdrk.ETDRK4(problem.dt / problem.substeps, linear, nonlinear)
     return trajectories(integrator.step_fourier, starts, problem.substeps, problem.snapshots)
 
 
-def by_integrating_factor(problem: Problem, linear: Any, nonlinear: Callable[[Any], Any], start: Any) -> Any:
-    """With SciPy. exponax drops the imaginary part of ETDRK's weights, which is of first order under dispersion."""
-
-    def rate(t: float, v: Any) -> Any:
-        factor = np.exp(t * linear)
-        return (np.asarray(nonlinear(factor * v)) / factor).ravel()
-
-    times, first = problem.dt * np.arange(problem.snapshots), np.fft.rfft(start).ravel()
-    found = solve_ivp(rate, times[[0, -1]], first, "DOP853", times, rtol=1e-7, atol=1e-5).y.T[:, None]
-    return np.fft.irfft(found * np.exp(times[:, None, None] * linear))
+def dispersive(problem: Problem, d: Any, start: Any) -> Any:
+    """One scalar on a line, with rkstiff. exponax drops the imaginary part of ETDRK's weights, and so its order."""
+    solver = ETD4(problem.linear(d)[0], lambda modes: problem.nonlinear(d, np.fft.rfft, np.fft.irfft(modes))[0])
+    modes, snapshots = np.fft.rfft(start[0]), [start]
+    for _ in range(problem.snapshots - 1):
+        for _ in range(problem.substeps):
+            modes = solver.step(modes, problem.dt / problem.substeps)
+        snapshots.append(np.fft.irfft(modes)[None])
+    return snapshots
 
 
 def save(path: Path, make: Callable[[], Any], **about: Any) -> None:

@@ -1,6 +1,6 @@
 """Measure `pl.discover`, with its defaults, on the data of scripts/discovery_data.py and scripts/apebench_data.py.
 
-    python scripts/discovery_targets.py FOLDER RECORDS [coefficients | aside | lift | taylor-green | apebench ...]
+    python scripts/discovery_targets.py FOLDER RECORDS [coefficients further aside lift taylor-green apebench]
     ~/peers/bin/python scripts/discovery_targets.py FOLDER RECORDS pysindy
 
 Each measurement is a line of JSON in RECORDS, and those that are there are skipped. It ends by printing the medians
@@ -28,7 +28,8 @@ Measurements = Iterator[tuple[tuple[str, float, int], Callable[[], dict[str, Any
 
 SEEDS, LINES = range(5), 32
 EQUATIONS = ("burgers", "kdv", "kuramoto-sivashinsky", "allen-cahn", "schroedinger")
-KEPT_ASIDE = ("kawahara", "porous-fisher", "brusselator")
+FURTHER = ("kawahara", "porous-fisher", "brusselator")
+KEPT_ASIDE = ("nikolaevskiy", "ginzburg-landau", "keller-segel")
 LIFTED = ("burgers", "fitzhugh-nagumo", "cahn-hilliard", "swift-hohenberg")
 APEBENCH = ("burgers-3d", "burgers-2d", "gray-scott-3d", "gray-scott-2d", "anisotropic", "kuramoto", "kolmogorov")
 
@@ -127,14 +128,14 @@ def apebench(folder: Path) -> Measurements:
         errors = np.sqrt(np.square(u - truth).mean(grid) / np.square(truth).mean(grid)).sum(2).mean(0)
         return float(np.exp(np.log(np.nan_to_num(errors[1:], nan=np.inf)).mean()))
 
-    def measure(name: str, samples: int) -> dict[str, Any]:
+    def measure(name: str, samples: int, seed: int) -> dict[str, Any]:
         def load(role: str, count: int | None = None) -> Any:
             return dataset(np.load(folder / "apebench" / name / f"{role}.npy")[:count], 1, 1, vector)
 
         vector, truth = name.startswith("burgers"), np.load(folder / "apebench" / name / "test.npy")
-        model, record = (None, {}) if name == "kolmogorov" else discovered(load("lines"), 0)
+        model, record = (None, {}) if name == "kolmogorov" else discovered(load("lines"), seed)
         if samples:
-            model, record = discovered(load("train", samples), 0, model=model)
+            model, record = discovered(load("train", samples), seed, model=model)
         errors = {
             "error": score(forecast(model, truth, 1, 1, vector), truth),
             "persistence": score(truth[:, :1], truth),
@@ -142,9 +143,9 @@ def apebench(folder: Path) -> Measurements:
         return record | errors | {"test trajectories": len(truth)}
 
     samples = {"anisotropic": (0, 1), "kuramoto": (0, 1), "kolmogorov": (4,)}
-    for name in (name for name in APEBENCH if (folder / "apebench" / name / "test.npy").exists()):
-        for count in samples.get(name, (0,)):
-            yield (f"{name}, {count} samples", 0, 0), functools.partial(measure, name, count)
+    for seed, name in itertools.product(SEEDS, APEBENCH):
+        for count in samples.get(name, (0,)) * (folder / "apebench" / name / "test.npy").exists():
+            yield (f"{name}, {count} samples", 0, seed), functools.partial(measure, name, count, seed)
 
 
 def pysindy(folder: Path) -> Measurements:
@@ -202,6 +203,7 @@ def pysindy(folder: Path) -> Measurements:
 
 SECTIONS: dict[str, Callable[[Path], Measurements]] = {
     "coefficients": coefficients,
+    "further": functools.partial(coefficients, names=FURTHER),
     "aside": functools.partial(coefficients, names=KEPT_ASIDE),
     "lift": lift,
     "taylor-green": taylor_green,

@@ -50,7 +50,7 @@ def discover(
         raise InputError("pl.discover: give as `model` an equation that it found. pl.train fine-tunes networks.")
     config = built_in_configs()["R0" if source is None else "R1"]
     config = dataclasses.replace(config, options=given.settings(Rates).identity() | config.options)
-    trajectories = given.trajectories(data, like=source)
+    trajectories = given.trajectories(data, like=source, centre=True)
     domain, info, split = trajectories.domain, trajectories.info, split_data(trajectories, validation, given)
     unused = ModelSpec(Architecture.find(Model().kind), {})
     spec = FitSpec(domain, split.training, unused, config.pretraining, Training(), seed, is_pretraining=True, info=info)

@@ -53,7 +53,13 @@ class Options:
         return validate(schema, Document(defaults | own, {(): self.function}))
 
     def trajectories(
-        self, data: Any, like: Operator | Trajectories | None = None, *, training: bool = True, quiet: bool = False
+        self,
+        data: Any,
+        like: Operator | Trajectories | None = None,
+        *,
+        training: bool = True,
+        quiet: bool = False,
+        centre: bool = False,
     ) -> Trajectories:
         """Read data with these options, lazily, and put it on the models' grid.
 
@@ -62,6 +68,7 @@ class Options:
             like: Whose field names, units and offsets the result is to have.
             training: Whether the data must be fit to train on. Otherwise it is a start or a truth.
             quiet: Whether to leave what was decided out of the log, for a caller that prints it.
+            centre: Whether to subtract its mean from a field that stays far from zero, unless an `offset` is given.
         """
         if isinstance(data, Trajectories):
             return data
@@ -81,7 +88,7 @@ class Options:
             self._dataset(data, like, mapping, as_stored),
             like=like,
             mapping=mapping,
-            offsets="auto" if offset is None else offset,
+            offsets=("centre" if centre else "auto") if offset is None else offset,
             regrid=not as_stored,
             training=training,
         )

@@ -115,7 +115,7 @@ def fit(
     arguments: dict[str, Any] = {"model": start, "validation": held_out, "seed": seed, "inputs": inputs}
     arguments |= _data_options(files, start, **given) | _settings(settings)
     reading = {key: value for key, value in arguments.items() if key in DATA_OPTIONS}
-    data = Options("prelowd fit", reading).trajectories(files.path, start, quiet=True)
+    data = Options("prelowd fit", reading).trajectories(files.path, start, quiet=True, centre=discovers)
     click.echo("\n  ".join([f"Read {data.name}{' and others' * (len(files.path) > 1)}:", *data.summary()]))
     if sys.stderr.isatty():  # the bar says as much as these lines
         logging.getLogger("prelowd_hpc.training").setLevel(logging.WARNING)

@@ -70,6 +70,7 @@ class Equation:
     diagnosis: Diagnosis = Diagnosis()  # noqa: RUF009
     notes: tuple[str, ...] = ()
     scheme: str = "spectral"  # or "finite-volume"
+    origin: tuple[float, ...] = (0.0, 0.0, 0.0)  # x, y and z of the first grid point
 
     @property
     def terms(self) -> list[Term]:
@@ -150,6 +151,11 @@ class Equation:
         estimates = tuple(one._replace(term=new(one.term)) for one in self.estimates)
         return dataclasses.replace(self, domain=domain, estimates=estimates, **changes)
 
+    def placed(self, cells: Sequence[float | None], spacing: Sequence[float]) -> "Equation":
+        """On a grid of this `spacing` whose first point lies so many `cells` from zero. None keeps an axis's origin."""
+        given = {axis: one * spacing[axis] for axis, one in enumerate(cells[: len(spacing)]) if one is not None}
+        return dataclasses.replace(self, origin=tuple(given.get(axis, old) for axis, old in enumerate(self.origin)))
+
     def rescaled(self, length: float, time: float) -> "Equation":
         """In other units, in which the present units of length and time measure `length` and `time`."""
         if math.isclose(length, 1) and math.isclose(time, 1):
@@ -165,6 +171,7 @@ class Equation:
             estimates=tuple(estimates),
             wavenumber=self.wavenumber / length,
             band=self.band / length,
+            origin=tuple(one * length for one in self.origin),
             max_step=self.max_step and self.max_step * time,
             units={name: unit for name, unit in self.units.items() if name in self.domain.channels},
         )
@@ -214,16 +221,18 @@ class Equation:
             items = [(one.coefficient, self._product(one, field, latex)) for one in ours if not one.term.neuron]
             for vector in (vector for vector in self.solenoidal if field in vector):
                 items.append((-1, derivative(self._pressure, AXES[vector.index(field)])))
-            if neurons := [one.term.parts[0].monomial[0][0] for one in ours if one.term.neuron]:
-                inputs = ", ".join(notation.name_text(name, latex=latex) for name in neurons[0].arguments)
-                items.append((1, f"{notation.name_text('network', latex=latex)}({inputs})"))
+            units = [one.term.parts[0].monomial[0][0] for one in ours if one.term.neuron]
+            networks = dict.fromkeys(name for unit in units for name in unit.channels)
+            axes = sorted({name for unit in units if not unit.channels for name in unit.arguments})
+            for function, names in (("network", networks), ("forcing", axes)):
+                inputs = ", ".join(notation.name_text(name, latex=latex) for name in names)
+                items += [(1, f"{notation.name_text(function, latex=latex)}({inputs})")] * bool(names)
             lines.append(f"{derivative(field, 't')} = {notation.signed_sum(items)}")
         return lines + [" + ".join(map(derivative, vector, AXES)) + " = 0" for vector in self.solenoidal]
 
     def remarks(self) -> list[str]:
         """Sentences on its units, on how it is solved, and on how it was lifted."""
         stencil, dealias, _ = self.discretization
-        arguments = [name for part in self.parts for variable, _ in part.monomial for name in variable.arguments]
         units = ", ".join(f"{name} in {unit}" for name, unit in self.units.items())
         return [
             *[f"Units: {units}."] * bool(units),
@@ -231,7 +240,6 @@ class Equation:
             f"It is solved by a {self.scheme} scheme{', which captures shocks' * (self.scheme != 'spectral')}.",
             *["Derivatives are central differences, as in the data."] * bool(stencil),
             *[f"Nonlinear terms see the lowest {dealias:.0%} of the wavenumbers."] * (dealias < 1),
-            *["Coordinates are measured from the first grid point."] * bool(set(AXES) & set(arguments)),
             *self.notes,
         ]
 

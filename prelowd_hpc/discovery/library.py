@@ -150,24 +150,48 @@ def forcing_terms(field: str, wavevector: Sequence[float]) -> list[Term]:
     return [Term((Part(field, (), monomial_of(wave)),)) for wave in waves]
 
 
-def network_terms(domain: Domain, statistics: Statistics, width: int, seed: int) -> list[Term]:
+def rare_terms(domain: Domain, statistics: Statistics, mirror: bool) -> list[Term]:
+    """Terms of scalars that easily imitate others, and so are offered only where those do not suffice.
+
+    They are sources, potentials such as x^2 u and drifts such as (x u)_x, linear or quadratic in a coordinate; and the
+    reciprocal of a positive field or of its square, as a source, as a flux and under a Laplacian. `mirror` keeps
+    only those that are unchanged when an axis is reversed, about any point.
+    """
+    scalars = [name for name in domain.predicted if name not in (*statistics.constant, *sum(domain.vectors, ()))]
+    terms = []
+    for field, axis, formula in itertools.product(scalars, range(domain.dims), ("a0", "a0**2")):
+        position = Variable(formula, arguments=(AXES[axis],))
+        parts = [Part(field, (), monomial_of(position, name)) for name in scalars]
+        parts += [Part(field, (), monomial_of(position)), Part(field, (axis,), monomial_of(position, field))]
+        terms += [Term((part,)) for part in parts]
+    positive = [name for name in scalars if name in statistics.quotients]
+    for field, name, power, order in itertools.product(scalars, positive, (-1, -2), range(3)):
+        part = Part(field, (0,) * order, ((Variable(name), power),))
+        terms += isotropic_forms(part, domain) or [summed_over_axes(Term((part,)), domain)]
+    return [term for term in terms if not mirror or (_is_even(term, domain) and not term.parts[0].coordinates)]
+
+
+def network_terms(domain: Domain, statistics: Statistics, width: int, seed: int, u: Array) -> list[Term]:
     """The hidden layer of a network for what is left of the scalars' reactions.
 
-    Each unit is the tanh of a random direction, through a random point of the range of values. Only the output layer
-    is fitted, so the network is linear in its weights like any other terms (Huang, Zhu and Siew, 2006).
+    Each unit is the tanh of a random direction. Half of them pass through a random point of the range of values, and
+    half through a state of the trajectories `u`, (samples, snapshots, channels, *grid). Only the output layer is
+    fitted, so the network is linear in its weights like any other terms (Huang, Zhu and Siew, 2006).
     """
     vectors = sum(domain.vectors, ())
     inputs = tuple(name for name in domain.channels if name not in (*statistics.constant, *vectors))
     if not inputs:
         return []
     rng, (low, high) = np.random.default_rng(seed), np.array([statistics.ranges[name] for name in inputs]).T
-    units = []
-    for _ in range(width):
+    units, places = [], domain.indices(inputs)
+    for number in range(width):
+        sample, snapshot, _, *point = rng.integers(u.shape)
+        centre = u[(sample, snapshot, places, *point)] if number % 2 else rng.uniform(low, high)
         direction = rng.normal(size=len(inputs))
         slopes = (
             direction / np.linalg.norm(direction) * rng.uniform(0.3, 1) * width ** (0.6 / len(inputs)) / (high - low)
         )
         formula = " + ".join(f"{slope:.6g}*a{place}" for place, slope in enumerate(slopes))
-        units.append(Variable(f"tanh({formula} + {-slopes @ rng.uniform(low, high):.6g})", arguments=inputs))
+        units.append(Variable(f"tanh({formula} + {-slopes @ centre:.6g})", arguments=inputs))
     outputs = [name for name in inputs if name in domain.predicted]
     return [Term((Part(field, (), monomial_of(unit)),), neuron=True) for field in outputs for unit in units]

@@ -116,7 +116,7 @@ def lifted(equation: Equation, domain: Domain, axes: Sequence[int] | None = None
         constant=tuple(name for name in equation.constant if name not in components),
         # A wave along a diagonal is carried by all axes at once.
         max_step=equation.max_step and equation.max_step / (max(domain.dims / source.dims, 1) if carries else 1),
-        notes=(*equation.notes, *notes),
+        notes=(*equation.notes, *dict.fromkeys(notes)),
     )
 
 
@@ -245,8 +245,11 @@ class _Lift:
     def _notes(self, term: Term, fitting: list[Term], has_isotropic_form: bool) -> list[str]:
         field, taken = term.fields[0], fitting[0]
         name = f"{self._text(term, field)} in the equation of {field}"
+        if taken == term and term.neuron:
+            return ["The forcing is constant along the further axes."] * bool(term.parts[0].coordinates)
         if taken == term:
-            return [f"{name} acts along no further axis."] * bool(term.parts[0].axes and self.domain.dims > 1)
+            has_an_axis = term.parts[0].axes or term.parts[0].coordinates
+            return [f"{name} acts along no further axis."] * bool(has_an_axis and self.domain.dims > 1)
         if not has_isotropic_form:
             return [f"{name} has no isotropic form, and was summed over the axes."]
         distinct = [taken]

@@ -105,6 +105,14 @@ class EquationModel(Operator, Foldable):
         """The spacing that is these multiples of its own. Axes that it lacks count as copies of its first."""
         return [ratio * self.spacing[axis if axis < len(self.spacing) else 0] for axis, ratio in enumerate(ratios)]
 
+    def adapted_to(self, domain: Domain, info: DataInfo) -> Operator:
+        model = super().adapted_to(domain, info)
+        assert isinstance(model, EquationModel)
+        equation = model.equation().placed(info.origin, model.spacing)
+        if equation.origin == self._equation.origin or not any(part.coordinates for part in equation.parts):
+            return model
+        return model._like(equation, model.spacing, model.dt)
+
     def _adapted(self, domain: Domain, spacings: Sequence[float], time: float) -> "EquationModel":
         own = self.domain
         if {*spacings, time} == {1.0} and dataclasses.replace(domain, grid=own.grid) == own:

@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 from prelowd_hpc.discovery.diagnostics import POOR, diagnose, is_resolved
 from prelowd_hpc.discovery.equation import Diagnosis, Discretization, Equation
 from prelowd_hpc.discovery.expressions import parse
-from prelowd_hpc.discovery.library import complexity, forcing_terms, network_terms, term_library, total_cost
+from prelowd_hpc.discovery.library import complexity, forcing_terms, network_terms, rare_terms, term_library, total_cost
 from prelowd_hpc.discovery.lift import joint_ranges
 from prelowd_hpc.discovery.model import EquationModel
 from prelowd_hpc.discovery.notation import term_text
 from prelowd_hpc.discovery.refinement import Refinement
 from prelowd_hpc.discovery.shocks import ShockTrials, has_fronts
 from prelowd_hpc.discovery.sparse_regression import PRICE, RESOLUTION
-from prelowd_hpc.discovery.statistics import Array, measure
+from prelowd_hpc.discovery.statistics import Array, measure, without_outliers
 from prelowd_hpc.discovery.terms import AXES, Term, Variable
 from prelowd_hpc.discovery.weak_regression import Candidate, WeakRegression
 from prelowd_hpc.errors import InputError
@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 # all copies of those that it integrates at once, and the values that it takes through a substep in all.
 _VALUES, _PAIR_POINTS, _COPIED_VALUES, _WORK = 2**21, 2**12, 2**19, 6e7
 _UNRESOLVED = 0.03  # of the change in a rollout: an error that is as good as none on a grid that is too coarse
+_SIMPLE = 1.175  # a complexity: a term's degree and its order add up to three at most
 _FEWEST_SNAPSHOTS = 25  # of a trajectory, if the whole is more than the weak form reads, and memory allows
 
 
@@ -55,6 +56,7 @@ def discover_equation(
     options: Options | None = None,
     *,
     offsets: dict[str, float] | None = None,
+    origin: Sequence[float | None] = (),
     prior: Equation | None = None,
     seed: int = 0,
     progress: Callable[[float], None] = lambda share: None,
@@ -68,6 +70,7 @@ def discover_equation(
         dt: The time between snapshots, in its unit of time.
         options: The settings of the term library and of the fit.
         offsets: What was subtracted from each channel.
+        origin: The coordinates of the first grid point, in cell widths. Where they are unknown, the prior's, or zero.
         prior: An equation on this domain, as lifted from lines. It is kept unless another is better by the rule.
         seed: The random seed.
         progress: Called often, with the share of the stages that are done. It may raise to stop the fit.
@@ -79,8 +82,9 @@ def discover_equation(
     if trajectories.shape[1] < 2:
         raise InputError("An equation cannot be found from one snapshot. Give trajectories of at least two.")
     with torch.no_grad(), np.errstate(all="ignore"):
-        u = _excerpt(trajectories, _VALUES * options.effort)
-        discovery = _Discovery(u, domain, tuple(spacing), dt, options, offsets or {}, seed, progress)
+        u, outliers = without_outliers(_excerpt(trajectories, _VALUES * options.effort), domain)
+        first = (prior or Equation(domain, (), {}, 0.0, 0.0)).placed(origin, spacing).origin
+        discovery = _Discovery(u, domain, tuple(spacing), first, dt, options, offsets or {}, seed, progress)
         law = discovery.conservation_law(prior)
         if law and law.unexplained.max() < POOR and discovery.prefers(law, discovery.in_weak_form(prior)):
             best, equation, diagnosis = law, law.equation, discovery.diagnosis_of(law, False)
@@ -91,6 +95,7 @@ def discover_equation(
     estimates = sorted(equation.estimates, key=lambda one: (len(one.term.parts[0].axes), complexity(one.term)))
     ranges = joint_ranges([equation, prior] if prior else [equation])
     notes = tuple(_tie_text(equation, *pair) for pair in best.ties if pair[0] in equation.terms)
+    notes += (f"{outliers} isolated outliers were replaced by the mean of their neighbours.",) * bool(outliers)
     return dataclasses.replace(equation, estimates=tuple(estimates), ranges=ranges, diagnosis=diagnosis, notes=notes)
 
 
@@ -119,6 +124,7 @@ class _Discovery:
         u: Array,
         domain: Domain,
         spacing: tuple[float, ...],
+        origin: tuple[float, ...],
         dt: float,
         options: Options,
         offsets: dict[str, float],
@@ -126,7 +132,7 @@ class _Discovery:
         progress: Callable[[float], None],
     ) -> None:
         self.u, self.domain, self.spacing, self.dt = u, domain, spacing, dt
-        self.options, self.seed, self.share = options, seed, 0.2
+        self.options, self.seed, self.share, self.weak_form_fails = options, seed, 0.2, False
         self.tick = lambda: progress(self.share)
         statistics = measure(u, domain, spacing)
         self.statistics = statistics = statistics if options.conserve else dataclasses.replace(statistics, conserved=())
@@ -143,6 +149,7 @@ class _Discovery:
             discretization=Discretization(dealias=2 / 3 if statistics.incompressible else 1.0),
             lift=options.lift,
             offsets=offsets,
+            origin=origin,
         )
         known = {name: offsets.get(name, 0.0) for name in (*domain.channels, *AXES[: domain.dims])}
         functions = [Variable(formula, (), names) for formula, names in (parse(one, known) for one in options.terms)]
@@ -192,9 +199,11 @@ class _Discovery:
         self.library = list(dict.fromkeys([*(prior.terms if prior else ()), *self.library]))
         regression = self._regression(self.u)
         proposal = regression.fit(self.library, prior)
-        if proposal.unexplained.max() > 2 * RESOLUTION and (waves := self._forcing(proposal.equation)):
-            # These waves were picked to fit the residual, so they must explain most of it.
-            forced = regression.fit(richer := list(dict.fromkeys(self.library + waves)), prior)
+        if proposal.unexplained.max() > max(2 * RESOLUTION, proposal.noise.min() / 2):
+            # These can imitate other terms on a few runs, so they must explain most of what is left.
+            rare = self._forcing(proposal.equation, self.u, 10, 0.1)
+            rare += rare_terms(self.domain, self.statistics, self.options.mirror)
+            forced = regression.fit(richer := list(dict.fromkeys(self.library + rare)), prior) if rare else proposal
             if (forced.unexplained < 0.5 * proposal.unexplained).any():
                 self.library, proposal = richer, forced
         log.debug("The weak form leaves %s of the rate of change, and noise %s.", proposal.residuals, proposal.noise)
@@ -216,31 +225,49 @@ class _Discovery:
         return longer._replace(noise=longer.residuals) if is_noise else None
 
     def with_remainder(self, plain: Candidate) -> Candidate:
-        """With a network among the reactions, if that is clearly better on snapshots that its fit has not seen."""
-        neurons = network_terms(self.domain, self.statistics, self.options.width, self.seed)
+        """With a network among the reactions or a steady forcing of any shape, if either is clearly better on snapshots
+        that its fit has not seen. Otherwise `plain`."""
         held, (samples, snapshots) = math.ceil(len(self.u) / 8), self.u.shape[:2]
-        if not neurons or (samples == 1 and snapshots < 8):
+        if self.weak_form_fails or (samples == 1 and snapshots < 8):
             return plain
         cut, self.share = snapshots * 3 // 4, 0.8
         seen, unseen = (self.u[held:], self.u[:held]) if samples > 1 else (self.u[:, :cut], self.u[:, cut:])
-        proposal = self._regression(seen).fit([*plain.equation.terms, *neurons])
-        if not (proposal.unexplained < 0.5 * self.proposal.unexplained).any():
+        network = network_terms(self.domain, self.statistics, self.options.width, self.seed, seen)
+        forcing = [term._replace(neuron=True) for term in self._forcing(plain.equation, seen, self.options.width, 0)]
+        regression = self._regression(seen)
+        trials = [regression.fit([*self.library, *units]) for units in (network, forcing) if units]
+        proposal = min(trials, key=lambda trial: trial.cost, default=plain)
+        if proposal is plain or not (proposal.unexplained < 0.5 * self.proposal.unexplained).any():
             return plain
-        proposal = self._regression(seen).fit(self.library + neurons)
-        richer, test = self._refined(self._refinement(seen), proposal._replace(ranking=())), self._refinement(unseen)
-        before, after = (test.fit_of(test.calibrated(one.equation, 1e-3)).errors.max() for one in (plain, richer))
-        log.debug("On held-out snapshots a network leaves %.2g of the change, against %.2g without.", after, before)
+        richer = self._refined(self._refinement(seen), proposal._replace(ranking=()))
+        # Noise swamps the error of a single step, and snapshots that are far apart spoil the weak form.
+        if self.proposal.noise.max() > RESOLUTION:
+            before, after = (self._regression(unseen).residuals_of(one.equation).max() for one in (plain, richer))
+        else:
+            test = self._refinement(unseen)
+            before, after = (test.fit_of(test.calibrated(one.equation, 1e-3)).errors.max() for one in (plain, richer))
+        log.debug("On held-out snapshots a remainder leaves %.2g of the change, against %.2g without.", after, before)
         return richer if after < 0.5 * before else plain
 
     def _refined(self, refinement: Refinement, proposal: Candidate, prior: Equation | None = None) -> Candidate:
         if proposal.is_within_noise and proposal.residuals.max() > RESOLUTION:
             return proposal
+        if "open" in self.domain.boundaries and proposal.unexplained.max() < RESOLUTION:
+            return proposal  # the integrator would have to guess what lies beyond the ends
         count = max(int(_COPIED_VALUES * self.options.effort / refinement.before.numel()), 12)
         count *= bool(proposal.ranking) and not proposal.is_within_noise
         candidates = list(dict.fromkeys([*proposal.ranking[: count // 3], *self.library]))[:count]
         starts = [proposal.equation]
         if prior:
             starts = sorted([prior, *starts], key=lambda one: refinement.fit_of(refinement.calibrated(one)).cost)
+        is_clean = candidates and proposal.noise.max() < RESOLUTION
+        if is_clean and not refinement.fit_of(refinement.calibrated(starts[0], 1)).errors.max() < 1:
+            # Worse than persistence, as where snapshots are far apart. Its ranking is then worthless too, so the
+            # search starts from no term, among the simplest, on a few pairs.
+            self.weak_form_fails, candidates = True, self.library[:count]
+            simplest = [term for term in candidates if complexity(term) < _SIMPLE]
+            few = self._refinement(self.u, 0.25)
+            starts = [few.refine(starts[0].with_terms([], []), simplest, _WORK * self.options.effort).equation]
         fit = refinement.refine(starts[0], candidates, _WORK * self.options.effort)
         ties = proposal.ties if set(fit.equation.terms) == set(proposal.equation.terms) else ()
         refined = Candidate(fit.equation, fit.errors, np.zeros_like(fit.errors), ties=ties)
@@ -252,13 +279,15 @@ class _Discovery:
         return best._replace(equation=refinement.with_uncertainties(fit)) if best is refined else best
 
     def _best_in_rollouts(self, refinement: Refinement, refined: Candidate, proposal: Candidate) -> Candidate:
-        """Where no equation is exact, the rule is applied to short rollouts, which also show an instability.
+        """Return the candidate with the least log(error of a short rollout) plus the price of its terms.
 
-        On a grid that does not resolve the fields, further terms only mimic the truncation error of the data's solver.
-        Wider test functions see less of that, and small gains are not paid for.
+        It decides between the refined equation and the weak form's where neither is exact, and rejects an unstable one.
+        If the grid does not resolve the fields, two more are fitted, with test functions two and four times as wide.
+        These see less of the data's truncation error, and an error under `_UNRESOLVED` then counts as none, so that no
+        term is bought to mimic it.
         """
         candidates, floor = [refined, proposal], RESOLUTION
-        if max(self.statistics.corners[1:]) > math.pi / 2 and proposal.ranking:
+        if max(self.statistics.corners[1:]) > math.pi / 2 and proposal.ranking and not self.weak_form_fails:
             candidates += [self._regression(self.u).fit(self.library, widening=(factor, factor)) for factor in (2, 4)]
             floor = _UNRESOLVED
 
@@ -269,28 +298,37 @@ class _Discovery:
 
         return min(candidates, key=cost)
 
-    def _forcing(self, equation: Equation) -> list[Term]:
-        """Sources for the few waves that hold most of what the equation leaves on average, if there are such."""
-        if not self.domain.is_periodic:
+    def _forcing(self, equation: Equation, u: Array, count: int, share: float) -> list[Term]:
+        """Sinusoidal sources for what the equation leaves of the trajectories `u` on average.
+
+        Each field gets its `count` strongest waves, as far as they hold over this `share` of that residual's energy.
+        """
+        if self.options.mirror:
             return []
-        u, model = torch.from_numpy(self.u), EquationModel(equation, self.spacing, self.dt, substeps=1)
-        rates = torch.stack([torch.trapezoid(model.rate(run), dx=self.dt, dim=0) for run in u])
-        axes = tuple(range(1, self.domain.dims + 1))
-        left = torch.fft.rfftn(u[:, -1] - u[:, 0] - rates, dim=[axis + 1 for axis in axes])
-        power, terms = left.mean(0).abs().square().numpy(), []
+        runs, model = torch.from_numpy(u), EquationModel(equation, self.spacing, self.dt, substeps=1)
+        rates = torch.stack([torch.trapezoid(model.rate(run), dx=self.dt, dim=0) for run in runs])
+        left = (runs[:, -1] - runs[:, 0] - rates).mean(0).nan_to_num(0, 0, 0)
+        for axis, kind in enumerate(self.domain.boundaries, start=1):
+            left = left if kind == "periodic" else torch.cat([left, left.flip(axis)], axis)
+        period, terms = np.array(left.shape[1:]), []
+        power = torch.fft.rfftn(left, dim=list(range(1, left.ndim))).abs().square().numpy()
+        # Test functions hardly see short waves, so a series with those in it could take any size.
+        waves = np.meshgrid(*(abs(2 * np.pi * np.fft.fftfreq(n)) for n in period), indexing="ij")
+        seen = np.all([k <= min(0.7 * top, 1.2) for k, top in zip(waves, self.statistics.corners[1:], strict=True)], 0)
+        seen = seen[..., : power.shape[-1]]
         for field in (name for block in self.blank.blocks for name in block):
-            own = np.nan_to_num(power[self.domain.channels.index(field)])
-            for mode in np.argwhere(own > 0.1 * own.sum()):
-                signed = [(m + n // 2) % n - n // 2 for m, n in zip(mode, self.u.shape[3:], strict=True)]
-                k = 2 * np.pi * np.array(signed) / (np.array(self.u.shape[3:]) * self.spacing)
+            own = power[self.domain.channels.index(field)] * (1 if share else seen)
+            strongest = np.argsort(-own, axis=None)[: min(count, (own > share * own.sum()).sum())]
+            for mode in np.transpose(np.unravel_index(strongest, own.shape)):
+                k = 2 * np.pi * ((mode + period // 2) % period - period // 2) / (period * self.spacing)
                 terms += forcing_terms(field, (k * np.sign(k[k != 0][0])).tolist()) if k.any() else []
         return list(dict.fromkeys(terms))
 
     def _regression(self, u: Array) -> WeakRegression:
         return WeakRegression(u, self.blank, self.statistics, self.spacing, self.dt, self.seed, self.tick)
 
-    def _refinement(self, u: Array) -> Refinement:
-        points = int(_PAIR_POINTS * max(self.options.effort, 0.5))
+    def _refinement(self, u: Array, share: float = 1.0) -> Refinement:
+        points = int(share * _PAIR_POINTS * max(self.options.effort, 0.5))
         return Refinement(
             u,
             self.blank,

@@ -6,6 +6,7 @@ present and candidate terms, which gives a linear regression again, and the same
 """
 
 import dataclasses
+import functools
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -152,6 +153,8 @@ class Refinement:
             error, change = (self._tested(self._grid.modes(truth - one)) for one in (state, start))
             rows = map(self.domain.indices, self.blocks)
             ratios.append([float(error[:, at].norm() / change[:, at].norm().clamp_min(1e-300)) for at in rows])
+            if not np.max(ratios[-1]) < 1e3:
+                return np.full(len(self.blocks), np.inf)
         return np.asarray(np.exp(np.log(np.nan_to_num(ratios, nan=np.inf, posinf=np.inf) + 1e-12).mean(0)))
 
     def with_uncertainties(self, fit: Fit) -> Equation:
@@ -168,11 +171,13 @@ class Refinement:
         if self._substeps:
             return dataclasses.replace(equation, max_step=self._dt / self._substeps)
         count = needed_substeps(dataclasses.replace(equation, max_step=None), self._spacing, self._dt)
-        coarse, tolerance = self._step(equation, count), max(_TOLERANCE, min(error, 1) / 30)
+        coarse = self._step(equation, count)
+        if "open" in self.domain.boundaries:  # no step is short enough to make up for what comes in from outside
+            error = max(error, 10 * self._size(self._grid.modes(self._after - self._grid.ramp) - coarse))
+        tolerance = max(_TOLERANCE, min(error, 1) / 30)
         while 2 * count <= _MOST_SUBSTEPS:
             fine = self._step(equation, 2 * count)
-            difference = self._tested(fine - coarse)
-            size = (difference * per_channel(self._weights, difference)).square().mean().sqrt().item()
+            size = self._size(fine - coarse)
             if size < 16 * tolerance:  # the error falls with the fourth power of the step
                 steps = count * (size / tolerance) ** 0.25
                 return dataclasses.replace(equation, max_step=self._dt / max(steps, 0.25) if size > 1e-12 else None)
@@ -242,14 +247,26 @@ class Refinement:
         return self._tested(((ends[1:] - ends[0]) / nudges).flatten(0, 1)).unflatten(0, (copies - 1, pairs))
 
     def _rediscretized(self, fit: Fit) -> Fit:
-        """With whichever of the usual dealiasing rules fits clearly best. They are rounded in two ways."""
+        """With dealiased products, if that fits clearly better. The cut-off is fitted, from the 2/3 and 1/2 rules."""
         if fit.errors.max() < 10 * _TOLERANCE or all(part.degree < 2 for part in fit.equation.parts):
             return fit
+        if "open" in self.domain.boundaries:  # a spectral solver has none
+            return fit
         highest, stencil = min(self._grid.period) / 2, fit.equation.discretization.stencil
-        shares = [(math.ceil(rule * highest) - less) / highest for rule in (2 / 3, 1 / 2) for less in (1, 2)]
-        rules = [Discretization(stencil, share, both) for share in shares for both in (True, False)]
-        rules = [rule for rule in [Discretization(stencil), *rules] if rule != fit.equation.discretization]
-        best = min((self.fit_of(dataclasses.replace(fit.equation, discretization=one)) for one in rules), key=_misfit)
+
+        @functools.cache
+        def cut_at(mode: float, on_output: bool) -> Fit:
+            scheme = Discretization(stencil, min(mode / highest, 1.0), on_output)
+            return self.fit_of(dataclasses.replace(fit.equation, discretization=scheme))
+
+        starts = [(int(rule * highest), on_output) for rule in (2 / 3, 1 / 2) for on_output in (True, False)]
+        mode, on_output = min(starts, key=lambda start: _misfit(cut_at(*start)))
+        for step in (-1, 1):
+            while (
+                1 < mode < highest and _misfit(cut_at(mode + step, on_output)) < _misfit(cut_at(mode, on_output)) - 0.01
+            ):
+                mode += step
+        best = min(cut_at(highest, True), cut_at(mode, on_output), key=_misfit)
         return best if _misfit(best) < _misfit(fit) - 0.1 else fit
 
     def _side(self, equation: Equation, u: Tensor) -> RightHandSide:
@@ -273,6 +290,11 @@ class Refinement:
 
     def _tested(self, modes: Tensor) -> Tensor:
         return self._grid.values(modes * self._smoothing)[self._inside]
+
+    def _size(self, modes: Tensor) -> float:
+        """The root mean square of a difference between states, over the typical change in a step."""
+        values = self._tested(modes)
+        return (values * per_channel(self._weights, values)).square().mean().sqrt().item()
 
     def _interior(self) -> tuple[slice, ...]:
         """Nothing says what comes in through an open boundary, so the outer quarters there do not count."""

@@ -42,6 +42,7 @@ class Calculus:
     def __init__(self, equation: Equation, grid: SpectralGrid, spacing: Sequence[float]) -> None:
         self.equation, self.grid, self.spacing, self.domain = equation, grid, spacing, grid.domain
         self._symbols: dict[Derivative, Tensor] = {}
+        self._steady: dict[Variable, Tensor] = {}  # functions of the coordinates alone
 
     def symbol(self, derivative: Derivative) -> Tensor:
         """The Fourier symbol of a derivative, in the equation's unit of length. It broadcasts against (*modes)."""
@@ -93,11 +94,15 @@ class Calculus:
             if name not in AXES:
                 return channel(Variable(name)) * self.unit(Variable(name))
             k, axis = self.grid.k[AXES.index(name)], AXES.index(name)
-            points = torch.arange(self.grid.grid[axis], dtype=self.grid.real, device=k.device)
-            return (points * self.spacing[axis]).view([-1 if a == axis else 1 for a in range(self.domain.dims)])
+            points = torch.arange(self.grid.grid[axis], dtype=torch.float64, device=k.device)
+            points = self.equation.origin[axis] + points * self.spacing[axis]
+            return points.view([-1 if a == axis else 1 for a in range(self.domain.dims)])
 
+        if variable in self._steady:
+            return self._steady[variable]
         value = evaluate(variable.name, [argument(name) for name in variable.arguments], torch)
-        return torch.as_tensor(value, dtype=self.grid.real, device=self.grid.k[0].device)
+        values = torch.as_tensor(value, dtype=self.grid.real, device=self.grid.k[0].device)
+        return values if variable.channels else self._steady.setdefault(variable, values)
 
 
 class RightHandSide:

@@ -1,5 +1,6 @@
 """What trajectories show before anything is fitted: their noise, their spectra, and what they conserve."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from prelowd_hpc.numerics.domain import Domain
 Array = NDArray[np.float64]
 
 _DIFFERENCES = 6  # the order of the differences that leave only noise
+_OUTLIER = 5  # standard deviations of the noise
 _FAINT_POWER = 1e-6  # of a spectrum's peak. Fainter waves do not narrow the test functions
 _FAINT_COMPONENT = 0.03  # of the range of a vector's widest component
 
@@ -97,6 +99,28 @@ def noise_level(values: Array) -> float:
         order = min(_DIFFERENCES, values.shape[axis] - 1)
         values = np.diff(values, order, axis) / math.sqrt(math.comb(2 * order, order))
     return float(np.median(np.abs(values)) / 0.6745)
+
+
+def without_outliers(u: Array, domain: Domain) -> tuple[Array, int]:
+    """Replace isolated outliers, such as a sensor's glitches, in trajectories (samples, snapshots, channels, *grid).
+
+    An outlier lies beyond both of its neighbours in time and both along x, by twice what these differ among themselves
+    plus several times the noise. Fronts lie between their neighbours, and narrow peaks last, so both are left alone.
+
+    Returns:
+        `u`, in which each has been overwritten by the mean of those four, and their number.
+    """
+    count = 0
+    for place in domain.indices(domain.predicted) if min(u.shape[1], u.shape[3]) > _DIFFERENCES else ():
+        values = u[:, :, place]
+        inner = values[:, 1:-1, 1:-1]
+        around = values[:, :-2, 1:-1], values[:, 2:, 1:-1], values[:, 1:-1, :-2], values[:, 1:-1, 2:]
+        low, high = functools.reduce(np.minimum, around), functools.reduce(np.maximum, around)
+        margin = 2 * (high - low) + _OUTLIER * noise_level(values) + 0.01 * values.std()
+        found = (inner > high + margin) | (inner < low - margin)
+        inner[found] = sum(one[found] for one in around) / 4
+        count += int(found.sum())
+    return u, count
 
 
 def _is_faint(name: str, domain: Domain, spread: dict[str, float], noise: dict[str, float]) -> bool:

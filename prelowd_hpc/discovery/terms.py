@@ -22,7 +22,7 @@ class Variable(NamedTuple):
 
     name: str  # of the channel. Of a function, its formula in the placeholders a0, a1, ...
     derivative: Derivative = ()
-    arguments: tuple[str, ...] = ()  # of a function: channels, or x, y and z, measured from the first grid point
+    arguments: tuple[str, ...] = ()  # of a function: channels, or the coordinates x, y and z
     potential: bool = False  # the channel's inverse Laplacian takes its place, as a stream function does
 
     @property
@@ -53,6 +53,11 @@ class Part(NamedTuple):
     @property
     def channels(self) -> set[str]:
         return {self.field, *(name for variable, _ in self.monomial for name in variable.channels)}
+
+    @property
+    def coordinates(self) -> set[str]:
+        """Those of x, y and z that its functions take."""
+        return {name for variable, _ in self.monomial for name in variable.arguments if name in AXES}
 
     def renamed(self, names: Mapping[str, str], axes: Mapping[int, int] | None = None) -> "Part":
         """Return the part with its channels replaced as in `names`, and its axes as in `axes`."""
@@ -86,7 +91,7 @@ class Term(NamedTuple):
 
     parts: tuple[Part, ...]
     centred: bool = False  # its mean over the domain is subtracted, so that it conserves its field's
-    neuron: bool = False  # it is a hidden unit of the network for the remainder
+    neuron: bool = False  # it is a unit of the remainder: of its network, or a wave of its forcing
 
     @classmethod
     def of(cls, parts: Iterable[Part], *, centred: bool = False, neuron: bool = False) -> "Term":

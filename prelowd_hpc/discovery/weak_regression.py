@@ -130,6 +130,12 @@ class WeakRegression:
                 return best._replace(equation=kept, residuals=np.array(of_start))
         return best
 
+    def residuals_of(self, equation: Equation) -> Array:
+        """The share of each scalar's or vector's rate of change that an equation leaves, as it is."""
+        form = self._form(self._u, equation, (1, 1))
+        systems = (form.system(block, equation.terms) for block in equation.blocks)
+        return np.array([np.linalg.norm(b - a @ equation.coefficients) / np.linalg.norm(b) for a, b in systems])
+
     def _form(self, u: Array, blank: Equation, widening: _Widening, noise_factor: float = 1.0) -> WeakForm:
         return WeakForm(
             u, blank, self._statistics, self._spacing, self._dt, noise_factor=noise_factor, widening=widening

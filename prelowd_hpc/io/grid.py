@@ -141,6 +141,14 @@ class Axis:
         return self._step
 
     @property
+    def origin(self) -> float | None:
+        """The coordinate of the first cell's centre in cell widths, or None if the coordinates are not stated."""
+        if self.coordinate.values is None or not self._step:
+            return None
+        first = self._ends[0] if self.stretching else self.coordinate.values[0]
+        return float(first / self._step + self.boundary.shared_points / 2 * (self.boundary.kind != "periodic"))
+
+    @property
     def suggests_nodes(self) -> bool:
         """Whether the coordinates suggest a vertex-centred grid: they start at zero, or they are stretched."""
         return bool(self.stretching or (self.coordinate.values is not None and self.coordinate.values[0] == 0))

@@ -31,11 +31,13 @@ from prelowd_hpc.numerics.domain import Domain
 log = logging.getLogger(__name__)
 
 Indices = slice | range
-Offsets = Literal["auto"] | float | Sequence[float]
+Offsets = Literal["auto", "centre"] | float | Sequence[float]
 
 _BLOCK_VALUES = 2**21
 # Of a field's variation, how far two values of float32 may lie apart: before an offset helps, and before it is needed.
 _COARSE, _TOO_COARSE = 1e-4, 1e-2
+# A field's range over its mean, below which its powers are nearly collinear. A system's quotients need the whole value.
+_NARROW, _NARROW_IN_A_SYSTEM = 0.2, 0.05
 _MOST_LOST = 0.01  # of a field's variation, in going from a stretched grid to a uniform one and back
 _STATE_THEM = "State them with --boundaries (`boundaries`): periodic, wall, fixed or open."
 
@@ -115,8 +117,9 @@ class Trajectories:
             static: Variables that have a time and yet are static fields.
             parameters: Variables that have a time or a grid and yet are parameters.
             offsets: Constants to subtract: one, or one for each field. "auto" subtracts the mean of a field if float32
-                would resolve its variation to less than four digits. An empty sequence subtracts nothing, and refuses
-                a field of which rounding would leave less than two.
+                would resolve its variation to less than four digits. "centre" also subtracts it from a field that
+                stays far from zero, as polynomials in it need. An empty sequence subtracts nothing, and refuses a field
+                of which rounding would leave less than two.
             regrid: If false, the values stay as they are stored and nothing is decided from them.
             training: Whether it needs two snapshots, and is refused if it ends in snapshots that are zero.
             may_postpone: Whether an axis whose boundaries are unclear is listed in `undecided`, and not refused.
@@ -296,7 +299,7 @@ class Trajectories:
             if regrid and not np.size(offsets):
                 self._check_resolved(sample)
         else:
-            shifts = inherited if like else [self._offset_for(name, sample) for name in names]
+            shifts = inherited if like else [self._offset_for(name, sample, offsets == "centre") for name in names]
         channels = [dataclasses.replace(one, shift=one.shift - by) for one, by in zip(channels, shifts, strict=True)]
         self._stored = dataclasses.replace(stored, channels=channels)
         dt = self._time.step if self._time.is_monotonic else None
@@ -337,12 +340,15 @@ class Trajectories:
         values = sample[:, :, self.domain.channels.index(name)]
         return self._variation(name, sample)[2] > _TOO_COARSE and bool((values != values.astype(np.float32)).any())
 
-    def _offset_for(self, name: str, sample: Values) -> float:
+    def _offset_for(self, name: str, sample: Values, centres: bool) -> float:
         mean, variation, coarseness = self._variation(name, sample)
         is_component = any(name in vector for vector in self.domain.vectors)  # those trade places, and change sign
         if is_component and self._is_lost(name, sample):
             raise InputError(f"{self._loss_of(name, sample)} Subtract the mean flow from the vector.")
-        if is_component or coarseness <= _COARSE:
+        narrow = _NARROW if len(self.domain.channels) == 1 else _NARROW_IN_A_SYSTEM
+        width = np.ptp(sample[:, :, self.domain.channels.index(name)])
+        is_far = centres and name in self.domain.predicted and coarseness > 0 and width < narrow * abs(mean)
+        if is_component or (coarseness <= _COARSE and not is_far):
             return 0.0
         self.decisions.append(f"{name} varies by only {variation:.2g}, so {mean:.15g} is subtracted before rounding.")
         return mean
@@ -395,6 +401,7 @@ class Trajectories:
         )
         kinds = tuple(axis.boundary.kind for axis in self._axes)
         self.domain = dataclasses.replace(self.domain, boundaries=kinds, grid=self.shape[3:], fixed_values=values)
+        self.info = dataclasses.replace(self.info, origin=tuple(axis.origin for axis in self._axes))
         for place, axis in enumerate(self._axes):
             if axis.stretching:
                 self._check_resampling(place)

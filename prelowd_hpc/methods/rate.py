@@ -91,7 +91,7 @@ def prepare(start: MethodContext, *, cross_width: int, **of_pretrain: Any) -> Op
             spacing[0] / (model.spacing[0] * scaling.spacing[0]), dt / (model.dt * scaling.time)
         )
         equations.append(lifted(equation, start.domain, scaling.axes))
-    equation = summed(equations)
+    equation = summed(equations).placed(start.info.origin, spacing)
     if len(start.trajectories):
         return _discovered(start, options, spacing, dt, equation.units, equation)
     for note in equation.notes:
@@ -164,6 +164,7 @@ def _discovered(
         dt,
         options,
         offsets={name: offset for name, offset in offsets.items() if offset},
+        origin=start.info.origin,
         prior=prior,
         seed=start.seed,
         progress=lambda share: start.checkpoint.offer(share, {}, {}),  # a fit is short: a stopped one begins again

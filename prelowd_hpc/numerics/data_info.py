@@ -24,6 +24,7 @@ class DataInfo:
         field_units: The unit of each channel.
         offsets: The constant that is subtracted from each channel before it is rounded to float32.
         value_range: The lowest and highest value of each channel, with its offset.
+        origin: The coordinate of the first cell's centre along each axis, in cell widths.
     """
 
     spacing: tuple[float | None, ...] = ()
@@ -33,6 +34,7 @@ class DataInfo:
     field_units: tuple[str | None, ...] = ()
     offsets: tuple[float, ...] = ()
     value_range: tuple[tuple[float, float], ...] = ()
+    origin: tuple[float | None, ...] = ()
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "DataInfo":

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import sympy
 import torch
+import xarray as xr
 from scipy.integrate import solve_ivp
 from scipy.ndimage import gaussian_filter
 
@@ -301,3 +302,68 @@ def test_mirror_symmetry_bars_a_drift():
     u = solved(lambda u: 0.1 * d(u, 16, 2) - 0.01 * d(u, 16), smooth((2, 1, 48)), 0.1, 20)
     assert set(coefficients(discovered(u, 16, 0.1))) == {"u_x", "u_xx"}
     assert set(coefficients(discovered(u, 16, 0.1, mirror=True))) == {"u_xx"}
+
+
+def dataset(u, length, dt, first=0.0):
+    coords = {"time": dt * np.arange(u.shape[1]), "x": first + length * np.arange(u.shape[-1]) / u.shape[-1]}
+    return xr.Dataset({"u": (("sample", "time", "x"), u[:, :, 0].astype(np.float32))}, coords)
+
+
+def test_a_field_far_from_zero_is_expanded_about_its_mean():
+    u = solved(lambda u: 0.1 * d(u, 16, 2) + u - u**3, smooth((4, 1, 96), 6, 0.3), 0.05, 60)
+    data = dataset(300 + u, 16, 0.05)
+    model = pl.discover(data)
+    assert coefficients(model.equation()) == pytest.approx({"(u - 300)": 1, "(u - 300)^3": -1, "u_xx": 0.1}, rel=1e-3)
+    np.testing.assert_allclose(pl.rollout(model, data.isel(time=[0]), 60).u, data.u, atol=1e-3)
+
+
+@pytest.mark.parametrize("terms", [[], ["x^2 * u"]])
+def test_a_potential_is_written_in_the_datas_coordinates_and_stays_there_on_another_grid(terms):
+    def run(first, points):
+        x = first + 16 * np.arange(points) / points
+        start = np.exp(-((x - 1) ** 2)) * np.cos(2 * x)
+        return dataset(
+            solved(lambda u: 0.1 * d(u, 16, 2) - 0.3 * x**2 * u, start[None, None], 0.05, 40), 16, 0.05, first
+        )
+
+    model, truth = pl.discover(run(-8, 128), boundaries="periodic", terms=terms), run(-6.5, 96)
+    assert sorted(model.equation().coefficients) == pytest.approx([-0.3, 0.1], rel=1e-3)
+    np.testing.assert_allclose(pl.rollout(model, truth.isel(time=[0]), 40).u, truth.u, atol=1e-4)
+
+
+@pytest.mark.parametrize("noise", [0, 0.01])
+def test_a_steady_forcing_of_any_shape_is_found_beside_the_terms(noise):
+    heating = 0.3 * np.exp(-((np.arange(128) / 8 - 8) ** 2))
+    u = solved(lambda u: burgers_rate(u) + heating - heating.mean(), smooth((2, 1, 128), 3), 0.05, 60)
+    equation = discovered(noisy(u, noise), 16, 0.05)
+    assert coefficients(equation) == pytest.approx({"(u^2)_x": -0.5, "u_xx": 0.1}, rel=0.02)
+    assert str(equation).endswith("+ forcing(x)")
+    assert forecast_error(equation, u, 16, 0.05) < 0.02
+
+
+def test_fast_diffusion_is_the_laplacian_of_a_reciprocal():
+    u = solved(lambda u: -0.05 * d(1 / u, 16, 2), np.exp(smooth((1, 1, 128), 5, 0.4)), 0.05, 60)
+    assert coefficients(discovered(u, 16, 0.05)) == pytest.approx({"(1 / u)_xx": -0.05}, rel=1e-3)
+
+
+def test_isolated_outliers_are_replaced_and_counted():
+    u, rng = noisy(burgers(), 0.01), np.random.default_rng(0)
+    u[0, 2 + 3 * np.arange(30), 0, rng.integers(1, 191, 30)] += rng.choice([-2, 2], 30)
+    equation = discovered(u, 16, 0.1)
+    assert coefficients(equation) == pytest.approx({"(u^2)_x": -0.5, "u_xx": 0.1}, rel=0.01)
+    assert "30 isolated outliers were replaced" in equation.summary()
+
+
+def test_a_window_cut_from_a_run_needs_no_boundary_condition():
+    model = pl.discover(dataset(burgers(), 16, 0.1).isel(x=slice(30, 150)), boundaries="open")
+    assert coefficients(model.equation()) == pytest.approx({"(u^2)_x": -0.5, "u_xx": 0.1}, rel=1e-3)
+
+
+def test_the_cut_off_of_the_datas_dealiasing_is_fitted():
+    def low(u):
+        return np.fft.irfft(np.fft.rfft(u) * (np.arange(25) <= 14))
+
+    u = solved(lambda u: -0.5 * d(low(low(u) ** 2), 16) + 0.05 * d(u, 16, 2), smooth((4, 1, 48), 5), 0.1, 30)
+    equation = discovered(u, 16, 0.1)
+    assert equation.discretization.dealias == pytest.approx(14 / 24)
+    assert coefficients(equation) == pytest.approx({"(u^2)_x": -0.5, "u_xx": 0.05}, rel=1e-3)
