@@ -1,6 +1,6 @@
 """Measure neural operators that were trained on plane waves, beside the paper's pretraining and training from scratch.
 
-    python scripts/plane_waves.py results/plane-waves/errors.csv --equations diffusion --seeds 0 --samples 0 1
+    python scripts/plane_waves.py results/plane-waves/errors.csv --equations diffusion --seeds 7 --samples 0 1
 
 Every model comes from `pl.train` with its defaults. Each adds a row to the file, and rows that are there are not
 computed again. The methods are
@@ -148,7 +148,7 @@ def main() -> None:
     parser.add_argument("--dims", type=int, default=2, choices=[2, 3])
     parser.add_argument("--methods", nargs="+", default=[*PRETRAINED, "scratch"], choices=[*PRETRAINED, *ARCHITECTURES])
     parser.add_argument("--samples", nargs="+", type=int, default=[0, 1])
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[7, 8, 9])
     parser.add_argument("--models", type=Path, default=Path("plane-wave-models"), help="keeps the pretrained models")
     given = parser.parse_args()
     given.models.mkdir(exist_ok=True)
@@ -159,7 +159,7 @@ def main() -> None:
         if is_done or not (samples or method in PRETRAINED):
             continue
         model, path = None, given.models / f"{name}-{given.dims}d-{method}-{seed}.safetensors"
-        started = time.process_time()
+        started, trains = time.process_time(), samples or not path.exists()
         if method in PRETRAINED:
             if not path.exists():
                 pl.save_model(pretrained(name, given.dims, method, seed), path)
@@ -167,7 +167,7 @@ def main() -> None:
         if samples:
             data, started = fields(name, given.dims, samples, SAMPLES, seed), time.process_time()
             model = train(data, seed, model=model, method=ARCHITECTURES.get(method, "ffno"))
-        seconds = time.process_time() - started
+        seconds = time.process_time() - started if trains else np.nan
         assert model
         model = pl.transfer(model, given.dims) if (method, samples) == ("lines", 0) else model
         found = scores(model, fields(name, given.dims, {2: 32, 3: 4}[given.dims], TEST)) | {"cpu_seconds": seconds}

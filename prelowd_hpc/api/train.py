@@ -8,6 +8,7 @@ import numpy as np
 from prelowd_hpc.api.fitting import fields_with_sources, fit_and_score, source_copy, split_data
 from prelowd_hpc.api.inputs import Options
 from prelowd_hpc.api.plane_waves import checked_directions, train_on_plane_waves
+from prelowd_hpc.architectures.ffno.plane_waves import was_trained_on_plane_waves
 from prelowd_hpc.errors import InputError
 from prelowd_hpc.numerics.domain import Domain
 from prelowd_hpc.operators.building import spec_of
@@ -19,6 +20,8 @@ from prelowd_hpc.plugins.method import GridScaling, MethodConfig, baseline, buil
 from prelowd_hpc.settings.validation import SettingsConflict, did_you_mean
 from prelowd_hpc.training.fit import FitSpec
 from prelowd_hpc.training.settings import RECIPES, Model, Pretraining, Training
+
+_REFINING_STEPS = 250  # by default, for a model that was trained on plane waves
 
 
 def train(
@@ -73,7 +76,8 @@ def train(
     domain, split = trajectories.domain, split_data(trajectories, validation, given)
     if (defaults := RECIPES.get(str(recipe).lower())) is None:
         raise InputError(f"pl.train: recipe is {recipe!r}. {did_you_mean(str(recipe), RECIPES)}")
-    training = given.settings(Pretraining if domain.dims == 1 else Training, **defaults.get("training", {}))
+    brief = {"iterations": _REFINING_STEPS} if was_trained_on_plane_waves(source) else {}
+    training = given.settings(Pretraining if domain.dims == 1 else Training, **brief | defaults.get("training", {}))
     if training.unroll >= split.training.shape[1]:
         raise InputError(
             f"pl.train: unroll is {training.unroll}, but {split.training.shape[1]} snapshots are left to train on. "

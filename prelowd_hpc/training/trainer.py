@@ -25,6 +25,8 @@ from prelowd_hpc.training.settings import LINES_PER_SAMPLE, Training
 
 # Of a field's spread, for `relative_noise`. More noise would teach a model of fast waves to damp the waves themselves.
 _LARGEST_CHANGE = 0.1
+# Factors on settings when samples join plane waves. Such a model is nearly right, and the full values would undo that.
+_REFINING = {"learning_rate": 0.1, "relative_noise": 1 / 3}
 _AT_THE_START = "No weight had changed yet, so the learning rate is not the cause. Set model.scale to channels"
 
 
@@ -51,6 +53,8 @@ class Trainer:
         process_group: ProcessGroup = SINGLE_PROCESS,
         waves: PlaneWaves | None = None,
     ) -> None:
+        if waves and len(trajectories):
+            training = training.model_copy(update={key: getattr(training, key) * by for key, by in _REFINING.items()})
         device = self._device = execution.device
         self.model, self.training, self._trajectories, self._seed = model.train(), training, trajectories, seed
         self.operator, self._process_group = operator_in(model), process_group

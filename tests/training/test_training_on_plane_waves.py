@@ -156,6 +156,8 @@ def test_a_study_scores_the_model_zero_shot_and_fine_tunes_it(tmp_path):
     assert torch.equal(tuned.layers[0].fourier[0], source.layers[0].fourier[0])
     assert not torch.equal(tuned.layers[2].ff1.weight, source.layers[2].ff1.weight)
     assert results(workspace.root)[runs["C1", 0].id]["steps"] == 0
+    peaks = [np.load(workspace.folder(runs[name, 2]) / "history.npz")["learning_rate"].max() for name in ("C0", "C1")]
+    assert peaks == pytest.approx([0.02, 0.002])
     invoke("collate", workspace.root)
     assert ",C1,0," in (workspace.root / "tables" / "summary.csv").read_text()
 
