@@ -63,6 +63,7 @@ nav:
       - docs/reference/python.md
       - docs/reference/data-files.md
       - docs/reference/discovery.md
+      - docs/reference/solvers.md
       - docs/reference/shocks.md
       - docs/reference/neural-operators.md
       - docs/reference/equations.md

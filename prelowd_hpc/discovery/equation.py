@@ -71,6 +71,7 @@ class Equation:
     notes: tuple[str, ...] = ()
     scheme: str = "spectral"  # or "finite-volume"
     origin: tuple[float, ...] = (0.0, 0.0, 0.0)  # x, y and z of the first grid point
+    tolerance: float | None = None  # the user's `step_tolerance`
 
     @property
     def terms(self) -> list[Term]:
@@ -88,6 +89,11 @@ class Equation:
     def channels(self) -> list[str]:
         """Those that occur in it."""
         return sorted({name for part in self.parts for name in part.channels})
+
+    @property
+    def step_tolerance(self) -> float:
+        """The error that a forecast's step may make, as a share of its change. By default well below the fit's own."""
+        return self.tolerance or min(max((self.diagnosis.unexplained + self.diagnosis.noise / 10) / 3, 1e-3), 0.03)
 
     @property
     def solenoidal(self) -> list[tuple[str, ...]]:

@@ -3,7 +3,7 @@
 import functools
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,10 +12,10 @@ from torch import Tensor
 from prelowd_hpc.discovery.equation import Equation
 from prelowd_hpc.discovery.expressions import evaluate, partial_derivative
 from prelowd_hpc.discovery.terms import Part, Variable
-from prelowd_hpc.kernels.sweep import compiled_sweep
+from prelowd_hpc.kernels.sweep import compiled_sweeps
 from prelowd_hpc.numerics import finite_volume
 from prelowd_hpc.numerics.boundaries import per_channel
-from prelowd_hpc.numerics.finite_volume import VACUUM, Axis, Vector, ghost_cells, maximum, sweep_in_torch
+from prelowd_hpc.numerics.finite_volume import VACUUM, Axis, Vector, absolute, ghost_cells, maximum, sweep_in_torch
 from prelowd_hpc.numerics.tracing import TRACED, Number, Program, trace
 
 log = logging.getLogger(__name__)
@@ -116,7 +116,7 @@ class BalanceLaw:
     Args:
         equation: On its own domain.
         spacing: Of each axis.
-        dt: The time that `advance` covers.
+        dt: The time between snapshots.
     """
 
     def __init__(self, equation: Equation, spacing: Sequence[float], dt: float) -> None:
@@ -134,29 +134,33 @@ class BalanceLaw:
             if any(part.derivative == (axis,) for part in equation.parts):
                 self._fluxes[axis] = names, *self._monomials((axis,), names)
 
-    def advance(self, u: Tensor, gains: Tensor) -> Tensor:
-        """The fields (batch, channels, *grid) after `dt`, with a factor from `gains` on each coefficient.
+    def solver(self, like: Tensor, gains: Tensor, *, compiles: bool) -> Callable[[Tensor], Tensor]:
+        """The function from fields (batch, channels, *grid) to those after `dt`.
 
-        On the CPU, where no gradient is wanted, the sweeps are compiled.
+        Args:
+            like: Fields of the shape, the type and the parameters of all that it will be given.
+            gains: A factor on each coefficient.
+            compiles: Whether to compile the sweeps, if that can be done. They then have no gradient.
         """
-        places, units = self.domain.indices(self.fields), per_channel(u.new_tensor(list(self.units.values())), u)
-        axes = [self._axis(axis, u, gains) for axis in self._fluxes]
-        needs_gradient = torch.is_grad_enabled() and (u.requires_grad or gains.requires_grad)
-        is_whole = len(places) == u.shape[1]
-        state = ((u if is_whole else u[:, places]) / units).contiguous()
-        sweep = None if needs_gradient else compiled_sweep(axes, state)
-        source = (
-            functools.partial(self._source, self._weights(self._sources[1], u, gains)) if self._sources[1] else None
-        )
-        state = finite_volume.advance(state, axes, sweep or sweep_in_torch, source)
-        if self.positive and state.flatten(1)[:, 0].isnan().any() and u.isfinite().all():
-            log.warning(
-                "Waves became too fast for finite volumes. Check that the start has %s above zero wherever another "
-                "field is not zero.",
-                " and ".join(self.positive),
-            )
-        state = state.mul_(units) if sweep else state * units
-        return state if is_whole else u.index_copy(1, torch.tensor(places, device=u.device), state)
+        places, units = self.domain.indices(self.fields), per_channel(like.new_tensor([*self.units.values()]), like)
+        axes, is_whole = [self._axis(axis, like, gains) for axis in self._fluxes], len(places) == like.shape[1]
+        sources = self._sources[1]
+        source = functools.partial(self._source, self._weights(sources, like, gains)) if sources else None
+        sweeps = compiled_sweeps(axes, (len(like), len(places), *like.shape[2:]), like) if compiles else None
+
+        def solve(u: Tensor) -> Tensor:
+            state = ((u if is_whole else u[:, places]) / units).contiguous()
+            state = finite_volume.advance(state, axes, sweeps(state) if sweeps else sweep_in_torch, source)
+            if self.positive and state.flatten(1)[:, 0].isnan().any() and u.isfinite().all():
+                log.warning(
+                    "Waves became too fast for finite volumes. Check that the start has %s above zero wherever another "
+                    "field is not zero.",
+                    " and ".join(self.positive),
+                )
+            state = state.mul_(units) if sweeps else state * units
+            return state if is_whole else u.index_copy(1, torch.tensor(places, device=u.device), state)
+
+        return solve
 
     def _monomials(self, derivative: tuple[int, ...], names: list[str]) -> tuple[Monomials, list[tuple[int, Part]]]:
         """The flux along an axis, or the sources; and for each weight, its part with the number of its term."""
@@ -208,7 +212,7 @@ def _source_program(sources: Monomials) -> Program:
     """s(u), and then the largest row sum of its Jacobian."""
 
     def formula(weights: Vector, u: Vector) -> Vector:
-        sums = [sum(abs(entry) for entry in row) for row in sources.jacobian(weights, u)]
+        sums: Vector = [sum(map(absolute, row)) for row in sources.jacobian(weights, u)]
         return [*sources.values(weights, u), functools.reduce(maximum, sums)]
 
     return trace(formula, [sources.size], sources.weights)

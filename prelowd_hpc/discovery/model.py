@@ -1,6 +1,7 @@
 """The equation as a model, which integrates it from one snapshot to the next."""
 
 import dataclasses
+import functools
 import itertools
 import logging
 import math
@@ -12,11 +13,16 @@ import torch
 from torch import Tensor, nn
 
 from prelowd_hpc.discovery.equation import Discretization, Equation
+from prelowd_hpc.discovery.finite_differences import finite_differences
 from prelowd_hpc.discovery.flux import BalanceLaw, is_balance_law
+from prelowd_hpc.discovery.fused import FusedRightHandSide
 from prelowd_hpc.discovery.lift import LIFTS, lifted
 from prelowd_hpc.discovery.right_hand_side import Calculus, RightHandSide
+from prelowd_hpc.discovery.stepping import ControlledETDRK
 from prelowd_hpc.discovery.terms import Variable, expanded
 from prelowd_hpc.errors import InputError
+from prelowd_hpc.kernels import is_plain
+from prelowd_hpc.kernels.compiler import may_compile
 from prelowd_hpc.numerics.boundaries import BoundaryPadding, per_channel
 from prelowd_hpc.numerics.data_info import DataInfo, quantity
 from prelowd_hpc.numerics.domain import Domain
@@ -39,7 +45,7 @@ class EquationModel(Operator, Foldable):
         equation: What is solved, on its own domain.
         spacing: The cell width along each axis, in the equation's unit of length.
         dt: The time between snapshots, in its unit of time.
-        substeps: By default as many as stability and accuracy need.
+        substeps: By default as many as stability and accuracy need on the data. A forecast halves them where it must.
 
     Attributes:
         gains: A factor on each coefficient, 1 at first. Gradients with respect to the coefficients arrive here.
@@ -101,6 +107,22 @@ class EquationModel(Operator, Foldable):
             equation = dataclasses.replace(equation, discretization=Discretization())
         return self._like(equation, self.spacing, self.dt)
 
+    def with_tolerance(self, tolerance: float) -> "EquationModel":
+        """A model of the same equation that is solved more exactly, or faster.
+
+        Args:
+            tolerance: The estimated error that a step may make, as a share of its change. It sets the time steps, and
+                where stencils stand in for spectral derivatives. Finite volumes do not use it.
+        """
+        if not (isinstance(tolerance, int | float | np.number) and 0 < tolerance < 1):
+            raise InputError(f"tolerance is {tolerance!r}. Give a share of a step's change between 0 and 1, as 1e-3.")
+        equation = self.equation()
+        # The error falls with the fourth power of the step. A longer step is bolder, as it is halved if it fails.
+        ratio = tolerance / equation.step_tolerance
+        longest = equation.max_step and equation.max_step * ratio ** (0.5 if ratio > 1 else 0.25)
+        equation = dataclasses.replace(equation, tolerance=float(tolerance), max_step=longest)
+        return self._like(equation, self.spacing, self.dt)
+
     def spacing_at(self, ratios: Sequence[float]) -> list[float]:
         """The spacing that is these multiples of its own. Axes that it lacks count as copies of its first."""
         return [ratio * self.spacing[axis if axis < len(self.spacing) else 0] for axis, ratio in enumerate(ratios)]
@@ -147,22 +169,44 @@ class EquationModel(Operator, Foldable):
             return self.advance(u)
 
     def advance(self, x: Tensor) -> Tensor:
-        if self._law:
-            return self._law.advance(x, self.gains)
         held = self.held if self.held is not None and not torch.is_grad_enabled() else {}
         key = tuple(x.shape) if held is self.held else None
         if key not in held:
-            side = self.right_hand_side(x)
-            held[key] = side, integrator(side, side.nonlinear, self.dt, self.substeps)
-        side, integrate = held[key]
-        state = side.grid.state(integrate(initial_modes(side, x)))
+            held[key] = self._solver(x)
+        state: Tensor = held[key](x)
         return torch.where(per_channel(self.carried, x), x, state) if self.has_inputs else state
 
-    def right_hand_side(self, u: Tensor) -> RightHandSide:
+    def _solver(self, like: Tensor) -> Callable[[Tensor], Tensor]:
+        """Gradients, exports and GPUs take fixed substeps in torch. All else is under error control."""
+        needs_gradient = torch.is_grad_enabled() and (like.requires_grad or self.gains.requires_grad)
+        if self._law:
+            return self._law.solver(like, self.gains, compiles=not needs_gradient)
+        is_controlled = not needs_gradient and is_plain(like) and "open" not in self.domain.boundaries
+        compiles = is_controlled and self.domain.dims > 1 and may_compile(like)  # lines cost less than compiling does
+
+        def prepared(u: Tensor) -> tuple[RightHandSide, Callable[[Tensor], Tensor]]:
+            side = self.right_hand_side(u)
+            if is_controlled and not side.is_linear:
+                return side, ControlledETDRK(side, self.dt, self.substeps, compiles=compiles)
+            return side, integrator(side, side.nonlinear, self.dt, self.substeps)
+
+        ready: list[tuple[RightHandSide, Callable[[Tensor], Tensor]]] = []  # made when it is first needed
+
+        def spectral(u: Tensor) -> Tensor:
+            if not ready:
+                ready.append(prepared(u))
+            side, integrate = ready[0]
+            return side.grid.state(integrate(initial_modes(side, u)))
+
+        if compiles and (stencils := finite_differences(self.equation(), self.spacing, self.dt, self.substeps, like)):
+            return functools.partial(stencils.advance, fallback=spectral)
+        return spectral
+
+    def right_hand_side(self, u: Tensor) -> FusedRightHandSide:
         """For fields like `u`."""
         coefficients = u.new_tensor(self._equation.coefficients, dtype=torch.float64) * self.gains
         calculus = Calculus(self._equation, SpectralGrid(self._padding, u), self.spacing)
-        return RightHandSide(calculus, self._equation.terms, coefficients, u)
+        return FusedRightHandSide(calculus, self._equation.terms, coefficients, u)
 
     def rate(self, u: Tensor) -> Tensor:
         """du/dt, shaped like `u`."""
@@ -175,7 +219,7 @@ class EquationModel(Operator, Foldable):
         return not self.domain.parameters
 
     def fold(self, *_: object) -> dict[torch.Size, Any]:
-        """A place for the integrator of each shape, which takes as long to set up as a few substeps take to run."""
+        """A place for the solver of each shape, which takes as long to set up as a few substeps take to run."""
         return {}
 
     def usual_values(self) -> tuple[Tensor, Tensor]:

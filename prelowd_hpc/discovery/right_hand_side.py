@@ -164,6 +164,7 @@ class RightHandSide:
         self._shares = {one: calculus.boundary_share(one, u) for one in self._multipliers}
         self._gradient = [calculus.symbol((axis,)).to(dtype) for axis in range(self.domain.dims)]
         self.is_linear = not (couplings or monomials)
+        self.transforms = len(plain) + len({key[2] for key in fluxes}) + len(self._sources)  # FFTs of one evaluation
 
     def nonlinear(self, modes: Tensor) -> Tensor:
         """Evaluate N(u), all the terms that are not in `linear`, on Fourier coefficients (batch, channels, *modes).
@@ -222,7 +223,8 @@ class RightHandSide:
 
         return [math.prod(sign(one, axis) ** abs(n) for one, n in monomial) for axis in range(self.domain.dims)]
 
-    def _has_its_fields_parity(self, part: Part) -> bool:
+    def has_parity(self, part: Part) -> bool:
+        """Whether the part is even or odd across each mirrored boundary just as its field is."""
         row, parity = self.domain.channels.index(part.field), self._parity(part.monomial)
         return all(
             parity[axis] * (-1) ** part.derivative.count(axis) == self.domain.reflection_signs(axis)[row]
@@ -233,14 +235,14 @@ class RightHandSide:
     def _admissible(self, part: Part) -> tuple[Part, ...]:
         """A flux whose continuation beyond the boundaries would not be smooth is differentiated by the product rule."""
         is_smooth = not self.domain.fixed_values and "open" not in self.domain.boundaries
-        if self._linear_in(part) is not None or (is_smooth and self._has_its_fields_parity(part)):
+        if self._linear_in(part) is not None or (is_smooth and self.has_parity(part)):
             return (part,)
         return expanded(part, self.domain.parameters)
 
     def _linear_in(self, part: Part) -> int | None:
         """The channel whose modes the part merely multiplies, if there is one."""
         fields = [(one, power) for one, power in part.monomial if one.name not in self.domain.parameters]
-        if len(fields) != 1 or fields[0] != (Variable(fields[0][0].name), 1) or not self._has_its_fields_parity(part):
+        if len(fields) != 1 or fields[0] != (Variable(fields[0][0].name), 1) or not self.has_parity(part):
             return None
         sees_the_ramp = self.domain.fixed_values and len(part.derivative) < 2
         return None if sees_the_ramp else self.domain.channels.index(fields[0][0].name)

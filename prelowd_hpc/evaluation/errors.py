@@ -43,7 +43,8 @@ def max_magnitudes(u: Tensor, domain: Domain) -> Tensor:
 
     The components of a vector all get the largest among them.
     """
-    return max_over_components(u.flatten(2).abs().amax(2), domain)
+    values = u.flatten(2)
+    return max_over_components(torch.maximum(values.amax(2), -values.amin(2)), domain)
 
 
 def has_exploded(state: Tensor, largest: Tensor, domain: Domain) -> Tensor:

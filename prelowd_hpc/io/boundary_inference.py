@@ -210,6 +210,7 @@ class _Field:
     def __init__(self, lines: Values) -> None:
         (count, points), self.varies = lines.shape, bool(np.diff(lines).any())
         self._order = order = max(2, min(points // 4, _LONGEST_PREDICTOR, count * points // 8))
+        self._gains: dict[tuple[int, int], float] = {}
         self._outwards = lines[:, ::-1], lines  # towards the low edge, and the high one
         # Differences are predicted, so that a constant matters nowhere.
         windows = sliding_window_view(np.diff(lines), order + 1, axis=1).reshape(-1, order + 1)
@@ -247,8 +248,10 @@ class _Field:
 
         Noise is correlated with its mirror image. Dividing by the predictor's gain for white noise corrects for that.
         """
-        impulses = np.eye(2 * self._order + 2)
-        gain = np.square(self._across(impulses, sign, shared)).sum() / np.square(self._across(impulses, 0, 0)).sum()
+        if (gain := self._gains.get((sign, shared))) is None:
+            impulses = np.eye(2 * self._order + 2)
+            gain = np.square(self._across(impulses, sign, shared)).sum() / np.square(self._across(impulses, 0, 0)).sum()
+            self._gains[sign, shared] = gain
         return np.square(self._across(lines, sign, shared, value)).sum(1) / gain + self._floor
 
     def errors(self, sign: int, shared: int, values: Sequence[float] | None = None) -> Values:

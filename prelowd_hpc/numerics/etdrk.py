@@ -36,6 +36,19 @@ def phi_functions(z: Array, count: int, xp: ModuleType) -> list[Array]:
     return [xp.where(small, series[n], direct[n]) for n in range(count)]
 
 
+def etdrk4_weights(linear: Array, dt: float, xp: ModuleType) -> list[Array]:
+    """The factors of an ETDRK4 step of length `dt`, each shaped like the symbol `linear`.
+
+    Returns:
+        For a half step, those of v and of N. Then for the whole step, those of v, of N at the start, of each N at the
+        midpoint, and of N at the end.
+    """
+    half_exponential, half_phi1 = phi_functions(dt / 2 * linear, 2, xp)
+    exponential, phi1, phi2, phi3 = phi_functions(dt * linear, 4, xp)
+    weights = (phi1 - 3 * phi2 + 4 * phi3, 2 * phi2 - 4 * phi3, 4 * phi3 - phi2)
+    return [half_exponential, dt / 2 * half_phi1, exponential, *(dt * weight for weight in weights)]
+
+
 def etdrk_stepper(
     linear: Array,
     nonlinear: Callable[[Array], Array],
@@ -63,10 +76,9 @@ def etdrk_stepper(
     def add_product(total: Array, weight: Array, value: Array) -> Array:
         return xp.addcmul(total, weight, value) if xp.__name__ == "torch" else total + weight * value
 
-    exponential, phi1, phi2, *phi3 = phi_functions(dt * linear, 3 if order == 2 else 4, xp)
-    propagator = prepare(exponential)
     if order == 2:
-        predictor, corrector = prepare(dt * phi1), prepare(dt * phi2)
+        exponential, phi1, phi2 = phi_functions(dt * linear, 3, xp)
+        propagator, predictor, corrector = prepare(exponential), prepare(dt * phi1), prepare(dt * phi2)
 
         def etdrk2_step(v: Array) -> Array:
             at_v = nonlinear(v)
@@ -75,10 +87,7 @@ def etdrk_stepper(
 
         return etdrk2_step
 
-    half_exponential, half_phi1 = phi_functions(dt / 2 * linear, 2, xp)
-    half_propagator, to_midpoint = prepare(half_exponential), prepare(dt / 2 * half_phi1)
-    weights = (phi1 - 3 * phi2 + 4 * phi3[0], 2 * phi2 - 4 * phi3[0], 4 * phi3[0] - phi2)
-    first, middle, last = (prepare(dt * weight) for weight in weights)
+    half_propagator, to_midpoint, propagator, first, middle, last = map(prepare, etdrk4_weights(linear, dt, xp))
 
     def etdrk4_step(v: Array) -> Array:
         at_v, half_way = nonlinear(v), half_propagator * v

@@ -28,10 +28,14 @@ _TINY = 1e-12
 
 minimum, maximum = functools.partial(computed, "minimum"), functools.partial(computed, "maximum")
 if_positive, sqrt = functools.partial(computed, "if_positive"), functools.partial(computed, "sqrt")
+absolute = functools.partial(computed, "abs")
 
 
 class Flux(Protocol):
-    """The flux along one axis. It must be hashable."""
+    """The flux along one axis."""
+
+    def __hash__(self) -> int:
+        """Equal fluxes share their programs."""
 
     @property
     def size(self) -> int:
@@ -92,7 +96,7 @@ class _Formulas:
         n, (mean, centred, squares, tolerance) = self.n, self._moments(p, u)
         low = middle = high = mean
         if n > 1:
-            width = sqrt(abs(squares) + tolerance)
+            width = sqrt(absolute(squares) + tolerance)
             below = above = math.sqrt((n - 1) / n)
             ends: Vector = [below, above]
             if n > 2:
@@ -124,7 +128,7 @@ class _Formulas:
         """
         matrix, (low, middle, high, _) = self.flux.jacobian(p, u), speeds
 
-        def waves(jump: Vector) -> list[Vector]:
+        def waves(jump: Vector) -> Sequence[Vector]:
             if self.n == 1:
                 return [jump]
             inner = jump if self.n == 2 else _shifted(matrix, middle, jump)
@@ -154,9 +158,9 @@ class _Formulas:
 
         def secant(a: Number, b: Number) -> Number:
             """(|b| - |a|) / (b - a), in a form that holds for a = b."""
-            return (a + b) / (abs(a) + abs(b) + _TINY)
+            return (a + b) / (absolute(a) + absolute(b) + _TINY)
 
-        viscous = _sum((abs(high) - high * secant(low, high), jump), (secant(low, high), flux_jump))
+        viscous = _sum((absolute(high) - high * secant(low, high), jump), (secant(low, high), flux_jump))
         if self.n > 2:
             curvature = (secant(middle, high) - secant(low, middle)) / (high - low)
             matrix = self.flux.jacobian(p, _sum((0.5, left), (0.5, right)))
@@ -192,7 +196,7 @@ class _Formulas:
 
     def _transport(self, p: Vector, u: Vector) -> list[Number]:
         values = self.flux.values(p, u)
-        return [abs(values[field]) * (1 / maximum(abs(u[field]), VACUUM)) for field in self.flux.positive]
+        return [absolute(values[field]) * (1 / maximum(absolute(u[field]), VACUUM)) for field in self.flux.positive]
 
     def _moments(self, p: Vector, u: Vector) -> tuple[Number, list[list[Number]], Number, Number]:
         """The mean eigenvalue, A less that, the sum of the squares of its eigenvalues, and that sum's rounding."""
@@ -243,8 +247,8 @@ def _largest_root(polynomial: Vector) -> Number:
     value, slope, bend = (
         _dot(polynomial, [math.perm(n - k, order) * x ** (n - k - order) for k in range(n + 1)]) for order in range(3)
     )
-    root = sqrt(abs((n - 1) * ((n - 1) * slope * slope - n * value * bend)) + _TINY)
-    return minimum(maximum(x - n * value / (abs(slope) + root), x / (n - 1)), x)
+    root = sqrt(absolute((n - 1) * ((n - 1) * slope * slope - n * value * bend)) + _TINY)
+    return minimum(maximum(x - n * value / (absolute(slope) + root), x / (n - 1)), x)
 
 
 def _monotonized_central(a: Number, b: Number) -> Number:
@@ -336,7 +340,8 @@ def advance(
             u = u + step / 2 * (rate + source(u + step * rate)[0])
         return u, [4 * one for one in stiffness]  # for accuracy, a quarter of the step that is stable
 
-    moves = [*(functools.partial(sweep, axis) for axis in axes), *[react] * bool(source)]
+    moves: list[Callable[..., tuple[Tensor, list[float]]]] = [functools.partial(sweep, axis) for axis in axes]
+    moves += [react] if source else []
     speeds = np.max([move(state, None)[1] for move in moves], 0).tolist()
     limits = [min(_BLOWN_UP * max(speed, 1), _TOO_FAST) for speed in speeds]
     failed = [not speed < _TOO_FAST for speed in speeds]

@@ -5,8 +5,10 @@ subexpression once, and leaves out what no result needs. A program holds numbers
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import NamedTuple, TypeAlias
 
@@ -22,7 +24,8 @@ OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "minimum": torch.minimum,
     "maximum": torch.maximum,
     "if_positive": lambda test, then, otherwise: torch.where(test > 0, then, otherwise),
-} | {name: getattr(torch, name) for name in FUNCTIONS}
+    **{name: getattr(torch, name) for name in FUNCTIONS},
+}
 
 Number: TypeAlias = "Value | float"
 
@@ -100,12 +103,42 @@ def _recorded(tape: dict[Instruction, int], number: Number) -> Value:
     return number if isinstance(number, Value) else Value(tape, Instruction("constant", literal=float(number)))
 
 
+@dataclass(frozen=True)
+class Complex:
+    """A complex number whose parts are traced."""
+
+    real: Number
+    imag: Number
+
+    def __add__(self, other: "Complex") -> "Complex":
+        return Complex(self.real + other.real, self.imag + other.imag)
+
+    def __sub__(self, other: "Complex") -> "Complex":
+        return Complex(self.real - other.real, self.imag - other.imag)
+
+    def __mul__(self, other: "Complex") -> "Complex":
+        return Complex(self.real * other.real - self.imag * other.imag, self.real * other.imag + self.imag * other.real)
+
+
 class Program(NamedTuple):
     """Instructions in the order in which they run, by their places, and the places of the results."""
 
     instructions: tuple[tuple[int, Instruction], ...]
     outputs: tuple[int, ...]
     is_complex: bool = False  # inputs and outputs are real and imaginary parts by turns
+
+    @property
+    def inputs(self) -> list[int]:
+        """The indices of the inputs that it reads."""
+        return [int(one.literal) for _, one in self.instructions if one.operation == "input"]
+
+    def taking(self, inputs: Sequence[int]) -> "Program":
+        """The same program for a list of just these inputs, which must hold all that it reads."""
+        instructions = (
+            (place, one._replace(literal=inputs.index(int(one.literal))) if one.operation == "input" else one)
+            for place, one in self.instructions
+        )
+        return self._replace(instructions=tuple(instructions))
 
     def __call__(self, inputs: Sequence[Tensor], parameters: Sequence[Tensor]) -> Tensor:
         """Run it in torch, differentiably and on any device.
@@ -150,3 +183,13 @@ def trace(function: Callable[..., Sequence[Number]], inputs: Sequence[int], para
         if place in needed:
             needed.update(instruction.operands)
     return Program(tuple((place, one) for one, place in tape.items() if place in needed), outputs)
+
+
+def trace_complex(function: Callable[..., Sequence[Complex]], inputs: Sequence[int]) -> Program:
+    """Record a pointwise function of `Complex`. It takes a list for each group of `inputs`, and no parameters."""
+
+    def on_parts(_: object, *groups: Sequence[Number]) -> list[Number]:
+        results = function(*(list(map(Complex, group[::2], group[1::2])) for group in groups))
+        return list(itertools.chain.from_iterable((one.real, one.imag) for one in results))
+
+    return trace(on_parts, [2 * size for size in inputs], 0)._replace(is_complex=True)
