@@ -130,7 +130,7 @@ def load_with_history(path: Path, named: Iterable[Code] = ()) -> tuple[Operator,
     model.data_info = DataInfo.from_dict(about["data_info"]) if about.get("data_info") else None
     findings = json.loads(about.get("findings", "{}"))
     vars(model).update({name: findings.get(name) for name in _FINDINGS})
-    return model.eval() if model.plugin else model, about["training"] or {}
+    return model.eval(), about["training"] or {}
 
 
 def _rebuild(description: ModelDescription, weights: Mapping[str, Tensor] | None, find: FindPlugin) -> Operator:

@@ -53,6 +53,7 @@ class Operator(nn.Module):
     channel_std: Tensor
     change_std: Tensor  # the typical change in a step, in the model's units
     keeps_mean: Tensor  # 1 for each channel whose mean a step leaves as it is, and else 0
+    bounds_variance: Tensor  # 1 for each channel whose variance a step never raises in evaluation mode, and else 0
     carried: Tensor  # for each channel, whether it is an input that is handed on unchanged
 
     def __init__(
@@ -209,7 +210,7 @@ class Operator(nn.Module):
             scale: "none", "rms" (of each sample) or "channels" (each one's mean and standard deviation). Channels that
                 are not predicted are standardised under all three, since a coefficient may be of any size.
             predicts: "state", or "change" if the network's output is added to its input.
-            conserve: Whether channels keep their mean if the training data's do.
+            conserve: Whether channels keep their mean, and gain no variance, if that holds in the training data.
         """
         for name, value, valid in (("scale", scale, SCALES), ("predicts", predicts, PREDICTIONS)):
             if value not in valid:
@@ -224,6 +225,7 @@ class Operator(nn.Module):
         self.conserve = conserve
         if conserve:
             self.register_buffer("keeps_mean", torch.zeros(count))
+            self.register_buffer("bounds_variance", torch.zeros(count))
 
     def advance(self, x: Tensor) -> Tensor:
         """Take the step itself, on normalised and padded values: from (batch, channels, *grid) to the same shape."""
@@ -255,6 +257,8 @@ class Operator(nn.Module):
             v = y * unit + (offset + ramp)
         if self.conserve:
             v = v - per_channel(self.keeps_mean, u) * (v - u).mean(list(range(2, u.ndim)), keepdim=True)
+            if not self.training:  # in training the loss must see the growth, so that the network unlearns it
+                v = v - per_channel(self.bounds_variance, u) * _excess(u, v)
         return torch.where(per_channel(self.carried, u), u, v) if self.has_inputs else v
 
     def forward_of_empty_batch(self, u: Tensor) -> Tensor:
@@ -362,6 +366,14 @@ def any_weight(model: nn.Module, default: Tensor) -> Tensor:
     """A tensor of the model's precision and on its device, or `default` if it has none."""
     tensors = itertools.chain(model.parameters(), model.buffers())
     return next((one for one in tensors if one.is_floating_point()), default)
+
+
+def _excess(u: Tensor, v: Tensor) -> Tensor:
+    """The least that `v` must lose to have no more spatial variance than `u`. All are (batch, channels, *grid)."""
+    axes = list(range(2, u.ndim))
+    deviations = [one - one.mean(axes, keepdim=True) for one in (u, v)]
+    before, after = (torch.linalg.vector_norm(one, dim=axes, keepdim=True) for one in deviations)
+    return deviations[1] * ((after - before).clamp_min(0) / after.clamp_min(1e-30))
 
 
 def rms(u: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ def moments(pieces: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
 
 @torch.no_grad()
 def fit_scales(model: Operator, trajectories: Tensor, *, only_unfitted: bool = False) -> None:
-    """Set the model's `channel_mean`, `channel_std`, `change_std` and `keeps_mean`, as far as it has them.
+    """Set the model's `channel_mean`, `channel_std`, `change_std`, `keeps_mean` and `bounds_variance`, if any.
 
     Args:
         model: It is changed in place.
@@ -58,6 +58,9 @@ def fit_scales(model: Operator, trajectories: Tensor, *, only_unfitted: bool = F
         refitted |= wanted
     if model.conserve:
         model.keeps_mean.copy_(conserves_mean(trajectories, domain))
+        bounded = model.keeps_mean * _never_gains_variance(trajectories, domain).to(model.keeps_mean)
+        # Growth that an earlier training showed still counts.
+        model.bounds_variance.copy_(bounded * model.bounds_variance if only_unfitted else bounded)
     if only_unfitted and refitted.any():
         names = ", ".join(name for name, again in zip(domain.channels, refitted, strict=True) if again)
         log.warning(
@@ -80,6 +83,18 @@ def conserves_mean(trajectories: Tensor, domain: Domain) -> Tensor:
         drift += moved.mean(2).double().square().mean(0).cpu()
         change += torch.linalg.vector_norm(moved, dim=(0, 2)).double().square().cpu() / moved[:, 0].numel()
     return max_over_components(drift, domain) < _DRIFT**2 * max_over_components(change, domain)
+
+
+def _never_gains_variance(trajectories: Tensor, domain: Domain) -> Tensor:
+    """For each channel, whether no step of the data raises its spatial variance: (channels,), bool.
+
+    That holds for a scalar that is only carried and diffused. It is False for a vector's components, which trade it.
+    """
+    holds = torch.tensor([not any(name in vector for vector in domain.vectors) for name in domain.channels])
+    for u in trajectories:
+        spread = u.flatten(2).double().std(2, correction=0).cpu()  # (snapshots, channels)
+        holds &= (spread - spread.cummin(0).values <= _DRIFT * spread[0]).all(0)
+    return holds
 
 
 def _without_ramp(model: Operator, trajectories: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

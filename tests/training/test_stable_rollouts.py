@@ -35,6 +35,25 @@ def test_only_a_mean_that_the_data_conserves_is_conserved(method, tmp_path):
     assert drift[:, 1].max() < -0.02
 
 
+@pytest.mark.parametrize("method", ["ffno", "fno", "attention", "resnet"])
+def test_even_a_bad_model_of_advection_cannot_explode(method, tmp_path):
+    u, options = moving_and_decaying()[:, :, :1], {"width": 4, "layers": 1, "iterations": 5, "learning_rate": 0.3}
+    pl.save_model(pl.train(u, axes="ntcx", boundaries="periodic", method=method, **options), tmp_path / "m.safetensors")
+    model, state = pl.load_model(tmp_path / "m.safetensors"), u[:, 0]
+    for _ in range(100):
+        state = model(state)
+    assert (state.std(2) < 1.0001 * u[:, 0].std(2)).all()
+
+
+def test_a_variance_that_grows_in_any_training_data_is_free_to_grow():
+    decaying = (u := waves(6)) - u.mean(3, keepdims=True)
+    options = {"axes": "ntcx", "boundaries": "periodic", "iterations": 40, "learning_rate": 0.02}
+    model = pl.train(decaying[:, ::-1], width=8, layers=1, **options)
+    tuned = pl.train(decaying, model=model, **options | {"iterations": 1, "learning_rate": 1e-6})
+    for one in (model, tuned):
+        assert (one(decaying[:, 3]).std(2) > 1.05 * decaying[:, 3].std(2)).all()
+
+
 def sound_in_air(count):
     """Waves of p_t = -rho c^2 u_x, u_t = -p_x / rho about 1e5 Pa, in SI units: (count, 9, p u, 16)."""
     rng, x, t = np.random.default_rng(0), np.arange(16) / 16, 0.02 * np.arange(9)[:, None]

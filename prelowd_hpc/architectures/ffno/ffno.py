@@ -84,7 +84,8 @@ class FFNO(Operator, Foldable):
         scale: "none"; "rms" to divide each input by its root mean square; or "channels" to standardise each channel
             by the buffers `channel_mean` and `channel_std`.
         predicts: "state", or "change" to add the output to the input, in units of the buffer `change_std`.
-        conserve: Whether the channels that the buffer `keeps_mean` marks keep their mean.
+        conserve: Whether to restore the means that the buffer `keeps_mean` marks, and to cap the variances that
+            `bounds_variance` marks.
         images: Whether walls and Dirichlet boundaries are treated by mirror images on a doubled axis, in place of
             cosine and sine series. The network is then periodic, as training on plane waves needs.
     """
