@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 
 _LAST_LAYER_SCALE = 0.01  # of the last layer's usual size
 _DRIFT = 1e-3  # of a field's change: a mean that moves less counts as conserved
+_GAIN = 1e-2  # of a field's change: a standard deviation that rises less counts as never growing
 
 
 def max_over_components(values: Tensor, domain: Domain) -> Tensor:
@@ -86,15 +87,19 @@ def conserves_mean(trajectories: Tensor, domain: Domain) -> Tensor:
 
 
 def _never_gains_variance(trajectories: Tensor, domain: Domain) -> Tensor:
-    """For each channel, whether no step of the data raises its spatial variance: (channels,), bool.
+    """For each channel, whether the data never raises its spatial variance: (channels,), bool.
 
-    That holds for a scalar that is only carried and diffused. It is False for a vector's components, which trade it.
+    That holds for a scalar that is only carried and diffused, and not for a vector's components, which trade variance.
+    The standard deviation may rise above its least value so far by 1% of the field's change, in the root mean square,
+    as it does when a sharp edge moves between grid points.
     """
-    holds = torch.tensor([not any(name in vector for vector in domain.vectors) for name in domain.channels])
+    gain, change = torch.zeros(2, len(domain.channels), dtype=torch.float64)
     for u in trajectories:
         spread = u.flatten(2).double().std(2, correction=0).cpu()  # (snapshots, channels)
-        holds &= (spread - spread.cummin(0).values <= _DRIFT * spread[0]).all(0)
-    return holds
+        gain += (spread - spread.cummin(0).values).square().sum(0)
+        change += (u - u[:1]).flatten(2).double().square().mean(2).sum(0).cpu()
+    is_scalar = torch.tensor([not any(name in vector for vector in domain.vectors) for name in domain.channels])
+    return is_scalar & (gain < _GAIN**2 * change)
 
 
 def _without_ramp(model: Operator, trajectories: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

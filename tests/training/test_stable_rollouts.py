@@ -37,7 +37,10 @@ def test_only_a_mean_that_the_data_conserves_is_conserved(method, tmp_path):
 
 @pytest.mark.parametrize("method", ["ffno", "fno", "attention", "resnet"])
 def test_even_a_bad_model_of_advection_cannot_explode(method, tmp_path):
-    u, options = moving_and_decaying()[:, :, :1], {"width": 4, "layers": 1, "iterations": 5, "learning_rate": 0.3}
+    # The shortest wave has two points per period, so the variance on the grid wavers.
+    x = 2 * np.pi * (np.arange(12) / 12 - 0.06 * np.arange(7)[:, None] + np.random.default_rng(0).random((6, 1, 1)))
+    u = (np.cos(x) + 0.5 * np.cos(2 * x) + 0.1 * np.cos(6 * x))[:, :, None]
+    options = {"width": 4, "layers": 1, "iterations": 5, "learning_rate": 0.3}
     pl.save_model(pl.train(u, axes="ntcx", boundaries="periodic", method=method, **options), tmp_path / "m.safetensors")
     model, state = pl.load_model(tmp_path / "m.safetensors"), u[:, 0]
     for _ in range(100):
