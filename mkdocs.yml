@@ -70,6 +70,7 @@ nav:
       - docs/reference/studies.md
   - Measured results:
       - docs/results/discovery.md
+      - docs/results/forecasts.md
       - docs/results/neural-operators.md
       - docs/results/performance.md
       - Files and commands: results/README.md

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import math
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
@@ -11,10 +12,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import torch
 
 from prelowd_hpc import kernels
-from prelowd_hpc.bench import whole_runs, workloads
+from prelowd_hpc.bench import forecast, whole_runs, workloads
 from prelowd_hpc.bench.timing import Timing, Workload, in_own_process, time_interleaved
 from prelowd_hpc.errors import InputError, PrelowdError
 from prelowd_hpc.experiments.stages.train import execution_for
@@ -23,6 +25,7 @@ from prelowd_hpc.experiments.study.schema import Study
 from prelowd_hpc.experiments.study.tasks import Run
 from prelowd_hpc.experiments.workspace import MODEL, Workspace
 from prelowd_hpc.hardware.devices import default_device, device_name, supports_precision
+from prelowd_hpc.io.files import write_text
 from prelowd_hpc.io.shards import ShardedDataset
 from prelowd_hpc.plugins.method import baseline, built_in_configs
 from prelowd_hpc.version import PACKAGE, __version__, numerical_code
@@ -74,6 +77,8 @@ class Suite:
         steps_to_stall: The assumed number of optimiser steps of a run that stops early.
         overrides: Changes to the study of the section `accuracy`, as for --set.
         against: A checkout of another release, as the baseline of the section `grid`.
+        peers: The Python that has the classical solvers of the section `forecast`.
+        problems: Those of that section.
     """
 
     def __init__(
@@ -84,8 +89,10 @@ class Suite:
         steps_to_stall: int,
         overrides: Sequence[str] = (),
         against: Path | None = None,
+        peers: str = sys.executable,
+        problems: Sequence[str] = (),
     ) -> None:
-        self.overrides, self.against = [*overrides], against
+        self.overrides, self.against, self.peers, self.problems = [*overrides], against, peers, problems
         self.study, self.threads, self.budget, self.steps_to_stall = study, threads, budget, steps_to_stall
         if not (runs := workloads.runs_to_time(study)):
             raise InputError("No configuration of this study trains its architecture. Add C0 or C1 to grid.configs.")
@@ -111,6 +118,25 @@ class Suite:
             yield from getattr(self, name)()
         except (PrelowdError, torch.OutOfMemoryError, BrokenExecutor) as error:
             yield Row(name, note=f"not measured: {str(error).splitlines()[0]}")
+
+    def forecast(self) -> Iterator[Row]:
+        """Time the discovered equation against a classical solver at equal error, and draw the error against time.
+
+        A problem's rows are at the error of the peer's usual settings, and at the least that both sides reach.
+        """
+        folder, records = Path("runs", "bench-forecast"), []
+        for name in self.problems:
+            try:
+                records.append(forecast.measure(name, folder, self.peers, self.threads))
+            except PrelowdError as error:
+                yield Row(name, note=f"not measured: {error}")
+                continue
+            for what, ours, theirs, note in forecast.comparisons(forecast.medians(records[-1])):
+                yield Row(f"{name}, {what}", ours, baseline=theirs, note=note)
+        if records:
+            write_text(folder / "records.csv", pd.concat(records).to_csv(index=False, float_format="%.4g"))
+            forecast.draw(forecast.medians(pd.concat(records)), folder / "forecast.png", self.threads)
+            yield Row("error against time", note=f"{folder / 'forecast.png'}, from records.csv beside it")
 
     def steps(self) -> Iterator[Row]:
         """Time matrix products, and then a training step of each stage against the baseline's.

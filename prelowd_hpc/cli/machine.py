@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import shutil
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,7 +33,9 @@ _SECTIONS = (
     "shapes",
     "grid",
     "accuracy",
+    "forecast",
 )
+_PROBLEMS = ("euler", "dam-break", "diffusion-reaction", "burgers-2d", "burgers-3d", "gray-scott", "kuramoto")
 
 _study = click.option("--study", default="paper", show_default=True, help="The study whose model and sizes are timed.")
 
@@ -52,6 +55,15 @@ _study = click.option("--study", default="paper", show_default=True, help="The s
     metavar="DIR",
     help="A checkout of another release, as the baseline of `grid`.",
 )
+@click.option(
+    "--peers",
+    type=click.Path(exists=True, dir_okay=False),
+    metavar="PYTHON",
+    help="For `forecast`: that of an environment with clawpack and exponax. [default: this one]",
+)
+@click.option(
+    "--problem", "problems", multiple=True, type=click.Choice(_PROBLEMS), help="For `forecast`. [default: all]"
+)
 @options.as_json
 @exiting_on_signals()
 def bench(
@@ -62,6 +74,8 @@ def bench(
     seconds: float,
     steps_to_stall: int,
     against: Path | None,
+    peers: str | None,
+    problems: tuple[str, ...],
     as_json: bool,
 ) -> None:
     """Measure speed against a baseline: the textbook FFNO, eager, in fp32 and with FFTs.
@@ -69,13 +83,23 @@ def bench(
     Without a section it times training steps. `generation` writes the study's data under the current folder for a
     while: 26 GB for the paper's. `accuracy` keeps its untimed runs in runs/bench-accuracy. At the paper's size
     `all` takes an hour on two cores.
+
+    `forecast` has other baselines: classical solvers, at equal error. It keeps its references, models, records and
+    figure in runs/bench-forecast.
     """
     from prelowd_hpc.bench.suite import Suite
     from prelowd_hpc.experiments.study.loading import load_study
     from prelowd_hpc.hardware.host import available_cores
 
     suite = Suite(
-        load_study(study, overrides), threads or available_cores(), seconds, steps_to_stall, overrides, against
+        load_study(study, overrides),
+        threads or available_cores(),
+        seconds,
+        steps_to_stall,
+        overrides,
+        against,
+        peers or sys.executable,
+        problems or _PROBLEMS,
     )
     click.echo(", ".join(f"{key} {value}" for key, value in suite.machine().items()), err=as_json)
     click.echo(f"{'':<52}{'measured':>15}{'baseline':>12}{'speed-up':>10}{'GFLOP/s':>9}", err=as_json)

@@ -182,6 +182,14 @@ class Equation:
             units={name: unit for name, unit in self.units.items() if name in self.domain.channels},
         )
 
+    def coarsened(self, ratio: float) -> "Equation":
+        """For cells that are `ratio` times as wide. Dealiasing then removes no longer waves than it did from the data.
+
+        Incompressible flow keeps its share of the wavenumbers, which it needs to be stable.
+        """
+        dealias = self.discretization.dealias * (1 if self.incompressible else max(ratio, 1))
+        return dataclasses.replace(self, discretization=self.discretization._replace(dealias=min(dealias, 1.0)))
+
     def table(self) -> "pd.DataFrame":
         """A row for each field and term, with its `coefficient`, standard `error` and `inclusion` probability."""
         import pandas as pd

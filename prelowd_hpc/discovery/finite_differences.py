@@ -29,7 +29,7 @@ from prelowd_hpc.numerics.tracing import TRACED, Number, Program, trace
 
 _ORDER = 8  # of accuracy. The difference from the stencils of two orders less is the estimate of the error
 _STABILITY_LIMIT = 2.7  # of step times rate of decay, for fourth-order Runge-Kutta
-_FFT_INSTRUCTIONS = 200  # of a stencil, which take about as long as one transform with its share of a spectral stage
+_FFT_INSTRUCTIONS = 450  # of a stencil, which take about as long as one transform with its share of a spectral stage
 
 _Shape = tuple[str, Derivative, Monomial]  # a part without its weight
 
@@ -109,7 +109,7 @@ def finite_differences(
         return None
     rate, truncation = _programs(tuple(part[:3] for part in equation.parts), domain, units, order, ghosts)
     spectral_cost = _FFT_INSTRUCTIONS * side.transforms * math.prod(domain.padded_shape(grid)) / math.prod(grid)
-    if count * (len(rate.instructions) + 20 * len(units)) > substeps * spectral_cost or not vectorizes(rate):
+    if count * (len(rate.instructions) + 20 * len(units)) > (substeps + 0.5) * spectral_cost or not vectorizes(rate):
         return None
     if (kernel := _kernel(rate, truncation, ghosts, domain, grid, like.dtype)).stages is None:
         return None

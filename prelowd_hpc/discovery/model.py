@@ -139,7 +139,7 @@ class EquationModel(Operator, Foldable):
         own = self.domain
         if {*spacings, time} == {1.0} and dataclasses.replace(domain, grid=own.grid) == own:
             return self
-        equation = lifted(self.equation(), domain)
+        equation = lifted(self.equation(), domain).coarsened(min(spacings))
         for note in equation.notes[len(self._equation.notes) :]:
             log.info("%s", note)
         return self._like(equation, self.spacing_at(spacings), self.dt * time)

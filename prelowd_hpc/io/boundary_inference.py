@@ -11,6 +11,7 @@ A source term curves a field at a fixed value, which its odd mirror image does n
 parabola added, the same for all lines, which is fitted by least squares.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -125,8 +126,12 @@ class BoundaryTest:
 
     def __init__(self, lines: Values, normal: Sequence[bool], suggests_interior_nodes: bool) -> None:
         self._suggests_interior_nodes = suggests_interior_nodes
-        self._normal, self._fields = normal, [_Field(one) for one in lines]
+        self._normal, self._lines = normal, lines
         self.fields, self.lines = lines.shape[:2]
+
+    @functools.cached_property
+    def _fields(self) -> list["_Field"]:
+        return [_Field(one) for one in self._lines]
 
     def fit(self, boundary: Boundary) -> tuple[Boundary, list[float]]:
         """Complete a boundary from the data.
@@ -138,7 +143,7 @@ class BoundaryTest:
             The boundary with its centring and its fixed values, and the misfit of each field.
         """
         if boundary.kind == "open":
-            return boundary, [0.0] * len(self._fields)
+            return boundary, [0.0] * self.fields
         given, other = (self._with_values(replace(boundary, on_nodes=boundary.on_nodes != flip)) for flip in (0, 1))
         best = other if self.is_smoother(other, given) else given
         if boundary.kind == "fixed":

@@ -90,7 +90,7 @@ def prepare(start: MethodContext, *, cross_width: int, **of_pretrain: Any) -> Op
         equation = equation.rescaled(
             spacing[0] / (model.spacing[0] * scaling.spacing[0]), dt / (model.dt * scaling.time)
         )
-        equations.append(lifted(equation, start.domain, scaling.axes))
+        equations.append(lifted(equation, start.domain, scaling.axes).coarsened(min(scaling.spacing)))
     equation = summed(equations).placed(start.info.origin, spacing)
     if len(start.trajectories):
         return _discovered(start, options, spacing, dt, equation.units, equation)

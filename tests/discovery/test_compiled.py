@@ -127,6 +127,16 @@ def test_the_gradients_path_gives_the_same_forecast():
     torch.testing.assert_close(u.detach(), model(start), atol=2e-6, rtol=0)
 
 
+def test_on_a_coarser_grid_the_datas_dealiasing_removes_no_wave_that_the_data_had():
+    settings = {"discretization": Discretization(dealias=0.5)}
+    fine = model_of(Domain(("periodic",)), [("u", -1, 0, "uuu")], [1.0], 0.2, "periodic", **settings)
+    coarse, start = (
+        fine._adapted(fine.domain, [2.0], 1.0),
+        torch.cos(2 * torch.pi * 5 / 16 * torch.arange(16))[None, None],
+    )
+    torch.testing.assert_close(coarse(start), start / (1 + 0.4 * start**2).sqrt(), atol=1e-4, rtol=0)
+
+
 def test_a_tolerance_is_saved_and_a_bad_one_refused():
     model = growth(70, 0.01, "periodic", "wall")
     with pytest.raises(pl.PrelowdError, match="between 0 and 1"):
