@@ -1,6 +1,6 @@
 """APEBench's score on the test sets, as a Markdown table, from workspaces or folders of results/.
 
-    python scripts/apebench_scores.py results/apebench
+    python scripts/apebench_scores.py results/apebench-baselines
 
 The score is the geometric mean, over steps 1 to 100, of the nRMSE summed over the channels. Each cell has the median
 over the seeds, as APEBench reports it, with the lowest and the highest.

@@ -6,12 +6,14 @@
 Each measurement is a line of JSON in RECORDS, and those that are there are skipped. It ends by printing the medians
 over the seeds. A seed picks the trajectories, the noise and the fit's own draws. Noise is Gaussian and white, in
 percent of each field's standard deviation. APEBench's files are looked for in FOLDER/apebench.
+SEEDS=1 in the environment takes the first seed alone.
 """
 
 import functools
 import itertools
 import json
 import math
+import os
 import statistics
 import sys
 import time
@@ -26,7 +28,7 @@ import numpy as np
 Coefficients = dict[str, dict[str, float]]  # by field and term
 Measurements = Iterator[tuple[tuple[str, float, int], Callable[[], dict[str, Any]]]]  # by problem, noise and seed
 
-SEEDS, LINES = range(5), 32
+SEEDS, LINES = range(int(os.getenv("SEEDS", 5))), 32
 EQUATIONS = ("burgers", "kdv", "kuramoto-sivashinsky", "allen-cahn", "schroedinger")
 FURTHER = ("kawahara", "porous-fisher", "brusselator")
 KEPT_ASIDE = ("nikolaevskiy", "ginzburg-landau", "keller-segel")
@@ -152,17 +154,15 @@ def pysindy(folder: Path) -> Measurements:
     """Its weak form, tuned with knowledge of the truth: each fit counts with its best test functions and sparsity."""
     import pysindy as ps
 
-    def ours(name: str, coefficient: float) -> tuple[str, float]:
-        return (
-            ("(u^2)_x", coefficient / 2)
-            if name == "uu_1"
-            else (name.replace("_" + "1" * (n := name.count("1")), "_" + "x" * n), coefficient)
-        )
+    def ours(name: str) -> str:
+        """PySINDy's u^2_11 is (u^2)_xx."""
+        base, _, order = name.partition("_")
+        return f"{f'({base})' if '^' in base else base}_{'x' * len(order)}" if order else base
 
     def supports(columns: Any, target: Any) -> Iterator[Any]:
-        """All that STLSQ reaches with any of 25 thresholds, and all on the path of SSR."""
+        """All that STLSQ reaches with any of 12 thresholds, and all on the path of SSR."""
         scaled, unit = columns / np.linalg.norm(columns, axis=0), target / np.linalg.norm(target)
-        for threshold in np.geomspace(1e-3, 1, 25):
+        for threshold in np.geomspace(1e-3, 1, 12):
             yield np.flatnonzero(ps.STLSQ(threshold, alpha=1e-8).fit(scaled, unit).coef_)
         yield from map(np.flatnonzero, ps.SSR(alpha=1e-8, criteria="model_residual").fit(scaled, unit).history_)
 
@@ -173,22 +173,26 @@ def pysindy(folder: Path) -> Measurements:
             json.loads(str(data["truth"])),
         )
         x, t = data["length"] * np.arange(len(u)) / len(u), data["dt"] * np.arange(u.shape[1])
+        # A lone field's powers go in as fields, so that their derivatives are moved onto the test functions too.
+        # PySINDy's own u u_x takes finite differences, and is 0.6% off on clean data.
+        fields = list(truth) if len(truth) > 1 else ["u", "u^2", "u^3"]
+        u = u if len(truth) > 1 else u ** np.arange(1, 4)
         for share_x, share_t in ((0.04, 0.1), (0.08, 0.15), (0.16, 0.25)):  # half widths, of the domain
             np.random.seed(seed)
             library = ps.WeakPDELibrary(
-                ps.PolynomialLibrary(3, include_bias=False),
+                ps.PolynomialLibrary(3 if len(truth) > 1 else 1, include_bias=False),
                 derivative_order=4 if len(truth) == 1 else 2,
                 spatiotemporal_grid=np.stack(np.meshgrid(x, t, indexing="ij"), -1),
-                include_interaction=len(truth) == 1,
+                include_interaction=False,
                 K=200,
                 H_xt=[share_x * x[-1], share_t * t[-1]],
                 p=8,
             )
             columns, targets = np.asarray(library.fit_transform([u])[0]), library.convert_u_dot_integral(u)
-            names, worst = library.get_feature_names(list(truth)), 0.0
-            for (field, terms), target in zip(truth.items(), targets.T, strict=True):
+            names, worst = library.get_feature_names(fields), 0.0
+            for (field, terms), target in zip(truth.items(), targets.T, strict=False):
                 fits = [
-                    dict(map(ours, [names[k] for k in kept], np.linalg.lstsq(columns[:, kept], target)[0]))
+                    dict(zip([ours(names[k]) for k in kept], np.linalg.lstsq(columns[:, kept], target)[0], strict=True))
                     for kept in supports(columns, target)
                     if len(kept) == len(terms)
                 ]

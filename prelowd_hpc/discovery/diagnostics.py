@@ -64,6 +64,8 @@ def diagnose(
             "the data is well resolved, so terms are missing. Add `terms`, raise `degree`, or give the fields "
             "that are lacking."
         )
+        if noise > POOR:  # a weak term is then not significant, which looks the same
+            why = f"terms are missing, or hidden as {noisy}. Give more data, add `terms`, or raise `degree`."
     left = f"leaves {min(residual, 1):.0%} of the rate of change"
     found = residual <= _NONE
     verdict = f"The fit is poor, and {left}" if found else f"No equation was found, as the best fit {left}"
