@@ -36,6 +36,7 @@ def scores(folder: Path) -> Iterator[tuple[str, str, float]]:
             if key.startswith("100 ") and " test " in key:
                 kind = record["settings"]["model"]
                 name = "ResNet" if isinstance(kind, dict) and kind.get("kind") == "resnet" else record["config"]
+                name += ", zero-shot" * (name == "C1" and not record["samples"])
                 yield record["dataset"], "no change", score(entry["metrics"]["nrmse"]["no_change"])
                 yield record["dataset"], name, score(entry["metrics"]["nrmse"]["model"])
 
