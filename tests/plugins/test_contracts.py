@@ -226,11 +226,12 @@ def test_nothing_outside_a_part_tests_its_name():
     """The paper's claims and answers are about its own equations and configurations.
 
     `finetune` is also a stage, and `split` a column. The migrations know which plugins each release had.
+    The classical solvers of the benchmark have problems of their own.
     """
     names = {*built_in_configs(), *(name for kind in (Architecture, Method, Equation) for name in kind.built_in())}
     found = []
     for path in REPOSITORY.glob("prelowd_hpc/**/*.py"):
-        if not re.search(r"/(architectures|methods|equations|migrations)/|report/(claims|paper)", path.as_posix()):
+        if not re.search(r"/(architectures|methods|equations|migrations)/|report/paper|bench/classical", str(path)):
             comparisons = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Compare)]
             constants = [node for one in comparisons for node in ast.walk(one) if isinstance(node, ast.Constant)]
             found += [f"{path.name}:{node.lineno}" for node in constants if node.value in names - {"finetune", "split"}]
