@@ -25,7 +25,7 @@ from prelowd_hpc.evaluation.errors import ErrorAccumulator, max_magnitudes
 from prelowd_hpc.evaluation.rollouts import predictor, roll
 from prelowd_hpc.evaluation.trained_on import trained_rows
 from prelowd_hpc.hardware.devices import default_device, exact_float32
-from prelowd_hpc.io.axes import AXES_OPTION, BareArrayError
+from prelowd_hpc.io.axes import SPACE, BareArrayError
 from prelowd_hpc.io.files import check_room_for_file
 from prelowd_hpc.io.read import read
 from prelowd_hpc.io.trajectories import Trajectories, cut
@@ -390,20 +390,14 @@ def _read_start(start: Any, model: Operator, options: dict[str, Any]) -> Traject
     try:
         return Options("pl.rollout", options).trajectories(start, model, training=False)
     except BareArrayError as error:
-        if (dims := len(shape := error.shape)) not in (2, 3):
+        dims, is_square = len(error.shape), len(set(error.shape)) == 1
+        if dims not in (2, 3) or not is_square or len(model.domain.predicted) > 1:
             raise
-    one, space = "xyz"[:dims], "xyz"[: dims - 1]
-    if len(model.domain.predicted) == 1 and len(set(shape)) == 1:
-        fields = read(start, axes=one, fields=options.get("fields") or ()).values()
-        if all(_is_one_field(field.values.astype(float)) for field in fields):
-            log.info("The start is taken for one %dD snapshot, with the axes %s.", dims, one)
-            return Options("pl.rollout", options | {"axes": one}).trajectories(start, model, training=False)
-    lines = "'ntx' for trajectories in 1D, " if dims == 3 else ""
-    raise InputError(
-        f"The start has shape {shape}, which does not say what its axes are. Give {AXES_OPTION}: '{one}' for one "
-        f"{dims}D snapshot, 'n{space}' for several starts, 't{space}' for a trajectory, {lines}or 'c{space}' for "
-        "several fields."
-    )
+        fields = read(start, axes=SPACE[:dims], fields=options.get("fields") or ()).values()
+        if not all(_is_one_field(field.values.astype(float)) for field in fields):
+            raise
+    log.info("The start is taken for one %dD snapshot, with the axes %s.", dims, SPACE[:dims])
+    return Options("pl.rollout", options | {"axes": SPACE[:dims]}).trajectories(start, model, training=False)
 
 
 def _is_one_field(values: NDArray[np.float64]) -> bool:

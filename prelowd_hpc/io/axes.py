@@ -278,7 +278,9 @@ def _default_order(where: str, shape: Shape, expected: Expected) -> str:
     found = [order for order in found if size("c", order, shape) < SMALLEST_GRID] or found
     if len(shape) == 2:
         raise _unsettled(where, shape, "is not (trajectories, snapshots, *grid)", ["tx", "xt", "xy"])
-    return _the_only(found + (_square_rivals(found[0], shape, expected) if len(found) == 1 else []), where, shape)
+    rivals = _square_rivals(found[0], shape, expected) if len(found) == 1 else []
+    snapshot = [SPACE] if rivals and expected.dims and len(shape) == len(SPACE) else []
+    return _the_only(found + rivals + snapshot, where, shape)
 
 
 def _square_rivals(usual: str, shape: Shape, expected: Expected) -> list[str]:

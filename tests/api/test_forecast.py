@@ -365,7 +365,7 @@ def test_a_long_forecast_is_streamed_to_its_file(pde, monkeypatch):
         ({"spacng": 1}, "Did you mean 'spacing'"),
         ({"mapping": "u=v"}, "the data's name for each"),
         ({"model": torch.nn.Identity()}, "model is a Identity"),
-        ({"start": np.ones((16, 32))}, "'xy' for one 2D snapshot"),
+        ({"start": np.ones((16, 32))}, "xy: one field, on a grid of 16 x 32"),
         ({"start": np.where(CELLS < 0.5, 1, np.nan)}, "NaN"),
     ],
 )

@@ -122,8 +122,10 @@ def test_a_bare_square_or_cube_is_one_snapshot(pde, dims):
 
 
 def test_as_many_starts_as_cells_are_not_taken_for_a_snapshot(pde):
-    with pytest.raises(pl.PrelowdError, match="'nx' for several starts"):
+    with pytest.raises(pl.PrelowdError, match="nx: 32 trajectories"):
         pl.rollout(pde, runs(1, count=32).values[:, 0], 1)
+    with pytest.raises(pl.PrelowdError, match="xyz: one field, on a grid of 20 x 32 x 32"):
+        pl.rollout(pde, np.ones((20, 32, 32)), 1)
 
 
 @pytest.mark.parametrize("dt", [np.timedelta64(100, "ms"), datetime.timedelta(seconds=0.1)])
