@@ -149,7 +149,7 @@ class BoundaryTest:
         if boundary.kind == "fixed":
             inner = self._with_values(replace(boundary, on_nodes=False, omits_ends=True))
             # A boundary layer thinner than a cell also looks smoother with a further point, without fitting then.
-            is_plausible = self._suggests_interior_nodes or self._unexplained(inner) <= TOLERANCE["wall"]
+            is_plausible = self._suggests_interior_nodes or self._unexplained(self._errors(inner)) <= TOLERANCE["wall"]
             best = inner if is_plausible and self.is_smoother(inner, best) else best
         errors = zip(self._fields, self._errors(best), self._signs(best), strict=True)
         return best, [field.misfit(own, sign) for field, own, sign in errors]
@@ -166,17 +166,18 @@ class BoundaryTest:
         The mean log ratio of their errors must exceed `deviations` standard errors, and the error that `other` removes
         must exceed the one that it leaves unexplained.
         """
-        each = list(zip(self._fields, self._errors(given), self._errors(other), strict=True))
+        errors = self._errors(other)
+        each = list(zip(self._fields, self._errors(given), errors, strict=True))
         gain = sum((ours - theirs).mean() / field.kink for field, ours, theirs in each)
         ratios = np.mean([np.log(ours.sum(0) / theirs.sum(0)) for _, ours, theirs in each], axis=0)
         spread = ratios.std() if self.lines >= FEWEST_POINTS else self._fields[0].scatter * math.sqrt(self.lines) / 3
         is_significant = ratios.mean() > deviations * spread / math.sqrt(self.lines)
-        return bool(is_significant and gain > max(self._unexplained(other), _PRECISION**2))
+        return bool(is_significant and gain > max(self._unexplained(errors), _PRECISION**2))
 
-    def _unexplained(self, boundary: Boundary) -> float:
-        """The error across this boundary beyond the interior's, in units of a mirror's, summed over the fields."""
-        each = zip(self._fields, self._errors(boundary), strict=True)
-        return float(sum(max(0.0, errors.mean() - field.bound) / field.kink for field, errors in each))
+    def _unexplained(self, errors: Sequence[Values]) -> float:
+        """How far a boundary's errors exceed the interior's, in units of a mirror's, summed over the fields."""
+        each = zip(self._fields, errors, strict=True)
+        return float(sum(max(0.0, own.mean() - field.bound) / field.kink for field, own in each))
 
     @property
     def tolerance(self) -> float:
@@ -196,10 +197,8 @@ class BoundaryTest:
         return replace(boundary, values=tuple(field.fixed_values(boundary.shared_points) for field in self._fields))
 
     def _errors(self, boundary: Boundary) -> list[Values]:
-        values = boundary.values or [(0.0, 0.0)] * len(self._fields)
-        each = zip(self._fields, self._signs(boundary), values, strict=True)
-        is_fixed = boundary.kind == "fixed"
-        return [field.errors(sign, boundary.shared_points, ends if is_fixed else None) for field, sign, ends in each]
+        each = zip(self._fields, self._signs(boundary), boundary.values or [None] * self.fields, strict=True)
+        return [field.errors(sign, boundary.shared_points, ends) for field, sign, ends in each]
 
 
 class _Field:

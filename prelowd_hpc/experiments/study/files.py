@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, model_validator
 
-from prelowd_hpc.errors import InputError
 from prelowd_hpc.numerics.data_info import DataInfo
 from prelowd_hpc.numerics.domain import BOUNDARIES, Domain, checked_letters
 from prelowd_hpc.settings.validation import AtPath, Count, Positive, Real, Settings, as_list, filled_list, one_of
@@ -90,13 +89,6 @@ Parameters = Annotated[
 ]
 
 
-def _axes(text: str) -> str:
-    try:
-        return checked_letters(text)
-    except InputError as error:
-        raise ValueError(str(error)) from None
-
-
 def _span(text: Any) -> str:
     if not (found := re.fullmatch(r"(?:(-?\d*):)?(-?\d*)", str(text).replace(" ", ""))):
         raise ValueError("Give START:STOP as in Python, such as 10: or :50.")
@@ -154,7 +146,7 @@ class Files(AtPath):
 
     path: Annotated[tuple[str, ...], BeforeValidator(as_list), Field(min_length=1)]
     fields: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
-    axes: Annotated[str, AfterValidator(_axes)] | None = None
+    axes: Annotated[str, AfterValidator(checked_letters)] | None = None
     space_stride: Count = 1
     time_stride: Count = 1
     snapshots: Annotated[str, BeforeValidator(_span)] | None = None  # before the stride
