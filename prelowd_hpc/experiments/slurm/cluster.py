@@ -35,6 +35,7 @@ _CAUSES = [
 ]
 _IMPOSED = {state for _, states, _ in _CAUSES for state in states}
 _STOPPED = "CANCELLED AT"
+_FROM_LAUNCHERS = r"srun:|Abort\(|.*\*\*\* STEP "
 
 
 class QueueSnapshot:
@@ -197,11 +198,12 @@ class QueueSnapshot:
 
     def outcome_from_log(self, job: Job, index: int) -> Outcome:
         """Why an element exited before it began any task: it was killed, or its `setup` or start-up failed."""
-        log = tail(job.log(index))
-        if re.search(r"\b(Killed|Terminated)\b", log) or not log.rpartition(STARTED)[2].strip():
+        log = tail(job.log(index)).rpartition(STARTED)[2]
+        lines = [line.strip() for line in log.splitlines() if line.strip() and not re.match(_FROM_LAUNCHERS, line)]
+        rank_failed = "Exited with exit code" in log  # srun then kills the other ranks
+        if not lines or (re.search(r"\b(Killed|Terminated)\b", log) and not rank_failed):
             return Outcome(Cause.KILLED, "the job ended before it started a task")
-        lines = [line.strip() for line in log.splitlines() if line.strip() and not line.startswith(("srun:", "Abort("))]
-        return Outcome(Cause.EXCEPTION, f"the job ended before it started a task: {lines[-1][:500] if lines else ''}")
+        return Outcome(Cause.EXCEPTION, f"the job ended before it started a task: {lines[-1][:500]}")
 
 
 def _ids(jobs: list[Job]) -> str:

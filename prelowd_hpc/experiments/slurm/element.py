@@ -16,7 +16,7 @@ from prelowd_hpc.experiments.local.signals import catching_stop_signals
 from prelowd_hpc.experiments.local.worker import log_with_times
 from prelowd_hpc.experiments.site import Site, Train
 from prelowd_hpc.experiments.slurm import queries
-from prelowd_hpc.experiments.slurm.cluster import OUT_OF_TIME, STARTED
+from prelowd_hpc.experiments.slurm.cluster import OUT_OF_TIME
 from prelowd_hpc.experiments.slurm.jobs import Job, read_job
 from prelowd_hpc.experiments.slurm.sbatch import SubmitLimitError, warning_seconds
 from prelowd_hpc.experiments.slurm.submit import submit_backlog
@@ -64,7 +64,6 @@ def main(folder: Path, stops: list[int]) -> int:
     if isinstance(tasks[0], DataTask):
         return _generate(workspace, tasks[0], job, index, stops)
 
-    log.info(STARTED)
     stage = Site.model_validate(job.frozen.site).stage(job.batch.stage)
     assert isinstance(stage, Train)
     if stage.wants_gpus:  # a site that hands out whole nodes may not say which GPUs a job has
@@ -96,7 +95,6 @@ def _generate(workspace: Workspace, task: DataTask, job: Job, index: int, stops:
     from prelowd_hpc.experiments.local.mpi_generation import generate_on_all_ranks
     from prelowd_hpc.experiments.stages.mpi import join_mpi_world
 
-    log.info(STARTED)
     world = join_mpi_world()
     ending = generate_on_all_ranks(
         workspace, task, world, stops, job.frozen.seen.get(task.id, 0), job.allocation(index)

@@ -19,6 +19,7 @@ import submitit
 from prelowd_hpc.errors import InputError, SchedulerError
 from prelowd_hpc.experiments.site import OMIT, Generate, Stage, Train, parse_minutes
 from prelowd_hpc.experiments.slurm import queries
+from prelowd_hpc.experiments.slurm.cluster import STARTED
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +65,7 @@ class BatchScript(submitit.SlurmExecutor):
         if isinstance(stage, Train) and stage.ranks > 1:  # the script runs on the node of the first rank
             port = shlex.join([sys.executable, "-c", _FREE_PORT])
             setup.append(f"export MASTER_ADDR=$(hostname) MASTER_PORT=$({port})")
+        setup.append(shlex.join(["echo", STARTED]))  # once for all ranks, of which one may fail before another starts
         self.update_parameters(job_name=name, setup=setup, stderr_to_stdout=True, wckey=None, **_srun_parameters(stage))
         self.update_parameters(**{key: getattr(stage, key) for key in ("partition", "account", "qos", "constraint")})
         self.options: dict[str, Any] = {

@@ -187,6 +187,17 @@ def test_ranks_that_do_not_connect_or_fail_are_named_and_attempts_are_bounded(sl
 
 
 @pytest.mark.slow
+def test_a_ranks_error_is_named_although_srun_kills_a_rank_that_starts_later(slurm, pretrained, tmp_path):
+    slurm.start()
+    shutil.rmtree(folder_of(pretrained, "2d"))
+    (tmp_path / "sitecustomize.py").write_text("import os, time\ntime.sleep(100 * int(os.getenv('SLURM_PROCID', 0)))")
+    setup = [f"export PYTHONPATH={tmp_path}:$PYTHONPATH"]
+    submit(pretrained, generate={"ranks": 2, "mpi": "none", "setup": setup}, limits={"attempts": 1})
+    slurm.drain()
+    assert "2 ranks were started, but MPI connected 1" in statuses(pretrained)["2d"]["reason"]
+
+
+@pytest.mark.slow
 def test_under_a_submit_limit_a_small_job_feeds_the_rest(slurm, pretrained, expected):
     slurm.start("--accounting", AccountingStorageEnforce="associations,limits")
     slurm.call("sacctmgr", "--immediate", "modify", "user", "root", "set", "MaxSubmitJobs=3")
