@@ -17,7 +17,12 @@ def is_resolved(statistics: Statistics) -> bool:
 
 
 def diagnose(
-    estimates: Sequence[Estimate], residual: float, unexplained: float, statistics: Statistics, is_correlated: bool
+    estimates: Sequence[Estimate],
+    residual: float,
+    unexplained: float,
+    statistics: Statistics,
+    is_correlated: bool,
+    is_tied: bool,
 ) -> Diagnosis:
     """Judge a fit.
 
@@ -27,6 +32,7 @@ def diagnose(
         unexplained: What remains of that once the noise is allowed for.
         statistics: Of the data.
         is_correlated: Whether the residual is put down to noise that `statistics` does not measure.
+        is_tied: Whether another term would fit as well in the place of one of its own.
     """
     levels = [
         level / statistics.spread[name] for name, level in statistics.noise.items() if name not in statistics.constant
@@ -36,7 +42,7 @@ def diagnose(
     if is_correlated:
         noisy = "what is left averages out over time, as noise does that is not white"
     is_noise = is_correlated or (noise > 1e-3 and unexplained < residual / math.sqrt(2))
-    is_unsure = any(
+    is_unsure = is_tied or any(
         one.error > _UNSURE_ERROR * abs(one.coefficient) or one.inclusion < _UNSURE_INCLUSION
         for one in estimates
         if not one.term.neuron

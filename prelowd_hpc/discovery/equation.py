@@ -37,6 +37,7 @@ class Discretization(NamedTuple):
     stencil: float = 0.0  # the spacing of central differences, in cells; 0 for spectral derivatives
     dealias: float = 1.0  # nonlinear terms see this share of each axis's wavenumbers
     dealias_output: bool = True  # and change no others
+    dealias_reaction: bool = False  # the reaction is filtered as a whole, with its linear terms
 
 
 class Diagnosis(NamedTuple):
@@ -246,14 +247,15 @@ class Equation:
 
     def remarks(self) -> list[str]:
         """Sentences on its units, on how it is solved, and on how it was lifted."""
-        stencil, dealias, _ = self.discretization
+        stencil, dealias, _, whole = self.discretization
+        filtered = "Nonlinear terms and the whole reaction" if whole else "Nonlinear terms"
         units = ", ".join(f"{name} in {unit}" for name, unit in self.units.items())
         return [
             *[f"Units: {units}."] * bool(units),
             *[f"Left out, as they hardly vary in the data: {', '.join(self.constant)}."] * bool(self.constant),
             f"It is solved by a {self.scheme} scheme{', which captures shocks' * (self.scheme != 'spectral')}.",
             *["Derivatives are central differences, as in the data."] * bool(stencil),
-            *[f"Nonlinear terms see the lowest {dealias:.0%} of the wavenumbers."] * (dealias < 1),
+            *[f"{filtered} see the lowest {dealias:.0%} of the wavenumbers."] * (dealias < 1),
             *self.notes,
         ]
 

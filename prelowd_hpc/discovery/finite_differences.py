@@ -87,8 +87,9 @@ def finite_differences(
         substeps: Those of the spectral scheme, which integrates the linear terms exactly.
         like: (batch, channels, *grid).
     """
-    domain, (stencil, dealias, _), grid = equation.domain, equation.discretization, tuple(like.shape[2:])
-    if not _is_local(equation) or (stencil and (stencil, dealias) != (1, 1)):
+    domain, (stencil, dealias, _, whole_reaction) = equation.domain, equation.discretization
+    grid = tuple(like.shape[2:])
+    if not _is_local(equation) or (stencil and (stencil, dealias) != (1, 1)) or (whole_reaction and dealias < 1):
         return None
     side, uncapped = (_small_side(one, spacing) for one in (equation, dataclasses.replace(equation, band=math.inf)))
     if side.is_linear or not torch.equal(side.linear, uncapped.linear) or not all(map(side.has_parity, equation.parts)):

@@ -84,7 +84,9 @@ def discover_equation(
     with torch.no_grad(), np.errstate(all="ignore"):
         u, outliers = without_outliers(_excerpt(trajectories, _VALUES * options.effort), domain)
         first = (prior or Equation(domain, (), {}, 0.0, 0.0)).placed(origin, spacing).origin
-        discovery = _Discovery(u, domain, tuple(spacing), first, dt, options, offsets or {}, seed, progress)
+        discovery = _Discovery(
+            u, outliers > 0, domain, tuple(spacing), first, dt, options, offsets or {}, seed, progress
+        )
         law = discovery.conservation_law(prior)
         if law and law.unexplained.max() < POOR and discovery.prefers(law, discovery.in_weak_form(prior)):
             best, equation, diagnosis = law, law.equation, discovery.diagnosis_of(law, False)
@@ -95,7 +97,8 @@ def discover_equation(
     estimates = sorted(equation.estimates, key=lambda one: (len(one.term.parts[0].axes), complexity(one.term)))
     ranges = joint_ranges([equation, prior] if prior else [equation])
     notes = tuple(_tie_text(equation, *pair) for pair in best.ties if pair[0] in equation.terms)
-    notes += (f"{outliers} isolated outliers were replaced by the mean of their neighbours.",) * bool(outliers)
+    if outliers.any():
+        notes += (f"{outliers.sum()} isolated outliers were replaced by the mean of their neighbours.",)
     return dataclasses.replace(equation, estimates=tuple(estimates), ranges=ranges, diagnosis=diagnosis, notes=notes)
 
 
@@ -122,6 +125,7 @@ class _Discovery:
     def __init__(
         self,
         u: Array,
+        has_outliers: NDArray[np.bool_],
         domain: Domain,
         spacing: tuple[float, ...],
         origin: tuple[float, ...],
@@ -131,7 +135,7 @@ class _Discovery:
         seed: int,
         progress: Callable[[float], None],
     ) -> None:
-        self.u, self.domain, self.spacing, self.dt = u, domain, spacing, dt
+        self.u, self.has_outliers, self.domain, self.spacing, self.dt = u, has_outliers, domain, spacing, dt
         self.options, self.seed, self.share, self.weak_form_fails = options, seed, 0.2, False
         self.tick = lambda: progress(self.share)
         statistics = measure(u, domain, spacing)
@@ -157,7 +161,7 @@ class _Discovery:
             domain, known, options.degree + more, functions, options.mirror
         )
         self.library = self.library_of(statistics, 0)
-        self.refinement = self._refinement(u)
+        self.refinement = self._refinement()
 
     def conservation_law(self, prior: Equation | None) -> Candidate | None:
         """The fluxes and sources for finite volumes, if the data has fronts or the prior is such a law, and any fit."""
@@ -213,7 +217,8 @@ class _Discovery:
     def diagnosis_of(self, best: Candidate, is_correlated: bool) -> Diagnosis:
         worst = int(np.argmax(best.unexplained + 0.1 * best.residuals))
         residual, unexplained = float(best.residuals[worst]), float(best.unexplained[worst])
-        return diagnose(best.equation.estimates, residual, unexplained, self.statistics, is_correlated)
+        is_tied = any(term in best.equation.terms for term, _ in best.ties)
+        return diagnose(best.equation.estimates, residual, unexplained, self.statistics, is_correlated, is_tied)
 
     def averaged_over_time(self, poor: Candidate) -> Candidate | None:
         """The fit with longer test functions, if these average a poor one's residual away. A missing term's stays."""
@@ -231,20 +236,23 @@ class _Discovery:
         if self.weak_form_fails or (samples == 1 and snapshots < 8):
             return plain
         cut, self.share = snapshots * 3 // 4, 0.8
-        seen, unseen = (self.u[held:], self.u[:held]) if samples > 1 else (self.u[:, :cut], self.u[:, cut:])
+        fitted, held_out = (np.s_[held:, :], np.s_[:held, :]) if samples > 1 else (np.s_[:, :cut], np.s_[:, cut:])
+        seen, unseen = self.u[fitted], self.u[held_out]
         network = network_terms(self.domain, self.statistics, self.options.width, self.seed, seen)
         forcing = [term._replace(neuron=True) for term in self._forcing(plain.equation, seen, self.options.width, 0)]
         regression = self._regression(seen)
         trials = [regression.fit([*self.library, *units]) for units in (network, forcing) if units]
         proposal = min(trials, key=lambda trial: trial.cost, default=plain)
-        if proposal is plain or not (proposal.unexplained < 0.5 * self.proposal.unexplained).any():
+        if proposal is plain or not (proposal.unexplained + RESOLUTION < 0.5 * self.proposal.unexplained).any():
             return plain
-        richer = self._refined(self._refinement(seen), proposal._replace(ranking=()))
+        scheme = plain.equation.discretization._replace(stencil=proposal.equation.discretization.stencil)
+        start = dataclasses.replace(proposal.equation, discretization=scheme)
+        richer = self._refined(self._refinement(fitted), proposal._replace(equation=start, ranking=()))
         # Noise swamps the error of a single step, and snapshots that are far apart spoil the weak form.
         if self.proposal.noise.max() > RESOLUTION:
             before, after = (self._regression(unseen).residuals_of(one.equation).max() for one in (plain, richer))
         else:
-            test = self._refinement(unseen)
+            test = self._refinement(held_out)
             before, after = (test.fit_of(test.calibrated(one.equation, 1e-3)).errors.max() for one in (plain, richer))
         log.debug("On held-out snapshots a remainder leaves %.2g of the change, against %.2g without.", after, before)
         return richer if after < 0.5 * before else plain
@@ -266,9 +274,9 @@ class _Discovery:
             # search starts from no term, among the simplest, on a few pairs.
             self.weak_form_fails, candidates = True, self.library[:count]
             simplest = [term for term in candidates if complexity(term) < _SIMPLE]
-            few = self._refinement(self.u, 0.25)
+            few = self._refinement(share=0.25)
             starts = [few.refine(starts[0].with_terms([], []), simplest, _WORK * self.options.effort).equation]
-        fit = refinement.refine(starts[0], candidates, _WORK * self.options.effort)
+        fit = refinement.reweighted(refinement.refine(starts[0], candidates, _WORK * self.options.effort))
         ties = proposal.ties if set(fit.equation.terms) == set(proposal.equation.terms) else ()
         refined = Candidate(fit.equation, fit.errors, np.zeros_like(fit.errors), ties=ties)
         log.debug("Refinement leaves %s of a step's change.", fit.errors)
@@ -327,10 +335,11 @@ class _Discovery:
     def _regression(self, u: Array) -> WeakRegression:
         return WeakRegression(u, self.blank, self.statistics, self.spacing, self.dt, self.seed, self.tick)
 
-    def _refinement(self, u: Array, share: float = 1.0) -> Refinement:
+    def _refinement(self, snapshots: tuple[slice, slice] = np.s_[:, :], share: float = 1.0) -> Refinement:
         points = int(share * _PAIR_POINTS * max(self.options.effort, 0.5))
         return Refinement(
-            u,
+            self.u[snapshots],
+            self.has_outliers[snapshots],
             self.blank,
             self.statistics,
             self.spacing,

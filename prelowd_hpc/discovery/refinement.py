@@ -5,8 +5,10 @@ equation itself is integrated from one snapshot to the next. Gauss-Newton linear
 present and candidate terms, which gives a linear regression again, and the same rule chooses the terms.
 """
 
+import copy
 import dataclasses
 import functools
+import itertools
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -14,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from prelowd_hpc.discovery.equation import Discretization, Equation, Estimate
@@ -30,7 +33,8 @@ log = logging.getLogger(__name__)
 
 _TOLERANCE = 1e-5  # of a step's change: the error of time stepping, and a residual that needs no refinement
 _MOST_SUBSTEPS = 512
-_ROUNDS = 12
+_ROUNDS, _REWEIGHTINGS = 12, 8
+_UNEVEN = 1.2  # the pairs' root mean square error over their median, which is near 1 for noise
 _HORIZON = 20  # the snapshots of a rollout that compares equations
 _OVERHEAD = 10_000  # of a substep, in the values that take as long
 _NUDGE = 1e-6  # of the fields, by which a term is switched on to take the derivative
@@ -48,6 +52,8 @@ class Refinement:
 
     Args:
         u: Trajectories, (samples, snapshots, channels, *grid). Pairs that change more are drawn more often.
+        has_outliers: (samples, snapshots). Such snapshots are drawn last: a value that was replaced may have been a
+            real spike, which no equation would then fit.
         blank: Supplies the domain.
         statistics: The noise and the spectra of `u`.
         spacing: The cell width along each axis, in the equation's unit of length.
@@ -61,6 +67,7 @@ class Refinement:
     def __init__(
         self,
         u: Array,
+        has_outliers: NDArray[np.bool_],
         blank: Equation,
         statistics: Statistics,
         spacing: Sequence[float],
@@ -76,6 +83,7 @@ class Refinement:
         self.blocks = blank.blocks
         squares = np.square(np.diff(u, axis=1)).reshape(-1, u.shape[2], u[0, 0, 0].size).mean(2)
         odds = np.sqrt(squares / (squares.mean(0) + 1e-300)).sum(1) + 1e-9
+        odds[(has_outliers[:, 1:] | has_outliers[:, :-1]).ravel()] *= 1e-12
         count = min(max(points // u[0, 0, 0].size, 1 + (self.domain.dims < 3)), len(odds))
         drawn = np.sort(np.random.default_rng(seed).choice(len(odds), count, replace=False, p=odds / odds.sum()))
         samples, times = np.divmod(drawn, u.shape[1] - 1)
@@ -98,12 +106,13 @@ class Refinement:
             self._weights[places] = 1 / (change[:, places].square().mean().sqrt() + 1e-7 * size)
         self._rows = self._after[:, 0].numel() * self._smoothing.square().mean().item()
         self.price = price_of_a_term(self._rows)
+        self._pair_weights = torch.ones(count, *[1] * (u.ndim - 2), dtype=torch.float64)
         self.work = 0  # values that have been taken through a substep
 
     def fit_of(self, equation: Equation) -> Fit:
         """How well an equation does, as it is."""
         residual = self._tested(self._grid.modes(self._after - self._grid.ramp) - self._step(equation))
-        residual = residual * per_channel(self._weights, residual)
+        residual = residual * per_channel(self._weights, residual) * self._pair_weights
         errors = np.array([residual[:, self.domain.indices(block)].square().mean().sqrt() for block in self.blocks])
         errors = np.nan_to_num(errors, nan=np.inf, posinf=np.inf)
         return Fit(equation, residual, errors, total_cost(errors, equation.terms, self.price))
@@ -138,6 +147,26 @@ class Refinement:
         if len(best.equation.terms) > 1 and best.errors.max() < RESOLUTION:  # some were needed only on the way
             best = min(self._gauss_newton(best, (), selects=True), best, key=lambda one: one.cost)
         return best
+
+    def reweighted(self, fit: Fit) -> Fit:
+        """Fit the same terms, or fewer, by iteratively reweighted least squares, if the pairs' errors are uneven.
+
+        The data's own solver errs most where the fields change fastest. Plain least squares bends the coefficients, and
+        buys terms, to mimic that. Here each pair is divided by its own error, unless that is among the lowest eighth.
+        """
+        weighted, earlier = copy.copy(self), math.inf
+        for _ in range(0 if any(term.neuron for term in fit.equation.terms) else _REWEIGHTINGS):
+            errors = fit.residual.square().mean(list(range(1, fit.residual.ndim)), keepdim=True).sqrt()
+            is_uneven = len(errors) >= 8 and errors.square().mean().sqrt() > _UNEVEN * errors.median()
+            low = errors.quantile(1 / 8).item() + _TOLERANCE
+            if not (is_uneven and 10 * _TOLERANCE < fit.errors.max() < 1) or low > 0.9 * earlier:
+                break
+            weighted._pair_weights, count = (1 + (errors / low) ** 2).rsqrt(), len(fit.equation.terms)
+            start = weighted.fit_of(self.calibrated(fit.equation, low))
+            fit = self.fit_of(weighted._gauss_newton(start, (), selects=True).equation)
+            earlier = low if len(fit.equation.terms) == count else math.inf
+            log.debug("Reweighted from %s: %s", start.errors, fit.equation.lines())
+        return fit
 
     def rollout_errors(self, equation: Equation) -> Array:
         """For each scalar or vector, the geometric mean over a short rollout of its error over that of persistence."""
@@ -214,7 +243,7 @@ class Refinement:
             floors.append(RESOLUTION / error)
         rows = weights.nonzero()[:, 0]
         columns = self._sensitivities(fit.equation, terms) * per_channel(weights * self._weights, self.before)
-        matrix = columns[:, :, rows].flatten(1).nan_to_num(0, 0, 0).numpy().T
+        matrix = (columns * self._pair_weights)[:, :, rows].flatten(1).nan_to_num(0, 0, 0).numpy().T
         target = (fit.residual * per_channel(weights, self.before))[:, rows].flatten().numpy()
         target = target + matrix[:, : len(fit.equation.terms)] @ fit.equation.coefficients
         prices = np.array([0 if term.neuron else self.price * complexity(term) for term in terms]) / len(self.blocks)
@@ -252,21 +281,28 @@ class Refinement:
             return fit
         if "open" in self.domain.boundaries:  # a spectral solver has none
             return fit
+        if any(term.neuron for term in fit.equation.terms):  # dear, and settled by the fit without them
+            return fit
         highest, stencil = min(self._grid.period) / 2, fit.equation.discretization.stencil
 
         @functools.cache
-        def cut_at(mode: float, on_output: bool) -> Fit:
-            scheme = Discretization(stencil, min(mode / highest, 1.0), on_output)
+        def cut_at(mode: float, where: tuple[bool, bool] = (True, False)) -> Fit:
+            scheme = Discretization(stencil, min(mode / highest, 1.0), *where)
             return self.fit_of(dataclasses.replace(fit.equation, discretization=scheme))
 
-        starts = [(int(rule * highest), on_output) for rule in (2 / 3, 1 / 2) for on_output in (True, False)]
-        mode, on_output = min(starts, key=lambda start: _misfit(cut_at(*start)))
+        has_linear_reaction = any(part.degree == 1 and not part.axes for part in fit.equation.parts)
+        filters = list(itertools.product((True, False), (False, True)[: 1 + has_linear_reaction]))
+        rules = [math.ceil(share * highest) - 1 for share in (2 / 3, 1 / 2)]
+        starts = [min(((mode, one) for one in filters), key=lambda start: _misfit(cut_at(*start))) for mode in rules]
+        mode, where = min(starts, key=lambda start: _misfit(cut_at(*start)))
         for step in (-1, 1):
-            while (
-                1 < mode < highest and _misfit(cut_at(mode + step, on_output)) < _misfit(cut_at(mode, on_output)) - 0.01
-            ):
+            while 1 < mode < highest and _misfit(cut_at(mode + step, where)) < _misfit(cut_at(mode, where)) - 0.01:
                 mode += step
-        best = min(cut_at(highest, True), cut_at(mode, on_output), key=_misfit)
+        trials = [cut_at(highest), cut_at(mode, where)]
+        if fit.equation.discretization.dealias < 1:  # the coefficients have adapted to it, and may hide a better one
+            others = [cut_at(*one) for one in starts if cut_at(*one).equation != fit.equation]
+            trials += [self._gauss_newton(one, (), selects=False) for one in others if _misfit(one) < _misfit(fit) + 2]
+        best = min(trials, key=_misfit)
         return best if _misfit(best) < _misfit(fit) - 0.1 else fit
 
     def _side(self, equation: Equation, u: Tensor) -> RightHandSide:

@@ -124,7 +124,7 @@ class RightHandSide:
     ) -> None:
         self.calculus, self.grid, self.domain = calculus, calculus.grid, calculus.domain
         self._count, self._separately = len(terms) if separately else 1, separately
-        _, share, on_output = calculus.equation.discretization
+        _, share, on_output, whole_reaction = calculus.equation.discretization
         kept = calculus.lowpass([math.pi * share] * self.domain.dims) if share < 1 else 1.0
         mean_free = ~calculus.lowpass([0.0] * self.domain.dims)
         nothing = calculus.symbol(())[None] * 0
@@ -139,6 +139,7 @@ class RightHandSide:
                 weight = coefficients[number] * part.weight
                 if (column := self._linear_in(part)) is not None and not term.centred:
                     symbol = weight * self._parameters(part, u) * calculus.symbol(part.derivative)
+                    symbol = symbol * kept if whole_reaction and not part.derivative else symbol
                     if column == row and not separately:
                         diagonal[bool(part.derivative)][row] = diagonal[bool(part.derivative)][row] + symbol
                     else:

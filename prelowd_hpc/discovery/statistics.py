@@ -101,16 +101,17 @@ def noise_level(values: Array) -> float:
     return float(np.median(np.abs(values)) / 0.6745)
 
 
-def without_outliers(u: Array, domain: Domain) -> tuple[Array, int]:
+def without_outliers(u: Array, domain: Domain) -> tuple[Array, NDArray[np.int64]]:
     """Replace isolated outliers, such as a sensor's glitches, in trajectories (samples, snapshots, channels, *grid).
 
     An outlier lies beyond both of its neighbours in time and both along x, by twice what these differ among themselves
     plus several times the noise. Fronts lie between their neighbours, and narrow peaks last, so both are left alone.
 
     Returns:
-        `u`, in which each has been overwritten by the mean of those four, and their number.
+        `u`, in which each has been overwritten by the mean of those four, and their number in each snapshot, (samples,
+        snapshots).
     """
-    count = 0
+    counts = np.zeros(u.shape[:2], np.int64)
     for place in domain.indices(domain.predicted) if min(u.shape[1], u.shape[3]) > _DIFFERENCES else ():
         values = u[:, :, place]
         inner = values[:, 1:-1, 1:-1]
@@ -119,8 +120,8 @@ def without_outliers(u: Array, domain: Domain) -> tuple[Array, int]:
         margin = 2 * (high - low) + _OUTLIER * noise_level(values) + 0.01 * values.std()
         found = (inner > high + margin) | (inner < low - margin)
         inner[found] = sum(one[found] for one in around) / 4
-        count += int(found.sum())
-    return u, count
+        counts[:, 1:-1] += found.sum(tuple(range(2, found.ndim)))
+    return u, counts
 
 
 def _is_faint(name: str, domain: Domain, spread: dict[str, float], noise: dict[str, float]) -> bool:

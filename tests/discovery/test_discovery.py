@@ -128,6 +128,18 @@ def test_snapshots_that_are_far_apart_are_finished_through_the_integrator():
     assert coefficients(discovered(u, 20, 1.5)) == pytest.approx({"u": 1, "u^3": -1, "u_xx": 0.1}, rel=1e-3)
 
 
+def test_the_time_stepping_error_of_the_datas_solver_buys_no_term():
+    def rate(u):
+        return 0.05 * d(u, 16, 2) + u - u**3
+
+    states = [smooth((16, 1, 32), 2, 1.0)]
+    for _ in range(40):  # Heun's method, which errs by several percent where u starts far from 1
+        slope = rate(states[-1])
+        states.append(states[-1] + 0.05 * (slope + rate(states[-1] + 0.1 * slope)))
+    equation = discovered(np.stack(states[::2], 1), 16, 0.2)
+    assert coefficients(equation) == pytest.approx({"u": 1, "u^3": -1, "u_xx": 0.05}, rel=3e-3)
+
+
 def test_the_units_of_the_data_do_not_matter():
     equation = discovered(1e15 * burgers(), 16e-9, 1e-7)
     assert coefficients(equation) == pytest.approx({"(u^2)_x": -0.5e-18, "u_xx": 1e-13}, rel=1e-3, abs=0)
@@ -255,6 +267,7 @@ def test_terms_that_the_data_cannot_tell_apart_are_named():
     wave = np.exp(-0.05 * np.arange(30))[:, None] * np.sin(2 * np.pi * np.arange(64) / 64)
     assert "a multiple of u_xx as well as it fits u." in discovered(wave[None, :, None], 1, 1).summary()
     assert not burgers_equation().notes
+    assert discovered(noisy(wave[None, :, None], 0.003), 1, 1).diagnosis.cause == "noise"
 
 
 def test_the_fluxes_of_eulers_equations_are_found_through_shocks_and_forecast_stably():
@@ -367,3 +380,18 @@ def test_the_cut_off_of_the_datas_dealiasing_is_fitted():
     equation = discovered(u, 16, 0.1)
     assert equation.discretization.dealias == pytest.approx(14 / 24)
     assert coefficients(equation) == pytest.approx({"(u^2)_x": -0.5, "u_xx": 0.05}, rel=1e-3)
+
+
+def test_a_reaction_that_the_datas_solver_filtered_as_a_whole_is_forecast_so_in_2d():
+    def runs(start):
+        def low(u):
+            axes = range(2, u.ndim)
+            kept = np.all(np.meshgrid(*[abs(np.fft.fftfreq(32, 1 / 32)) <= 7 for _ in axes]), 0)
+            return np.fft.ifftn(np.fft.fftn(u, axes=axes) * kept, axes=axes).real
+
+        return solved(lambda u: 0.01 * laplace(u, 16) + low(u) - low(u) ** 3, start, 0.2, 20)
+
+    equation = discovered(runs(smooth((8, 1, 32), 5)), 16, 0.2)
+    assert coefficients(equation) == pytest.approx({"u": 1, "u^3": -1, "u_xx": 0.01}, rel=1e-3)
+    assert "the whole reaction see the lowest 44%" in equation.summary()
+    assert forecast_error(equation, runs(smooth((1, 1, 32, 32), 5)), 16, 0.2) < 1e-3
