@@ -81,8 +81,9 @@ class Training(Settings):
 class Pretraining(Training):
     """The same for lines and plane waves, whose steps are cheap."""
 
-    iterations: Count = 4000
+    iterations: Count = 8000
     batch_size: Count = 32
+    relative_noise: NotNegative = 0.1
 
 
 # What `recipe` puts in place of the defaults. `training` stands for `pretraining` too.

@@ -15,6 +15,6 @@ datasets:
 
 source: {directions: all}
 training: {iterations: 250, batch_size: 1}
-pretraining: {iterations: 4000, batch_size: 32}
+pretraining: {iterations: 4000, batch_size: 32, relative_noise: 0.3}
 evaluation: {rollout: 100, starts: first, stride: 20, metrics: [nrmse]}
 grid: {configs: [C1], sample_sizes: [0, 1], seeds: 0}

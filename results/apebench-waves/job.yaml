@@ -15,7 +15,7 @@ datasets:
 
 source: {directions: all}
 model: {modes: 81}   # all that the grid holds
-training: {iterations: 250, batch_size: 1}
-pretraining: {iterations: 2000, batch_size: 32}
+training: {iterations: 1000, batch_size: 1}
+pretraining: {iterations: 8000, batch_size: 16}
 evaluation: {rollout: 100, starts: first, stride: 20, metrics: [nrmse]}
 grid: {configs: [C1], sample_sizes: [0, 1], seeds: 0}

@@ -16,6 +16,7 @@ model: {predicts: change}
 training: {iterations: 500, batch_size: 4, schedule: one-cycle, learning_rate: 2e-3, precision: bf16}
 pretraining: {iterations: 800, batch_size: 32}
 evaluation: {starts: first}
+grid: {seeds: 0}
 
 sweep:
   source.directions: [axis, all]   # the paper's pretraining, and plane waves
