@@ -8,6 +8,7 @@ computed again. The methods are
     waves                      pretraining on plane waves, then fine-tuning on the samples, if any
     lines                      the paper's pretraining in 1D, then fine-tuning of every weight (C1)
     scratch                    the FFNO on the samples alone (C0)
+    scratch-long               the same for 8,000 steps, which take as long as pretraining on plane waves
     fno, attention, resnet     those architectures on the samples alone
 
 The equations are cases of
@@ -37,7 +38,9 @@ from prelowd_hpc.operators.operator import Operator
 
 POINTS, SNAPSHOTS, DT, LINES, DIRECTIONS, LONG = 32, 21, 0.05, 512, 64, 200
 LINE_DATA, SAMPLES, TUNING, TEST = range(4)  # separate random streams. The defaults were chosen on TUNING
-PRETRAINED, ARCHITECTURES = ["waves", "lines"], {"scratch": "ffno"} | {a: a for a in ("fno", "attention", "resnet")}
+PRETRAINED = ["waves", "lines"]
+FROM_SCRATCH: dict[str, dict[str, Any]] = {"scratch": {}, "scratch-long": {"iterations": 8000}}
+FROM_SCRATCH |= {name: {"method": name} for name in ("fno", "attention", "resnet")}
 
 
 class Equation(NamedTuple):
@@ -146,7 +149,7 @@ def main() -> None:
     parser.add_argument("table", type=Path)
     parser.add_argument("--equations", nargs="+", default=list(EQUATIONS), choices=EQUATIONS)
     parser.add_argument("--dims", type=int, default=2, choices=[2, 3])
-    parser.add_argument("--methods", nargs="+", default=[*PRETRAINED, "scratch"], choices=[*PRETRAINED, *ARCHITECTURES])
+    parser.add_argument("--methods", nargs="+", default=[*PRETRAINED, "scratch"], choices=[*PRETRAINED, *FROM_SCRATCH])
     parser.add_argument("--samples", nargs="+", type=int, default=[0, 1])
     parser.add_argument("--seeds", nargs="+", type=int, default=[7, 8, 9])
     parser.add_argument("--models", type=Path, default=Path("plane-wave-models"), help="keeps the pretrained models")
@@ -166,7 +169,7 @@ def main() -> None:
             model = pl.load_model(path)
         if samples:
             data, started = fields(name, given.dims, samples, SAMPLES, seed), time.process_time()
-            model = train(data, seed, model=model, method=ARCHITECTURES.get(method, "ffno"))
+            model = train(data, seed, model=model, **FROM_SCRATCH.get(method, {}))
         seconds = time.process_time() - started if trains else np.nan
         assert model
         model = pl.transfer(model, given.dims) if (method, samples) == ("lines", 0) else model

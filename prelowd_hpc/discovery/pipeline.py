@@ -87,13 +87,7 @@ def discover_equation(
         discovery = _Discovery(
             u, outliers > 0, domain, tuple(spacing), first, dt, options, offsets or {}, seed, progress
         )
-        law = discovery.conservation_law(prior)
-        if law and law.unexplained.max() < POOR and discovery.prefers(law, discovery.in_weak_form(prior)):
-            best, equation, diagnosis = law, law.equation, discovery.diagnosis_of(law, False)
-        else:
-            best, equation, diagnosis = discovery.general_equation(prior)
-            if law and law.unexplained.max() >= POOR and discovery.prefers(law, equation):
-                best, equation, diagnosis = law, law.equation, discovery.diagnosis_of(law, False)
+        best, equation, diagnosis = discovery.best_equation(prior)
     estimates = sorted(equation.estimates, key=lambda one: (len(one.term.parts[0].axes), complexity(one.term)))
     ranges = joint_ranges([equation, prior] if prior else [equation])
     notes = tuple(_tie_text(equation, *pair) for pair in best.ties if pair[0] in equation.terms)
@@ -163,18 +157,18 @@ class _Discovery:
         self.library = self.library_of(statistics, 0)
         self.refinement = self._refinement()
 
-    def conservation_law(self, prior: Equation | None) -> Candidate | None:
-        """The fluxes and sources for finite volumes, if the data has fronts or the prior is such a law, and any fit."""
+    def best_equation(self, prior: Equation | None) -> tuple[Candidate, Equation, Diagnosis]:
+        """A conservation law for finite volumes, if one fits fronts clearly better. Otherwise `general_equation`."""
         known = prior if prior and prior.scheme == "finite-volume" else None
-        if not self.blank.blocks or self.blank.incompressible:
-            return None
-        if not (known or has_fronts(self.u, self.blank, self.statistics)):
-            return None
-        self.trials = ShockTrials(self.u, self.blank, self.statistics, self.spacing, self.dt)
-        return self.trials.conservation_law(self.library_of, known, self.seed, self.tick)
-
-    def prefers(self, law: Candidate, general: Equation) -> bool:
-        return self.trials.is_better(law.equation, general)
+        may_have_shocks = self.blank.blocks and not self.blank.incompressible
+        if not (may_have_shocks and (known or has_fronts(self.u, self.blank, self.statistics))):
+            return self.general_equation(prior)
+        trials = ShockTrials(self.u, self.blank, self.statistics, self.spacing, self.dt)
+        law = trials.conservation_law(self.library_of, known, self.seed, self.tick)
+        general = None if law and law.unexplained.max() < POOR else self.general_equation(prior)
+        if law and trials.is_better(law.equation, general[1] if general else self.in_weak_form(prior)):
+            return law, law.equation, self.diagnosis_of(law, False)
+        return general or self.general_equation(prior)
 
     def in_weak_form(self, prior: Equation | None) -> Equation:
         """The general equation without refinement, which would spend long on a shock, and only mimic its smearing."""
