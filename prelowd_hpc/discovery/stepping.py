@@ -15,6 +15,9 @@ from prelowd_hpc.numerics.etdrk import etdrk4_weights
 from prelowd_hpc.numerics.step_control import Array, State, error_ratios, integrate
 from prelowd_hpc.numerics.tracing import Program, trace_complex
 
+_NOISY = 1e-4  # of a field's spread: more than rounding leaves
+_SHARE_OF_NOISE = 0.1  # in a state, by which a step may err beyond the tolerance
+
 
 def _half_step(v: Any, rate: Any, propagator: Any, weight: Any) -> list[Any]:
     return [propagator * v + weight * rate]
@@ -70,14 +73,20 @@ class ControlledETDRK:
         scales = [1 / side.calculus.unit(Variable(name)) for name in side.domain.channels]
         self._scale = self._flat(side.linear.new_tensor(scales).view(-1, *[1] * side.domain.dims))
         self._weights: dict[float, list[Tensor]] = {}
+        equation = side.calculus.equation
+        self._noise = 0.0 if equation.tolerance or equation.diagnosis.noise < _NOISY else equation.diagnosis.noise
+        self._beyond_band = self._flat(~side.calculus.lowpass([equation.band * h for h in side.calculus.spacing]))
 
     def __call__(self, modes: Tensor) -> Tensor:
         """The Fourier coefficients, (batch, channels, *modes), after `dt`."""
         v = modes.reshape(len(modes), 1, -1)
-        step = functools.partial(self._step, self._norms(v * self._scale)[0])
+        size = self._norms(scaled := v * self._scale)[0]
+        # Noise in a start may oscillate far faster than the signal, and need not be followed exactly.
+        noise = np.minimum(self._norms(scaled * self._beyond_band)[0], self._noise * size) if self._noise else 0.0
+        step = functools.partial(self._step, size, _SHARE_OF_NOISE * noise)
         return integrate(step, (v, self._rate(v)), self._substeps)[0].view(modes.shape)
 
-    def _step(self, size: Array, state: State, share: float) -> tuple[State, Array]:
+    def _step(self, size: Array, forgiven: Array | float, state: State, share: float) -> tuple[State, Array]:
         if share not in self._weights:
             linear = self._side.linear if self._side.linear.imag.any() else self._side.linear.real
             self._weights[share] = [self._flat(one) for one in etdrk4_weights(linear, share * self._dt, torch)]
@@ -89,14 +98,14 @@ class ControlledETDRK:
         at_new = self._rate(new := full_step(v, at_v, at_a, at_b, at_c, *whole))
         error, change = self._norms(error_and_change(new, v, at_new, at_c, whole[-1], self._scale))
         tolerance = self._side.calculus.equation.step_tolerance
-        return (new, at_new), error_ratios(error, change, size, tolerance, self._side.grid.real)
+        return (new, at_new), error_ratios(error, change + forgiven / tolerance, size, tolerance, self._side.grid.real)
 
     def _rate(self, v: Tensor) -> Tensor:
         return self._nonlinear(v.view(-1, *self._shape)).reshape(v.shape)
 
     def _flat(self, factor: Tensor) -> Tensor:
         """A factor of the modes as (batch or 1, 1, values), in their precision."""
-        full = factor.expand(torch.broadcast_shapes(factor.shape, (1, *self._shape)))
+        full = factor.expand(np.broadcast_shapes(factor.shape, (1, *self._shape)))
         return full.to(self._side.grid.complex).reshape(len(full), 1, -1).contiguous()
 
     def _norms(self, groups: Tensor) -> Array:

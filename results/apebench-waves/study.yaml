@@ -31,8 +31,8 @@ datasets:
       states_boundaries: true
       units: [null, null]
     content:
-      sha256: e76564d967d3a96fa92c6bb98c02d641bb68dd614755ef3b2722b055f2b84fde
-      shape: [32, 51, 2, 160]
+      sha256: d9a28a91b65145653535df17ef79908ee4153a75501d0e1547ce94f558154b9e
+      shape: [128, 51, 2, 160]
     supplied:
       channels: [u0, u1]
       vectors: []
@@ -46,8 +46,8 @@ datasets:
         field_units: [null, null]
         offsets: [0.0, 0.0]
         value_range:
-        - [-0.8041673302650452, 0.9390128254890442]
-        - [-1.5533132553100586, 1.798890471458435]
+        - [-0.8526277542114258, 0.9936415553092957]
+        - [-1.3764400482177734, 1.1185075044631958]
         origin: [null]
       decisions: []
       warnings: []
@@ -161,10 +161,11 @@ model:
   scale: channels
   predicts: change
   conserve: true
-training: {iterations: 250, batch_size: 1, learning_rate: 0.003, weight_decay: 0.01, schedule: one-cycle, patience: 100, stop_when_stalled: true,
-  precision: auto, compile: auto, loss: rmse, unroll: 1, noise: 0.0, relative_noise: 0.3, clip: 0.0, select: true}
-pretraining: {iterations: 2000, batch_size: 32, learning_rate: 0.003, weight_decay: 0.01, schedule: one-cycle, patience: 100,
+training: {iterations: 1000, batch_size: 1, learning_rate: 0.003, weight_decay: 0.01, schedule: one-cycle, patience: 100,
   stop_when_stalled: true, precision: auto, compile: auto, loss: rmse, unroll: 1, noise: 0.0, relative_noise: 0.3, clip: 0.0,
+  select: true}
+pretraining: {iterations: 8000, batch_size: 16, learning_rate: 0.003, weight_decay: 0.01, schedule: one-cycle, patience: 100,
+  stop_when_stalled: true, precision: auto, compile: auto, loss: rmse, unroll: 1, noise: 0.0, relative_noise: 0.1, clip: 0.0,
   select: true}
 split: {average_orders: true, correction_width: 16, tune_source: false}
 rate:

@@ -16,6 +16,7 @@ from prelowd_hpc.discovery.lift import lifted
 from prelowd_hpc.discovery.model import EquationModel
 from prelowd_hpc.discovery.pipeline import Options, discover_equation
 from prelowd_hpc.discovery.statistics import noise_level
+from prelowd_hpc.discovery.stepping import ControlledETDRK
 from prelowd_hpc.numerics.domain import Domain
 
 
@@ -395,3 +396,19 @@ def test_a_reaction_that_the_datas_solver_filtered_as_a_whole_is_forecast_so_in_
     assert coefficients(equation) == pytest.approx({"u": 1, "u^3": -1, "u_xx": 0.01}, rel=1e-3)
     assert "the whole reaction see the lowest 44%" in equation.summary()
     assert forecast_error(equation, runs(smooth((1, 1, 32, 32), 5)), 16, 0.2) < 1e-3
+
+
+def test_noise_in_a_start_does_not_shorten_the_steps_of_a_dispersive_equation(monkeypatch):
+    u = solved(lambda u: -3 * d(u**2, 20) - d(u, 20, 3), smooth((1, 1, 64), 3, 0.3), 0.05, 80)
+    model, shares, step = (
+        EquationModel(discovered(noisy(u, 0.01), 20, 0.05), [20 / 64], 0.05),
+        [],
+        ControlledETDRK._step,
+    )
+    monkeypatch.setattr(ControlledETDRK, "_step", lambda *given: shares.append(given[-1]) or step(*given))
+    start, counts = torch.from_numpy(noisy(u, 0.01)[:, 0]), []
+    for one in (model, model.with_tolerance(model.equation().step_tolerance)):
+        with torch.no_grad():
+            assert np.std(one(start).numpy() - u[:, 1]) < 0.013 * u.std()
+        counts.append(len(shares) - sum(counts))
+    assert counts[0] < counts[1] / 3
