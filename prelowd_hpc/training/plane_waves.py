@@ -25,6 +25,7 @@ from prelowd_hpc.training.selection import MOST_ROLLED_OUT
 
 Doubles = NDArray[np.float64]
 _BATCHES = 3  # a random stream of the seed, apart from those of `batches`
+_PROFILE_NOISE = 0.03  # of a profile's standard deviation, so that a teacher also shows the waves that the samples lack
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,8 @@ class PlaneWaveBatches:
         times = torch.from_numpy(rng.integers(self.lines.shape[1] - unroll, size=size)[:, None] + np.arange(unroll + 1))
         windows = self.lines[rows[:, None], times].to(self._projection.device)
         if self._teacher:
+            starts, white = windows[:, 0], torch.from_numpy(rng.normal(size=windows[:, 0].shape)).to(windows)
+            windows[:, 0] = starts + _PROFILE_NOISE * starts.std(2, keepdim=True) * white
             with torch.no_grad(), holding(fold_all(self._teacher, form_for(windows.device), None, ())):
                 for time in range(unroll):
                     windows[:, time + 1] = self._teacher(windows[:, time])

@@ -27,6 +27,8 @@ from prelowd_hpc.training.settings import LINES_PER_SAMPLE, Training
 _LARGEST_CHANGE = 0.1
 # Factors on settings when samples join plane waves. Such a model is nearly right, and the full values would undo that.
 _REFINING = {"learning_rate": 0.1, "relative_noise": 1 / 3}
+# Without the source's lines, noise would teach it to damp every wave that the few samples lack.
+_WITHOUT_LINES = {"relative_noise": 0.0}
 _AT_THE_START = "No weight had changed yet, so the learning rate is not the cause. Set model.scale to channels"
 
 
@@ -54,7 +56,8 @@ class Trainer:
         waves: PlaneWaves | None = None,
     ) -> None:
         if waves and len(trajectories):
-            training = training.model_copy(update={key: getattr(training, key) * by for key, by in _REFINING.items()})
+            factors = _REFINING | (_WITHOUT_LINES if waves.teacher else {})
+            training = training.model_copy(update={key: getattr(training, key) * by for key, by in factors.items()})
         device = self._device = execution.device
         self.model, self.training, self._trajectories, self._seed = model.train(), training, trajectories, seed
         self.operator, self._process_group = operator_in(model), process_group
