@@ -23,7 +23,7 @@ from prelowd_hpc.discovery.equation import Discretization, Equation, Estimate
 from prelowd_hpc.discovery.library import complexity, total_cost
 from prelowd_hpc.discovery.model import initial_modes, integrator, needed_substeps
 from prelowd_hpc.discovery.right_hand_side import Calculus, RightHandSide
-from prelowd_hpc.discovery.sparse_regression import RESOLUTION, Regression, price_of_a_term
+from prelowd_hpc.discovery.sparse_regression import PRICE, RESOLUTION, Regression, price_of_a_term
 from prelowd_hpc.discovery.statistics import Array, Statistics
 from prelowd_hpc.discovery.terms import Term
 from prelowd_hpc.numerics.boundaries import BoundaryPadding, per_channel
@@ -34,7 +34,6 @@ log = logging.getLogger(__name__)
 _TOLERANCE = 1e-5  # of a step's change: the error of time stepping, and a residual that needs no refinement
 _MOST_SUBSTEPS = 512
 _ROUNDS, _REWEIGHTINGS = 12, 8
-_UNEVEN = 1.2  # the pairs' root mean square error over their median, which is near 1 for noise
 _HORIZON = 20  # the snapshots of a rollout that compares equations
 _OVERHEAD = 10_000  # of a substep, in the values that take as long
 _NUDGE = 1e-6  # of the fields, by which a term is switched on to take the derivative
@@ -148,25 +147,32 @@ class Refinement:
             best = min(self._gauss_newton(best, (), selects=True), best, key=lambda one: one.cost)
         return best
 
-    def reweighted(self, fit: Fit) -> Fit:
-        """Fit the same terms, or fewer, by iteratively reweighted least squares, if the pairs' errors are uneven.
+    def reweighted(self, plain: Fit) -> Fit:
+        """Fit the same terms, or fewer, by iteratively reweighted least squares, which lets the accurate pairs decide.
 
         The data's own solver errs most where the fields change fastest. Plain least squares bends the coefficients, and
-        buys terms, to mimic that. Here each pair is divided by its own error, unless that is among the lowest eighth.
+        buys terms, to mimic that. So each pair is divided first by the square of its change, and then by its own error,
+        unless that is among the lowest eighth. The result must lower the geometric mean of the pairs' errors.
         """
-        weighted, earlier = copy.copy(self), math.inf
-        for _ in range(0 if any(term.neuron for term in fit.equation.terms) else _REWEIGHTINGS):
-            errors = fit.residual.square().mean(list(range(1, fit.residual.ndim)), keepdim=True).sqrt()
-            is_uneven = len(errors) >= 8 and errors.square().mean().sqrt() > _UNEVEN * errors.median()
+        is_inexact = 10 * _TOLERANCE < plain.errors.max() < 1
+        if len(self.before) < 8 or not is_inexact or any(term.neuron for term in plain.equation.terms):
+            return plain
+        changes = _pair_sizes((self._after - self.before) * per_channel(self._weights, self.before)) ** 2
+        errors = _pair_sizes(plain.residual).mean() * changes / changes.mean()
+        weighted, fits, typical = copy.copy(self), [plain], [_pair_sizes(plain.residual).log().mean().item()]
+        for _ in range(_REWEIGHTINGS):
             low = errors.quantile(1 / 8).item() + _TOLERANCE
-            if not (is_uneven and 10 * _TOLERANCE < fit.errors.max() < 1) or low > 0.9 * earlier:
+            weighted._pair_weights = (1 + (errors / low) ** 2).rsqrt()
+            start = weighted.fit_of(self.calibrated(fits[-1].equation, low))
+            fits.append(self.fit_of(weighted._gauss_newton(start, (), selects=True).equation))
+            errors = _pair_sizes(fits[-1].residual)
+            typical.append(errors.log().mean().item())
+            log.debug("Reweighted to %.2g in a typical pair: %s", math.exp(typical[-1]), fits[-1].equation.lines())
+            is_shorter = len(fits[-1].equation.terms) < len(start.equation.terms)
+            if not (is_shorter or typical[-1] < typical[-2] - 0.05):
                 break
-            weighted._pair_weights, count = (1 + (errors / low) ** 2).rsqrt(), len(fit.equation.terms)
-            start = weighted.fit_of(self.calibrated(fit.equation, low))
-            fit = self.fit_of(weighted._gauss_newton(start, (), selects=True).equation)
-            earlier = low if len(fit.equation.terms) == count else math.inf
-            log.debug("Reweighted from %s: %s", start.errors, fit.equation.lines())
-        return fit
+        costs = [error + PRICE * len(fit.equation.terms) for error, fit in zip(typical, fits, strict=True)]
+        return fits[int(np.argmin(costs))] if min(costs) < costs[0] - PRICE else plain
 
     def rollout_errors(self, equation: Equation) -> Array:
         """For each scalar or vector, the geometric mean over a short rollout of its error over that of persistence."""
@@ -336,6 +342,11 @@ class Refinement:
         """Nothing says what comes in through an open boundary, so the outer quarters there do not count."""
         margins = [n // 4 * (kind == "open") for n, kind in zip(self._grid.grid, self.domain.boundaries, strict=True)]
         return (slice(None), slice(None), *(slice(margin, -margin or None) for margin in margins))
+
+
+def _pair_sizes(values: Tensor) -> Tensor:
+    """The root mean square of each pair's values, with all other axes kept."""
+    return values.square().mean(list(range(1, values.ndim)), keepdim=True).sqrt()
 
 
 def _misfit(fit: Fit) -> float:

@@ -25,8 +25,8 @@ model:
 training: {iterations: 1000, batch_size: 4, learning_rate: 0.003, weight_decay: 0.01, schedule: one-cycle, patience: 100,
   stop_when_stalled: true, precision: auto, compile: auto, loss: rmse, unroll: 1, noise: 0.0, relative_noise: 0.3, clip: 0.0,
   select: true}
-pretraining: {iterations: 4000, batch_size: 32, learning_rate: 0.003, weight_decay: 0.01, schedule: one-cycle, patience: 100,
-  stop_when_stalled: true, precision: auto, compile: auto, loss: rmse, unroll: 1, noise: 0.0, relative_noise: 0.3, clip: 0.0,
+pretraining: {iterations: 8000, batch_size: 32, learning_rate: 0.003, weight_decay: 0.01, schedule: one-cycle, patience: 100,
+  stop_when_stalled: true, precision: auto, compile: auto, loss: rmse, unroll: 1, noise: 0.0, relative_noise: 0.1, clip: 0.0,
   select: true}
 split: {average_orders: true, correction_width: 16, tune_source: false}
 rate:

@@ -66,6 +66,23 @@ def test_lines_between_walls_teach_sound_in_a_basin(tmp_path):
     assert share_of_persistence(tuned, truth) < 0.25
 
 
+def test_a_smooth_sample_does_not_teach_the_model_to_damp_short_waves():
+    def decaying(wave_vectors, count):
+        """Solutions of u_t = 0.001 laplace(u) - 0.3 u."""
+        x = np.indices((12,) * len(wave_vectors[0])) / 12
+        phases, runs = np.random.default_rng(0).uniform(0, 7, (len(wave_vectors), count)), 0
+        for k, phase in zip(2 * np.pi * np.array(wave_vectors), phases, strict=True):
+            starts = np.sin(np.add.outer(phase, np.tensordot(k, x, 1)))
+            runs = runs + np.stack([starts * np.exp(-(0.001 * k @ k + 0.3) * time) for time in range(5)], 1)
+        return runs[:, :, None]
+
+    read = {"boundaries": "periodic", "validation": 0}
+    model = pl.train(decaying([(1,), (2,), (3,), (4,)], 64), axes="ntcx", dims=2, isotropic=True, **read, **SMALL)
+    tuned = pl.train(3 * decaying([(1, 0)], 1), model=model, axes="ntcxy", iterations=100, learning_rate=0.02, **read)
+    short = decaying([(2, 2), (0, 3)], 4)[:, :2]
+    assert share_of_persistence(tuned, short) < 0.06
+
+
 def test_lines_solved_for_each_direction_teach_advection_in_3d():
     velocity, rng, s = np.array([0.03, -0.02, 0.01]), np.random.default_rng(0), np.arange(12) / 12
     directions = np.stack([direction_of_line(3, row) for row in range(256)])
