@@ -9,8 +9,13 @@ import sys
 import pandas as pd
 from matplotlib.figure import Figure
 
-LABELS = {"scratch": "from scratch (C0)", "lines": "the paper's pretraining (C1)", "waves": "plane waves"}
-COLOURS = {"scratch": "#777777", "lines": "#d95f02", "waves": "#1f5fa8"}
+LABELS = {
+    "scratch": "from scratch (C0)",
+    "scratch-long": "the same, eight times as long",
+    "lines": "the paper's pretraining (C1)",
+    "waves": "plane waves",
+}
+COLOURS = {"scratch": "#777777", "scratch-long": "#000000", "lines": "#d95f02", "waves": "#1f5fa8"}
 
 
 def cell(errors: "pd.Series[float]") -> str:
@@ -19,22 +24,22 @@ def cell(errors: "pd.Series[float]") -> str:
 
 
 def curves(rows: pd.DataFrame) -> pd.DataFrame:
-    """The geometric mean over all the equations in 2D at the first seed, by samples and method."""
-    rows = rows[(rows["dims"] == 2) & (rows["seed"] == rows["seed"].min()) & rows["method"].isin(LABELS)]
-    groups = rows.groupby(["samples", "method"])["step_20"]
+    """The geometric mean over all the equations in 2D of the mean over the seeds, by samples and method."""
+    rows = rows[(rows["dims"] == 2) & rows["method"].isin(LABELS)]
+    groups = rows.groupby(["samples", "method", "equation"])["step_20"].mean().groupby(["samples", "method"])
     return groups.agg(statistics.geometric_mean)[groups.size() == rows["equation"].nunique()].unstack()
 
 
 def draw(errors: pd.DataFrame, path: str) -> None:
     figure = Figure(figsize=(6.4, 3.4), layout="constrained")
     axes = figure.subplots()
-    for method, label in LABELS.items():
-        axes.plot(errors[method].dropna(), "o-", color=COLOURS[method], label=label)
+    for method in errors:
+        axes.plot(errors[method].dropna(), "o-", color=COLOURS[method], label=LABELS[method])
     axes.set_xscale("symlog", linthresh=1, linscale=0.4)
     axes.set(yscale="log", xlabel="2D trajectories trained on", ylabel="error at step 20, % of persistence's")
     axes.set_xticks(errors.index, map(str, errors.index))
     axes.set_yticks(ticks := [1, 3, 10, 30, 100], map(str, ticks))
-    axes.set(xlim=(-0.2, 1.3 * errors.index.max()), ylim=(0.7, 100))
+    axes.set(xlim=(-0.2, 1.3 * errors.index.max()), ylim=(0.5, 100))
     axes.minorticks_off()
     axes.grid(alpha=0.3)
     axes.legend(frameon=False)

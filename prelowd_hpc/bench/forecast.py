@@ -38,7 +38,7 @@ EQUATION, NETWORK = "our equation", "our network"
 
 _TOLERANCES = (3e-3, 1e-2, 0.1, 0.5)  # beside the default
 _SAME_ERROR = 1.01  # where both sides have the error of one grid, rounding must not decide who reaches it
-_NETWORK: dict[str, Any] = {"width": 24, "iterations": 1000}
+_NETWORK: dict[str, Any] = {"width": 24, "iterations": 1000, "relative_noise": 0.3}
 _NETWORK_STRIDES = {
     "euler": 10,
     "dam-break": 1,
