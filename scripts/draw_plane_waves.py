@@ -33,7 +33,7 @@ def curves(rows: pd.DataFrame) -> pd.DataFrame:
 def draw(errors: pd.DataFrame, path: str) -> None:
     figure = Figure(figsize=(6.4, 3.4), layout="constrained")
     axes = figure.subplots()
-    for method in errors:
+    for method in errors.columns:
         axes.plot(errors[method].dropna(), "o-", color=COLOURS[method], label=LABELS[method])
     axes.set_xscale("symlog", linthresh=1, linscale=0.4)
     axes.set(yscale="log", xlabel="2D trajectories trained on", ylabel="error at step 20, % of persistence's")
