@@ -24,7 +24,7 @@ from prelowd_hpc.discovery.library import complexity, total_cost
 from prelowd_hpc.discovery.model import initial_modes, integrator, needed_substeps
 from prelowd_hpc.discovery.right_hand_side import Calculus, RightHandSide
 from prelowd_hpc.discovery.sparse_regression import PRICE, RESOLUTION, Regression, price_of_a_term
-from prelowd_hpc.discovery.statistics import Array, Statistics
+from prelowd_hpc.discovery.statistics import NOISY, Array, Statistics
 from prelowd_hpc.discovery.terms import Term
 from prelowd_hpc.numerics.boundaries import BoundaryPadding, per_channel
 from prelowd_hpc.numerics.spectral import SpectralGrid
@@ -87,7 +87,7 @@ class Refinement:
         drawn = np.sort(np.random.default_rng(seed).choice(len(odds), count, replace=False, p=odds / odds.sum()))
         samples, times = np.divmod(drawn, u.shape[1] - 1)
         self.before, self._after = torch.from_numpy(u[samples, times]), torch.from_numpy(u[samples, times + 1])
-        is_noisy = any(level > 1e-4 * statistics.spread[name] for name, level in statistics.noise.items())
+        is_noisy = any(level > NOISY * statistics.spread[name] for name, level in statistics.noise.items())
         horizon = min(u.shape[1] - 1, _HORIZON, max(_HORIZON * 2 * points // self.before.numel(), 2))
         firsts = np.linspace(0, u.shape[1] - 1 - horizon, count).astype(int)
         self._runs = torch.from_numpy(u[samples[:, None], firsts[:, None] + np.arange(horizon + 1)])

@@ -13,6 +13,7 @@ from prelowd_hpc.numerics.domain import Domain
 
 Array = NDArray[np.float64]
 
+NOISY = 1e-4  # of a field's spread: more noise than rounding leaves
 _DIFFERENCES = 6  # the order of the differences that leave only noise
 _OUTLIER = 5  # standard deviations of the noise
 _FAINT_POWER = 1e-6  # of a spectrum's peak. Fainter waves do not narrow the test functions

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from prelowd_hpc.discovery.fused import FusedRightHandSide
+from prelowd_hpc.discovery.statistics import NOISY
 from prelowd_hpc.discovery.terms import Variable
 from prelowd_hpc.kernels.pointwise import compiled_loops
 from prelowd_hpc.numerics.etdrk import etdrk4_weights
 from prelowd_hpc.numerics.step_control import Array, State, error_ratios, integrate
 from prelowd_hpc.numerics.tracing import Program, trace_complex
 
-_NOISY = 1e-4  # of a field's spread: more than rounding leaves
 _SHARE_OF_NOISE = 0.1  # in a state, by which a step may err beyond the tolerance
 
 
@@ -74,8 +74,13 @@ class ControlledETDRK:
         self._scale = self._flat(side.linear.new_tensor(scales).view(-1, *[1] * side.domain.dims))
         self._weights: dict[float, list[Tensor]] = {}
         equation = side.calculus.equation
-        self._noise = 0.0 if equation.tolerance or equation.diagnosis.noise < _NOISY else equation.diagnosis.noise
-        self._beyond_band = self._flat(~side.calculus.lowpass([equation.band * h for h in side.calculus.spacing]))
+        self._noise = 0.0 if equation.tolerance or equation.diagnosis.noise < NOISY else equation.diagnosis.noise
+
+    @functools.cached_property
+    def _beyond_band(self) -> Tensor:
+        """A mask of the waves that are shorter than the fitted data's signal. It is as large as a state."""
+        calculus = self._side.calculus
+        return self._flat(~calculus.lowpass([calculus.equation.band * h for h in calculus.spacing]))
 
     def __call__(self, modes: Tensor) -> Tensor:
         """The Fourier coefficients, (batch, channels, *modes), after `dt`."""
