@@ -164,7 +164,7 @@ class Refinement:
             low = errors.quantile(1 / 8).item() + _TOLERANCE
             weighted._pair_weights = (1 + (errors / low) ** 2).rsqrt()
             start = weighted.fit_of(self.calibrated(fits[-1].equation, low))
-            fits.append(self.fit_of(weighted._gauss_newton(start, (), selects=True).equation))
+            fits.append(self.fit_of(weighted._rediscretized(weighted._gauss_newton(start, (), selects=True)).equation))
             errors = _pair_sizes(fits[-1].residual)
             typical.append(errors.log().mean().item())
             log.debug("Reweighted to %.2g in a typical pair: %s", math.exp(typical[-1]), fits[-1].equation.lines())
@@ -282,7 +282,11 @@ class Refinement:
         return self._tested(((ends[1:] - ends[0]) / nudges).flatten(0, 1)).unflatten(0, (copies - 1, pairs))
 
     def _rediscretized(self, fit: Fit) -> Fit:
-        """With dealiased products, if that fits clearly better. The cut-off is fitted, from the 2/3 and 1/2 rules."""
+        """With dealiased products, if that fits clearly better. The cut-off is fitted, from the 2/3 and 1/2 rules.
+
+        The terms have adapted to the present scheme, and would hide a better one. So each scheme that makes a
+        difference is judged after a step of Gauss-Newton, and the present one too.
+        """
         if fit.errors.max() < 10 * _TOLERANCE or all(part.degree < 2 for part in fit.equation.parts):
             return fit
         if "open" in self.domain.boundaries:  # a spectral solver has none
@@ -304,11 +308,12 @@ class Refinement:
         for step in (-1, 1):
             while 1 < mode < highest and _misfit(cut_at(mode + step, where)) < _misfit(cut_at(mode, where)) - 0.01:
                 mode += step
-        trials = [cut_at(highest), cut_at(mode, where)]
-        if fit.equation.discretization.dealias < 1:  # the coefficients have adapted to it, and may hide a better one
-            others = [cut_at(*one) for one in starts if cut_at(*one).equation != fit.equation]
-            trials += [self._gauss_newton(one, (), selects=False) for one in others if _misfit(one) < _misfit(fit) + 2]
-        best = min(trials, key=_misfit)
+        trials = [cut_at(highest), *itertools.starmap(cut_at, dict.fromkeys([(mode, where), *starts]))]
+        rivals = [one for one in trials if _misfit(one) < _misfit(fit) + 2 and abs(_misfit(one) - _misfit(fit)) > 0.1]
+        if not rivals:
+            return fit
+        fit, *rivals = (self._gauss_newton(one, (), selects=False) for one in (fit, *rivals))
+        best = min(rivals, key=_misfit)
         return best if _misfit(best) < _misfit(fit) - 0.1 else fit
 
     def _side(self, equation: Equation, u: Tensor) -> RightHandSide:
