@@ -260,12 +260,15 @@ class Forecast:
 
     # Stepping
 
-    def run(self, on_block: OnBlock | None = None, metrics: Sequence[Metric] = ()) -> ForecastResult:
+    def run(
+        self, on_block: OnBlock | None = None, metrics: Sequence[Metric] = (), *, gathers: bool = True
+    ) -> ForecastResult:
         """Take all the steps, under a progress bar.
 
         Args:
             on_block: Is given all the states, from the start on. Without it, only what is scored is rolled out.
             metrics: With any, the steps that have a truth are scored, on the trajectories that were not trained on.
+            gathers: Whether a block has many steps, as suits a file, or only one, which saves a copy.
         """
         trained = set(self.trained_rows) if metrics else set(self.rows)
         if metrics and trained:
@@ -291,15 +294,14 @@ class Forecast:
                 states = [start]
                 steps = roll(predict, start, truths, largest, domain, 1 if sizes else _ROOM_TO_GROW)
                 for number, step in enumerate(steps, start=1):
-                    for place in step.exploded.nonzero().flatten().tolist():
-                        outcome.exploded.setdefault(rows[place], number)
+                    for row in itertools.compress(rows, step.exploded.tolist()):
+                        outcome.exploded.setdefault(row, number)
                     if errors and step.truth is not None:
                         errors.add(number, step.state, step.truth, start, step.exploded)
                     states += [step.state] if on_block else []
-                    if on_block and (len(states) >= length or number == self.steps):
-                        on_block(
-                            rows, range(number + 1 - len(states), number + 1), torch.stack(states, 1).cpu().numpy()
-                        )
+                    if on_block and (len(states) >= length * gathers or number == self.steps):
+                        block = torch.stack(states, 1) if len(states) > 1 else step.state.unsqueeze(1)
+                        on_block(rows, range(number + 1 - len(states), number + 1), block.cpu().numpy())
                         states = []
                     update(done := done + len(rows))
         return outcome

@@ -78,7 +78,7 @@ def rollout(
         def keep(rows: range, numbers: range, block: Values) -> None:
             values[rows.start : rows.stop, numbers.start : numbers.stop] = block
 
-        outcome = forecast.run(keep)
+        outcome = forecast.run(keep, gathers=False)
         dataset = forecast.as_dataset(forecast.rows, range(steps + 1), values)
         has_durations = isinstance(start, xr.Dataset | xr.DataArray) and any(
             one.dtype.kind == "m" for one in start.coords.values()

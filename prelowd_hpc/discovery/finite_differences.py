@@ -16,7 +16,7 @@ from torch import Tensor
 
 from prelowd_hpc.discovery.equation import Equation
 from prelowd_hpc.discovery.expressions import evaluate
-from prelowd_hpc.discovery.right_hand_side import Calculus, RightHandSide
+from prelowd_hpc.discovery.right_hand_side import Calculus, RightHandSide, has_mirror_images
 from prelowd_hpc.discovery.terms import AXES, Derivative, Monomial, Part, Variable
 from prelowd_hpc.kernels.compiler import vectorizes
 from prelowd_hpc.kernels.stencil import StencilKernel
@@ -29,7 +29,8 @@ from prelowd_hpc.numerics.tracing import TRACED, Number, Program, trace
 
 _ORDER = 8  # of accuracy. The difference from the stencils of two orders less is the estimate of the error
 _STABILITY_LIMIT = 2.7  # of step times rate of decay, for fourth-order Runge-Kutta
-_FFT_INSTRUCTIONS = 450  # of a stencil, which take about as long as one transform with its share of a spectral stage
+# Of a stencil, which take about as long as one transform with its share of a spectral stage: in torch, and compiled.
+_FFT_INSTRUCTIONS = (450, 50)
 
 _Shape = tuple[str, Derivative, Monomial]  # a part without its weight
 
@@ -76,7 +77,7 @@ class FiniteDifferences:
 
 
 def finite_differences(
-    equation: Equation, spacing: Sequence[float], dt: float, substeps: int, like: Tensor
+    equation: Equation, spacing: Sequence[float], dt: float, substeps: int, like: Tensor, is_fused: bool
 ) -> FiniteDifferences | None:
     """The solver for such fields. None if stencils cannot state the equation, cost more, or cannot be compiled.
 
@@ -86,13 +87,13 @@ def finite_differences(
         dt: The time between snapshots.
         substeps: Those of the spectral scheme, which integrates the linear terms exactly.
         like: (batch, channels, *grid).
+        is_fused: Whether the spectral scheme is compiled too.
     """
     domain, (stencil, dealias, _, whole_reaction) = equation.domain, equation.discretization
     grid = tuple(like.shape[2:])
     if not _is_local(equation) or (stencil and (stencil, dealias) != (1, 1)) or (whole_reaction and dealias < 1):
         return None
-    side, uncapped = (_small_side(one, spacing) for one in (equation, dataclasses.replace(equation, band=math.inf)))
-    if side.is_linear or not torch.equal(side.linear, uncapped.linear) or not all(map(side.has_parity, equation.parts)):
+    if (side := _small_side(equation, spacing)).is_linear:
         return None
     order, unit = 2 if stencil else _ORDER, side.calculus.unit
     units, weights, decay = tuple(unit(Variable(name)) for name in domain.channels), [], dict[str, float]()
@@ -109,9 +110,12 @@ def finite_differences(
     if ghosts > min(grid):
         return None
     rate, truncation = _programs(tuple(part[:3] for part in equation.parts), domain, units, order, ghosts)
-    spectral_cost = _FFT_INSTRUCTIONS * side.transforms * math.prod(domain.padded_shape(grid)) / math.prod(grid)
+    images = math.prod(domain.padded_shape(grid)) / math.prod(grid)
+    spectral_cost = _FFT_INSTRUCTIONS[is_fused] * side.transforms * images
     if count * (len(rate.instructions) + 20 * len(units)) > (substeps + 0.5) * spectral_cost or not vectorizes(rate):
         return None
+    if not torch.equal(side.linear, _small_side(dataclasses.replace(equation, band=math.inf), spacing).linear):
+        return None  # the growth of short waves is capped, which no stencil does
     if (kernel := _kernel(rate, truncation, ghosts, domain, grid, like.dtype)).stages is None:
         return None
     caution = 0.0 if stencil else 1.0 if dealias == 1 else 1 / _estimate_for_a_wave(math.pi * dealias)
@@ -121,11 +125,9 @@ def finite_differences(
 
 def _is_local(equation: Equation) -> bool:
     """Whether a point's rate depends only on its neighbours' values, and a ghost cell only copies a cell."""
-    domain, variables = equation.domain, [one for part in equation.parts for one, _ in part.monomial]
-    return not (
+    variables = [one for part in equation.parts for one, _ in part.monomial]
+    return has_mirror_images(equation) and not (
         equation.incompressible
-        or domain.fixed_values
-        or "open" in domain.boundaries
         or any(term.centred for term in equation.terms)
         or any(one.potential or set(one.arguments) & set(AXES) for one in variables)
     )

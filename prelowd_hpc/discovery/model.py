@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from prelowd_hpc.discovery.equation import Discretization, Equation
 from prelowd_hpc.discovery.finite_differences import finite_differences
 from prelowd_hpc.discovery.flux import BalanceLaw, is_balance_law
-from prelowd_hpc.discovery.fused import FusedRightHandSide
+from prelowd_hpc.discovery.fused import FusedRightHandSide, is_fusable
 from prelowd_hpc.discovery.lift import LIFTS, lifted
 from prelowd_hpc.discovery.right_hand_side import Calculus, RightHandSide
 from prelowd_hpc.discovery.stepping import ControlledETDRK
@@ -183,29 +183,31 @@ class EquationModel(Operator, Foldable):
             return self._law.solver(like, self.gains, compiles=not needs_gradient)
         is_controlled = not needs_gradient and is_plain(like) and "open" not in self.domain.boundaries
         compiles = is_controlled and self.domain.dims > 1 and may_compile(like)  # lines cost less than compiling does
-
-        def prepared(u: Tensor) -> tuple[RightHandSide, Callable[[Tensor], Tensor]]:
-            side = self.right_hand_side(u)
-            if is_controlled and not side.is_linear:
-                return side, ControlledETDRK(side, self.dt, self.substeps, compiles=compiles)
-            return side, integrator(side, side.nonlinear, self.dt, self.substeps)
-
-        ready: list[tuple[RightHandSide, Callable[[Tensor], Tensor]]] = []  # made when it is first needed
+        fuses = compiles and is_fusable(self._equation, like.shape[2:])
+        ready: list[Callable[[Tensor], Tensor]] = []  # made when it is first needed
 
         def spectral(u: Tensor) -> Tensor:
             if not ready:
-                ready.append(prepared(u))
-            side, integrate = ready[0]
-            return side.grid.state(integrate(initial_modes(side, u)))
+                ready.append(self._spectral_solver(u, is_controlled, fuses))
+            return ready[0](u)
 
-        if compiles and (stencils := finite_differences(self.equation(), self.spacing, self.dt, self.substeps, like)):
-            return functools.partial(stencils.advance, fallback=spectral)
-        return spectral
+        stencils = compiles and finite_differences(self.equation(), self.spacing, self.dt, self.substeps, like, fuses)
+        return functools.partial(stencils.advance, fallback=spectral) if stencils else spectral
 
-    def right_hand_side(self, u: Tensor) -> FusedRightHandSide:
-        """For fields like `u`."""
+    def _spectral_solver(self, like: Tensor, is_controlled: bool, fuses: bool) -> Callable[[Tensor], Tensor]:
+        side = self.right_hand_side(like, halved=0 if fuses else -1)
+        if fuses and not side.is_linear and (solver := side.compiled_solver(self.dt, self.substeps)):
+            return solver
+        if is_controlled and not side.is_linear:
+            integrate: Callable[[Tensor], Tensor] = ControlledETDRK(side, self.dt, self.substeps)
+        else:
+            integrate = integrator(side, side.nonlinear, self.dt, self.substeps)
+        return lambda u: side.grid.state(integrate(initial_modes(side, u)))
+
+    def right_hand_side(self, u: Tensor, halved: int = -1) -> FusedRightHandSide:
+        """For fields like `u`, with the real transform along the axis `halved`."""
         coefficients = u.new_tensor(self._equation.coefficients, dtype=torch.float64) * self.gains
-        calculus = Calculus(self._equation, SpectralGrid(self._padding, u), self.spacing)
+        calculus = Calculus(self._equation, SpectralGrid(self._padding, u, halved), self.spacing)
         return FusedRightHandSide(calculus, self._equation.terms, coefficients, u)
 
     def rate(self, u: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from prelowd_hpc.discovery.equation import Equation
 from prelowd_hpc.discovery.expressions import evaluate
 from prelowd_hpc.discovery.terms import AXES, Derivative, Monomial, Part, Term, Variable, expanded
 from prelowd_hpc.numerics.boundaries import pad_to_periodic
-from prelowd_hpc.numerics.domain import MIRRORED
+from prelowd_hpc.numerics.domain import MIRRORED, Domain
 from prelowd_hpc.numerics.projection import leray_projection
 from prelowd_hpc.numerics.spectral import SpectralGrid
 
@@ -31,6 +31,35 @@ def derivative_symbol(k: Tensor, order: int, stencil: float) -> Tensor:
     first, root = ((stencil * k).sin() / stencil, 2 * (stencil * k / 2).sin() / stencil) if stencil else (k, k)
     even = (-(root**2)) ** (order // 2) + 0j
     return even * 1j * first * (k.abs() < math.pi - 1e-9) if order % 2 else even
+
+
+def _parity(monomial: Monomial, domain: Domain) -> list[int]:
+    """A monomial's parity across each axis: 1 if even, -1 if odd, and 0 if it is neither."""
+
+    def sign(variable: Variable, axis: int) -> int:
+        signs = [domain.reflection_signs(axis)[place] for place in domain.indices(variable.channels)]
+        if variable.arguments:
+            return int(min(signs, default=1) > 0 and AXES[axis] not in variable.arguments)
+        return signs[0] * (1 - 2 * (variable.derivative.count(axis) % 2))
+
+    return [math.prod(sign(one, axis) ** abs(n) for one, n in monomial) for axis in range(domain.dims)]
+
+
+def has_parity(part: Part, domain: Domain) -> bool:
+    """Whether the part is even or odd across each mirrored boundary just as its field is."""
+    row = domain.channels.index(part.field)
+    return domain.is_periodic or all(
+        parity * (-1) ** part.derivative.count(axis) == domain.reflection_signs(axis)[row]
+        for axis, parity in enumerate(_parity(part.monomial, domain))
+        if domain.boundaries[axis] in MIRRORED
+    )
+
+
+def has_mirror_images(equation: Equation) -> bool:
+    """Whether the solution goes on beyond each boundary as its periodic copy or its mirror image."""
+    domain = equation.domain
+    is_homogeneous = not domain.fixed_values and "open" not in domain.boundaries
+    return is_homogeneous and all(has_parity(part, domain) for part in equation.parts)
 
 
 class Calculus:
@@ -183,7 +212,7 @@ class RightHandSide:
             add(output, row, symbol * modes[:, column])
         for (output, row, monomial), symbol in self._fluxes.items():
             if monomial not in transforms:
-                transforms[monomial] = self._transform(values.monomial(monomial), self._parity(monomial))
+                transforms[monomial] = self._transform(values.monomial(monomial), _parity(monomial, self.domain))
             add(output, row, symbol * transforms[monomial])
         for (output, row, centred), sources in self._sources.items():
             total = functools.reduce(torch.add, (weight * values.monomial(monomial) for weight, monomial in sources))
@@ -211,39 +240,19 @@ class RightHandSide:
     def _transform(self, values: Tensor, signs: Sequence[int]) -> Tensor:
         if not self.domain.is_periodic:
             values = pad_to_periodic(values[:, None], self.domain, values.new_tensor(signs)[:, None])[:, 0]
-        return torch.fft.rfftn(values, dim=tuple(range(1, values.ndim)))
-
-    def _parity(self, monomial: Monomial) -> list[int]:
-        """A monomial's parity across each axis: 1 if even, -1 if odd, and 0 if it is neither."""
-
-        def sign(variable: Variable, axis: int) -> int:
-            signs = [self.domain.reflection_signs(axis)[place] for place in self.domain.indices(variable.channels)]
-            if variable.arguments:
-                return int(min(signs, default=1) > 0 and AXES[axis] not in variable.arguments)
-            return signs[0] * (1 - 2 * (variable.derivative.count(axis) % 2))
-
-        return [math.prod(sign(one, axis) ** abs(n) for one, n in monomial) for axis in range(self.domain.dims)]
-
-    def has_parity(self, part: Part) -> bool:
-        """Whether the part is even or odd across each mirrored boundary just as its field is."""
-        row, parity = self.domain.channels.index(part.field), self._parity(part.monomial)
-        return all(
-            parity[axis] * (-1) ** part.derivative.count(axis) == self.domain.reflection_signs(axis)[row]
-            for axis, kind in enumerate(self.domain.boundaries)
-            if kind in MIRRORED
-        )
+        return self.grid.transform(values)
 
     def _admissible(self, part: Part) -> tuple[Part, ...]:
         """A flux whose continuation beyond the boundaries would not be smooth is differentiated by the product rule."""
         is_smooth = not self.domain.fixed_values and "open" not in self.domain.boundaries
-        if self._linear_in(part) is not None or (is_smooth and self.has_parity(part)):
+        if self._linear_in(part) is not None or (is_smooth and has_parity(part, self.domain)):
             return (part,)
         return expanded(part, self.domain.parameters)
 
     def _linear_in(self, part: Part) -> int | None:
         """The channel whose modes the part merely multiplies, if there is one."""
         fields = [(one, power) for one, power in part.monomial if one.name not in self.domain.parameters]
-        if len(fields) != 1 or fields[0] != (Variable(fields[0][0].name), 1) or not self.has_parity(part):
+        if len(fields) != 1 or fields[0] != (Variable(fields[0][0].name), 1) or not has_parity(part, self.domain):
             return None
         sees_the_ramp = self.domain.fixed_values and len(part.derivative) < 2
         return None if sees_the_ramp else self.domain.channels.index(fields[0][0].name)

@@ -43,25 +43,28 @@ def max_magnitudes(u: Tensor, domain: Domain) -> Tensor:
 
     The components of a vector all get the largest among them.
     """
+    return max_over_components(_max_norms(u), domain)
+
+
+def _max_norms(u: Tensor) -> Tensor:
     values = u.flatten(2)
-    return max_over_components(torch.maximum(values.amax(2), -values.amin(2)), domain)
+    return torch.maximum(values.amax(2), -values.amin(2))
 
 
-def has_exploded(state: Tensor, largest: Tensor, domain: Domain) -> Tensor:
-    """Detect a blow-up: a channel that is not finite, or exceeds `EXPLODED` times its largest true magnitude.
+def explosion_bounds(largest: Tensor, domain: Domain) -> Tensor:
+    """The magnitudes beyond which a prediction has blown up: `EXPLODED` times the `largest` true ones so far.
 
-    Args:
-        state: The prediction, (batch, channels, *grid).
-        largest: The `max_magnitudes` of the truth so far, (batch, channels). A channel that has been zero, up to
-            rounding, is bounded by the largest of the others.
-        domain: Tells which channels form vectors.
-
-    Returns:
-        A bool for each sample, (batch,).
+    Both are (batch, channels). A channel that has been zero, up to rounding, is bounded by the largest of the others.
     """
+    largest, finite = max_over_components(largest, domain), torch.finfo(largest.dtype).max
     top = largest.amax(-1, keepdim=True)
-    size, bound = max_magnitudes(state, domain), largest.where(largest > _ROUNDING * top, top)
-    return (~size.isfinite() | ((size > EXPLODED * bound) & (bound > 0))).any(1)
+    bounds = EXPLODED * largest.where(largest > _ROUNDING * top, top)
+    return bounds.where(bounds > 0, finite).clamp(max=finite)
+
+
+def has_exploded(state: Tensor, bounds: Tensor) -> Tensor:
+    """For each sample of (batch, channels, *grid), whether a channel is NaN or exceeds its `explosion_bounds`."""
+    return ~(_max_norms(state) <= bounds).all(1)
 
 
 class ErrorAccumulator:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from prelowd_hpc.evaluation.errors import ErrorAccumulator, has_exploded, max_magnitudes
+from prelowd_hpc.evaluation.errors import ErrorAccumulator, explosion_bounds, has_exploded, max_magnitudes
 from prelowd_hpc.numerics.domain import Domain
 from prelowd_hpc.operators.fast_paths import fold_all, form_for, holding, micro_batch_size
 from prelowd_hpc.operators.operator import Operator
@@ -41,7 +41,7 @@ def predictor(model: Operator, grid: Sequence[int]) -> Predictor:
         while True:
             try:
                 with holding(folded):
-                    return torch.cat([model(part) for part in u.split(piece)])
+                    return model(u) if len(u) <= piece else torch.cat([model(part) for part in u.split(piece)])
             except torch.OutOfMemoryError:
                 if piece == 1:
                     raise
@@ -73,18 +73,20 @@ def roll(
         predict: From a batch of snapshots to the next.
         state: The initial condition, (batch, channels, *grid).
         truths: One entry for each step to take: the true state after it, or None where that is not known.
-        largest: The reference magnitudes of `has_exploded`, (batch, channels). They are kept as a running maximum
+        largest: The reference magnitudes of `explosion_bounds`, (batch, channels). They are kept as a running maximum
             with those of the true states.
         domain: The channels and boundaries of the states.
         blowup_factor: The factor on the blow-up threshold at steps without a true state.
     """
+    without_truth = None
     for truth in truths:
         state = predict(state)
         if truth is not None:
-            largest = torch.maximum(largest, max_magnitudes(truth, domain))
-        yield Step(
-            state, truth, largest, has_exploded(state, largest * blowup_factor if truth is None else largest, domain)
-        )
+            largest, without_truth = torch.maximum(largest, max_magnitudes(truth, domain)), None
+            bounds = explosion_bounds(largest, domain)
+        elif without_truth is None:
+            bounds = without_truth = explosion_bounds(largest * blowup_factor, domain)
+        yield Step(state, truth, largest, has_exploded(state, bounds))
 
 
 class RolloutScores:

@@ -228,10 +228,12 @@ class _Field:
         self.usual, self.scatter = inside.mean(), 3 * math.sqrt(2 / (order * count))
         self.bound = inside.max() * max(inside.max() / self.usual, 1 + self.scatter)
         cuts = np.unique(np.linspace(order + 2, points - 1, 8).astype(int))
-        self.kink = float(np.mean([self._error(one[:, :cut], 1) for one in self._outwards for cut in cuts]))
+        ends = np.concatenate([one[:, cut - order - 1 : cut] for one in self._outwards for cut in cuts])
+        self.kink = float(self._error(ends, 1).mean())
 
     def _residuals(self, lines: Values) -> Values:
-        return sliding_window_view(np.diff(lines), self._order + 1, axis=1) @ self._filter
+        steps = np.diff(lines)  # filtered as one long line, without the windows that span two
+        return np.correlate(steps.ravel(), self._filter, "full")[: steps.size].reshape(steps.shape)[:, self._order :]
 
     def _across(self, lines: Values, sign: int, shared: int, value: float | None = None) -> Values:
         """The errors in predicting the points beyond the last, (lines, order). `value` is that of a fixed end."""

@@ -15,6 +15,7 @@ import platform
 import shlex
 import subprocess
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -67,19 +68,26 @@ def vectorizes(program: Program) -> bool:
     return {one.operation for _, one in program.instructions}.isdisjoint(set(FUNCTIONS) - {"sqrt", "abs", "sign"})
 
 
+def vector_bytes() -> int:
+    """The size of this processor's vector registers."""
+    return 64 if "avx512f" in _machine() else 32 if "avx2" in _machine() else 16
+
+
+def c_list(items: Iterable[object]) -> str:
+    """Separated by commas."""
+    return ", ".join(map(str, items))
+
+
 def c_loop(name: str, program: Program, *, inline: bool = False) -> str:
     """A program as one fused loop, `name(count, inputs, outputs, parameters)`.
 
-    `inputs` and `outputs` are arrays of pointers to `count` values, or pairs of values if the program is complex. An
-    output may be an input at the same index.
+    `inputs` and `outputs` are arrays of pointers to `count` values. An output may be an input at the same index.
     """
-    width = 1 + program.is_complex
-    before, body = [f"real *y{k} = outputs[{k}];" for k in range(len(program.outputs) // width)], []
+    before, body = [f"real *y{k} = outputs[{k}];" for k in range(len(program.outputs))], []
     for place, (operation, operands, literal) in program.instructions:
         if operation == "input":
-            array, part = divmod(int(literal), width)
-            before.append(f"const real *x{array} = inputs[{array}];")
-            body.append(f"const real v{place} = x{array}[{width} * i + {part}];")
+            before.append(f"const real *x{place} = inputs[{int(literal)}];")
+            body.append(f"const real v{place} = x{place}[i];")
         elif operation == "parameter":
             before.append(f"const real v{place} = parameters[{int(literal)}];")
         elif operation == "constant":
@@ -87,11 +95,11 @@ def c_loop(name: str, program: Program, *, inline: bool = False) -> str:
             before.append(f"const real v{place} = {number};")
         else:
             body.append(f"const real v{place} = {_TEMPLATES[operation].format(*(f'v{one}' for one in operands))};")
-    body += [f"y{k // width}[{width} * i + {k % width}] = v{place};" for k, place in enumerate(program.outputs)]
+    body += [f"y{k}[i] = v{place};" for k, place in enumerate(program.outputs)]
     lines = [
         "static inline __attribute__((always_inline))" if inline else "static __attribute__((noinline))",
         f"void {name}(long count, real *const *inputs, real *const *outputs, const real *parameters) {{",
-        *dict.fromkeys(before),
+        *before,
         "#pragma omp simd",
         "for (long i = 0; i < count; i++) {",
         *body,
@@ -113,7 +121,7 @@ def compiled(source: str, dtype: torch.dtype) -> ctypes.CDLL | None:
     """
     source, machine = f"{_PRELUDE}typedef {C_TYPES[dtype]} real;\n{source}", _machine()
     command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS]
-    command += ["-mprefer-vector-width=512"] * ("avx512f" in machine)
+    command += ["-mprefer-vector-width=512"] * (vector_bytes() == 64)
     entry = cache_folder() / "kernels" / hashlib.sha256(f"{command}{machine}{source}".encode()).hexdigest()[:32]
     try:
         with tempfile.TemporaryDirectory() as scratch:

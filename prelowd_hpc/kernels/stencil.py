@@ -3,14 +3,14 @@
 import ctypes
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from prelowd_hpc.kernels.compiler import c_loop, compiled
+from prelowd_hpc.kernels.compiler import c_list, c_loop, compiled
 from prelowd_hpc.numerics.domain import Domain
 from prelowd_hpc.numerics.step_control import Array, State
 from prelowd_hpc.numerics.tracing import Program
@@ -47,9 +47,6 @@ class StencilKernel:
         used = sorted({*rate.inputs, *truncation.inputs})
         axes = (0, 1, len(grid) - 1)
 
-        def listed(items: Iterable[object]) -> str:
-            return ", ".join(map(str, items))
-
         constants = {
             "CHANNELS": self._channels,
             "GHOSTS": ghosts,
@@ -62,10 +59,10 @@ class StencilKernel:
             "ORIGIN": self._origin,
         }
         lines = [f"#define {name} {value:d}L" for name, value in constants.items()] + [
-            f"#define NEIGHBOURS(at) {listed(f'at + {neighbours[one]}' for one in used)}",
-            f"#define EACH_CHANNEL(k) {listed(f'k[{c}]' for c in range(self._channels))}",
-            f"static const int PERIODIC[] = {{{listed(int(domain.boundaries[a] == 'periodic') for a in axes)}}};",
-            f"static const real SIGNS[3][CHANNELS] = {{{listed(map(listed, map(domain.reflection_signs, axes)))}}};",
+            f"#define NEIGHBOURS(at) {c_list(f'at + {neighbours[one]}' for one in used)}",
+            f"#define EACH_CHANNEL(k) {c_list(f'k[{c}]' for c in range(self._channels))}",
+            f"static const int PERIODIC[] = {{{c_list(int(domain.boundaries[a] == 'periodic') for a in axes)}}};",
+            f"static const real SIGNS[3][CHANNELS] = {{{c_list(map(c_list, map(domain.reflection_signs, axes)))}}};",
             c_loop("rate", rate.taking(used), inline=True),
             c_loop("truncation", truncation.taking(used), inline=True),
             Path(__file__).with_suffix(".h").read_text(),

@@ -4,11 +4,12 @@ It works on NumPy arrays and on torch tensors alike, and imports neither: data g
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-Array: TypeAlias = Any  # a NumPy array or a torch tensor
+Array: TypeAlias = Any  # a NumPy array, also of traced numbers, or a torch tensor
+Nonlinear: TypeAlias = Callable[[Array], Array]
 _SERIES_BELOW, _SERIES_TERMS = 0.02, 5
 
 
@@ -51,7 +52,7 @@ def etdrk4_weights(linear: Array, dt: float, xp: ModuleType) -> list[Array]:
 
 def etdrk_stepper(
     linear: Array,
-    nonlinear: Callable[[Array], Array],
+    nonlinear: Nonlinear,
     order: int,
     dt: float,
     xp: ModuleType,
@@ -72,29 +73,73 @@ def etdrk_stepper(
     Returns:
         The step: a function from the coefficients at t to those at t + dt.
     """
-
-    def add_product(total: Array, weight: Array, value: Array) -> Array:
-        return xp.addcmul(total, weight, value) if xp.__name__ == "torch" else total + weight * value
-
     if order == 2:
         exponential, phi1, phi2 = phi_functions(dt * linear, 3, xp)
         propagator, predictor, corrector = prepare(exponential), prepare(dt * phi1), prepare(dt * phi2)
 
         def etdrk2_step(v: Array) -> Array:
             at_v = nonlinear(v)
-            guess = add_product(propagator * v, predictor, at_v)
-            return add_product(guess, corrector, nonlinear(guess) - at_v)
+            guess = _add_product(propagator * v, predictor, at_v)
+            return _add_product(guess, corrector, nonlinear(guess) - at_v)
 
         return etdrk2_step
 
-    half_propagator, to_midpoint, propagator, first, middle, last = map(prepare, etdrk4_weights(linear, dt, xp))
+    weights = list(map(prepare, etdrk4_weights(linear, dt, xp)))
+    return lambda v: _etdrk4(v, nonlinear(v), nonlinear, weights)[0]
 
-    def etdrk4_step(v: Array) -> Array:
-        at_v, half_way = nonlinear(v), half_propagator * v
-        a = add_product(half_way, to_midpoint, at_v)
-        at_a = nonlinear(a)
-        at_b = nonlinear(add_product(half_way, to_midpoint, at_a))
-        at_c = nonlinear(add_product(half_propagator * a, to_midpoint, 2 * at_b - at_v))
-        return propagator * v + first * at_v + middle * (at_a + at_b) + last * at_c
 
-    return etdrk4_step
+def _add_product(total: Array, weight: Array, value: Array) -> Array:
+    return total.addcmul(weight, value) if hasattr(total, "addcmul") else total + weight * value
+
+
+def _etdrk4(v: Array, at_v: Array, nonlinear: Nonlinear, weights: Sequence[Array]) -> tuple[Array, Array]:
+    """The result, and N at the last stage."""
+    half_propagator, to_midpoint, propagator, first, middle, last = weights
+    half_way = half_propagator * v
+    a = _add_product(half_way, to_midpoint, at_v)
+    at_a = nonlinear(a)
+    at_b = nonlinear(_add_product(half_way, to_midpoint, at_a))
+    at_c = nonlinear(_add_product(half_propagator * a, to_midpoint, 2 * at_b - at_v))
+    return propagator * v + first * at_v + middle * (at_a + at_b) + last * at_c, at_c
+
+
+def _etdrk43(v: Array, at_v: Array, nonlinear: Nonlinear, weights: Sequence[Array]) -> tuple[Array, Array, Array]:
+    """The estimate is that of Whalen, Brio and Moloney (2015): N at the result stands in for N at the last stage."""
+    new, at_c = _etdrk4(v, at_v, nonlinear, weights)
+    at_new = nonlinear(new)
+    return new, weights[-1] * (at_new - at_c), at_new
+
+
+def _etdrk32(v: Array, at_v: Array, nonlinear: Nonlinear, weights: Sequence[Array]) -> tuple[Array, Array, None]:
+    """Cox and Matthews' ETDRK3. The estimate is what N's curvature in time adds to a step with N as a straight line."""
+    half_propagator, to_midpoint, propagator, first, middle, last = weights
+    at_a, unforced = nonlinear(half_propagator * v + to_midpoint * at_v), propagator * v
+    at_b = nonlinear(unforced + (first + 2 * middle + last) * (2 * at_a - at_v))
+    return unforced + first * at_v + middle * (2 * at_a) + last * at_b, last * (at_v - 2 * at_a + at_b), None
+
+
+def _etdrk21(v: Array, at_v: Array, nonlinear: Nonlinear, weights: Sequence[Array]) -> tuple[Array, Array, None]:
+    """Their ETDRK2, beside the exponential Euler step that is its predictor."""
+    propagator, first, middle, last = weights[2:]
+    a = propagator * v + (first + 2 * middle + last) * at_v
+    error = (middle + last) * (nonlinear(a) - at_v)
+    return a + error, error, None
+
+
+class EmbeddedPair(NamedTuple):
+    """A method with an estimate of its error, from one of an order less.
+
+    Attributes:
+        step: From v, N(v), N and the `etdrk4_weights` to the result, its estimated error, and N there or else None.
+        stages: The evaluations of N, with that at v.
+        ends_with_rate: Whether the last is at the result, and so is the next step's first.
+    """
+
+    step: Callable[[Array, Array, Nonlinear, Sequence[Array]], tuple[Array, Array, Array]]
+    stages: int
+    ends_with_rate: bool
+
+
+ETDRK43 = EmbeddedPair(_etdrk43, stages=5, ends_with_rate=True)
+ETDRK32 = EmbeddedPair(_etdrk32, stages=3, ends_with_rate=False)
+ETDRK21 = EmbeddedPair(_etdrk21, stages=2, ends_with_rate=False)

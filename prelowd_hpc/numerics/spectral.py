@@ -18,6 +18,7 @@ class SpectralGrid:
     Args:
         padding: The boundary conditions.
         u: A field, (batch, channels, *grid). Only its shape, type and device are used.
+        halved: The axis of the real transform, which has only half the modes.
 
     Attributes:
         period: The points along each axis after padding.
@@ -25,15 +26,16 @@ class SpectralGrid:
         k: Each axis's wavenumbers in radians per cell, in float64, shaped to broadcast in the layout of `rfftn`.
     """
 
-    def __init__(self, padding: BoundaryPadding, u: Tensor) -> None:
+    def __init__(self, padding: BoundaryPadding, u: Tensor, halved: int = -1) -> None:
         self.padding, self.domain, self.grid = padding, padding.domain, tuple(u.shape[2:])
         self.period, self.ramp = self.domain.padded_shape(self.grid), padding.ramp(u)
         self.real, self.complex = u.dtype, torch.promote_types(u.dtype, torch.complex64)
-        self._dims = tuple(range(-len(self.grid), 0))
+        self._halved = halved = halved % len(self.grid)
+        self._dims = [axis - len(self.grid) for axis in sorted(range(len(self.grid)), key=lambda axis: axis == halved)]
         self.k = [self._wavenumbers(axis, u.device) for axis in range(len(self.grid))]
 
     def _wavenumbers(self, axis: int, device: torch.device) -> Tensor:
-        frequencies = torch.fft.rfftfreq if axis == len(self.grid) - 1 else torch.fft.fftfreq
+        frequencies = torch.fft.rfftfreq if axis == self._halved else torch.fft.fftfreq
         k = 2 * math.pi * frequencies(self.period[axis], dtype=torch.float64, device=device)
         return k.view([-1 if other == axis else 1 for other in range(len(self.grid))])
 
@@ -63,11 +65,15 @@ class SpectralGrid:
         if not self.domain.is_periodic:
             signs = torch.stack([-row if axis == flux_along else row for axis, row in enumerate(self.padding.signs)])
             values = pad_to_periodic(values, self.domain, signs)
-        return torch.fft.rfftn(values, dim=self._dims)
+        return self.transform(values)
+
+    def transform(self, periodic: Tensor) -> Tensor:
+        """The real FFT of values that are padded already, (..., *period)."""
+        return torch.fft.rfftn(periodic, dim=self._dims)
 
     def values(self, modes: Tensor) -> Tensor:
         """Invert `modes`: from Fourier coefficients, (..., *modes), to (batch, channels, *grid) without padding."""
-        return crop(torch.fft.irfftn(modes, s=self.period, dim=self._dims), self.grid)
+        return crop(torch.fft.irfftn(modes, [self.period[dim] for dim in self._dims], self._dims), self.grid)
 
     def state(self, modes: Tensor) -> Tensor:
         """Like `values`, with the ramp added back, so that the field has its own Dirichlet values."""

@@ -5,9 +5,8 @@ subexpression once, and leaves out what no result needs. A program holds numbers
 """
 
 import functools
-import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import NamedTuple, TypeAlias
@@ -48,8 +47,8 @@ class Value:
     def __sub__(self, other: Number) -> "Value":
         return self if other == 0 else apply("subtract", self, other)
 
-    def __rsub__(self, other: float) -> "Value":
-        return apply("subtract", other, self)
+    def __rsub__(self, other: float) -> Number:
+        return -self if other == 0 else apply("subtract", other, self)
 
     def __mul__(self, other: Number) -> Number:
         return 0.0 if other == 0 else self if other == 1 else apply("multiply", self, other)
@@ -116,8 +115,22 @@ class Complex:
     def __sub__(self, other: "Complex") -> "Complex":
         return Complex(self.real - other.real, self.imag - other.imag)
 
-    def __mul__(self, other: "Complex") -> "Complex":
+    def __mul__(self, other: "Complex | Number") -> "Complex":
+        if not isinstance(other, Complex):
+            return Complex(self.real * other, self.imag * other)
         return Complex(self.real * other.real - self.imag * other.imag, self.real * other.imag + self.imag * other.real)
+
+    __rmul__ = __mul__
+
+
+def from_parts(parts: Sequence[Number]) -> list[Complex]:
+    """From real and imaginary parts by turns."""
+    return list(map(Complex, parts[::2], parts[1::2]))
+
+
+def to_parts(numbers: Iterable[Complex]) -> list[Number]:
+    """The inverse of `from_parts`."""
+    return [part for one in numbers for part in (one.real, one.imag)]
 
 
 class Program(NamedTuple):
@@ -125,7 +138,6 @@ class Program(NamedTuple):
 
     instructions: tuple[tuple[int, Instruction], ...]
     outputs: tuple[int, ...]
-    is_complex: bool = False  # inputs and outputs are real and imaginary parts by turns
 
     @property
     def inputs(self) -> list[int]:
@@ -183,13 +195,3 @@ def trace(function: Callable[..., Sequence[Number]], inputs: Sequence[int], para
         if place in needed:
             needed.update(instruction.operands)
     return Program(tuple((place, one) for one, place in tape.items() if place in needed), outputs)
-
-
-def trace_complex(function: Callable[..., Sequence[Complex]], inputs: Sequence[int]) -> Program:
-    """Record a pointwise function of `Complex`. It takes a list for each group of `inputs`, and no parameters."""
-
-    def on_parts(_: object, *groups: Sequence[Number]) -> list[Number]:
-        results = function(*(list(map(Complex, group[::2], group[1::2])) for group in groups))
-        return list(itertools.chain.from_iterable((one.real, one.imag) for one in results))
-
-    return trace(on_parts, [2 * size for size in inputs], 0)._replace(is_complex=True)

@@ -89,7 +89,7 @@ def holding(folded: dict[Foldable, Any]) -> Iterator[None]:
 
 def autocast(device: torch.device, dtype: torch.dtype | None) -> contextlib.AbstractContextManager[Any]:
     """`torch.autocast` to `dtype`. With None it is full precision, whatever the caller has set."""
-    if device.type == "meta":
+    if device.type == "meta" or (dtype is None and not torch.is_autocast_enabled(device.type)):
         return contextlib.nullcontext()
     return torch.autocast(device.type, dtype, enabled=dtype is not None)
 

@@ -8,14 +8,16 @@ import scipy.integrate
 import torch
 
 import prelowd_hpc as pl
-from prelowd_hpc.discovery.equation import Discretization, Equation
+from prelowd_hpc.discovery.equation import Diagnosis, Discretization, Equation
 from prelowd_hpc.discovery.lift import lifted
 from prelowd_hpc.discovery.model import EquationModel
 from prelowd_hpc.discovery.right_hand_side import RightHandSide
-from prelowd_hpc.discovery.stepping import ControlledETDRK
 from prelowd_hpc.discovery.terms import Part, Term, Variable, monomial_of
+from prelowd_hpc.evaluation.rollouts import predictor
+from prelowd_hpc.kernels import spectral
 from prelowd_hpc.kernels.stencil import StencilKernel
 from prelowd_hpc.numerics.domain import Domain
+from prelowd_hpc.numerics.etdrk import ETDRK21, ETDRK32, ETDRK43, etdrk4_weights
 from prelowd_hpc.numerics.stencils import central_weights
 
 
@@ -51,7 +53,7 @@ def test_the_stencils_have_fornbergs_weights():
 
 @pytest.mark.parametrize("boundaries", [("periodic", "wall"), ("wall", "periodic", "wall")])
 def test_stencils_solve_a_resolved_field_on_any_number_of_threads(boundaries, monkeypatch):
-    monkeypatch.setattr(ControlledETDRK, "__call__", refuse)
+    monkeypatch.setattr(EquationModel, "_spectral_solver", refuse)
     model, dims = growth(70 if len(boundaries) == 2 else 36, 0.01, *boundaries), len(boundaries)
     start = grown(round(1 / model.spacing[0]), dims, 0).float().repeat(2, *[1] * (dims + 1))
     u = model(start)
@@ -91,23 +93,97 @@ def test_the_datas_own_central_differences_are_kept_with_vectors_at_walls(monkey
         return np.ravel(rates)
 
     expected = scipy.integrate.solve_ivp(rate, (0, 1), start.ravel(), rtol=1e-10, atol=1e-12).y[:, -1]
-    monkeypatch.setattr(ControlledETDRK, "__call__", refuse)
+    monkeypatch.setattr(EquationModel, "_spectral_solver", refuse)
     np.testing.assert_allclose(model(start[None]).ravel(), expected, atol=1e-6)
 
 
-def test_a_stiff_equation_takes_the_fused_spectral_scheme_which_equals_torchs(monkeypatch):
-    forcing, saturation = Variable("sin(a0 * 0.3926990817)", arguments=("x",)), Variable("a0 / (2 + a0**2)", (), ("v",))
-    terms = [("u", -1, 2, "u"), ("u", -30, 4, "u"), ("u", -0.5, 1, "uu"), ("u", 0.2, 1, "v"), ("v", 0.1, 0, [forcing])]
-    terms += [("v", -0.3, 0, [saturation]), ("v", 0.1, 0, ""), ("u", 0.2, 0, [Variable("v", (0,))] * 2)]
-    settings = {"discretization": Discretization(dealias=2 / 3)}
-    model = model_of(Domain(("periodic",), ("u", "v")), terms, [1, 1], 0.5, "periodic", "periodic", **settings).double()
-    start = torch.randn(3, 2, 16, 15, generator=torch.Generator().manual_seed(0)).double()
+def assert_the_kernel_equals_torch(model, start, monkeypatch, atol=1e-10):
+    """Torch has its own FFTs, and the same steps."""
     with monkeypatch.context() as patch:
         patch.setattr(RightHandSide, "nonlinear", refuse)
         patch.setattr(StencilKernel, "begin", refuse)
         u = model(start)
+        patch.setattr(spectral, "_FEWEST_SHARED_POINTS", 0)
+        for threads in (2, 3):  # of a batch of three, two threads share each sample, and three take one each
+            patch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+            assert torch.equal(model(start), u)
+        assert torch.equal(model(start[1:2]), u[1:2])
     monkeypatch.setenv("PRELOWD_KERNELS", "off")
-    torch.testing.assert_close(model(start), u, atol=1e-10, rtol=0)
+    torch.testing.assert_close(model(start), u, atol=atol, rtol=0)
+
+
+def white_noise(*shape):
+    return torch.randn(3, *shape, generator=torch.Generator().manual_seed(0)).double()
+
+
+@pytest.mark.parametrize(
+    ("grid", "tolerance", "vector_bytes", "dtype"),
+    [
+        ((16, 15), 1e-3, 64, torch.float64),
+        ((62, 20), 0.1, 32, torch.float64),
+        ((35, 306), 0.5, 16, torch.float64),  # three passes
+        ((12, 18, 9), 0.1, 64, torch.float64),
+        ((1, 2), 1e-3, 64, torch.float64),
+        ((48, 40), 0.5, 64, torch.float32),
+    ],
+)
+def test_a_stiff_equation_takes_the_compiled_spectral_scheme(grid, tolerance, vector_bytes, dtype, monkeypatch):
+    forcing, saturation = Variable("sin(a0 * 0.3926990817)", arguments=("x",)), Variable("a0 / (2 + a0**2)", (), ("v",))
+    terms = [("u", -1, 2, "u"), ("u", -30, 4, "u"), ("u", -0.5, 1, "uu"), ("u", 0.2, 1, "v"), ("v", 0.1, 0, [forcing])]
+    terms += [("v", -0.3, 0, [saturation]), ("v", 0.1, 0, ""), ("u", 0.2, 0, [Variable("v", (0,))] * 2)]
+    terms += [("v", 0.3, 3, "v")]
+    settings, periodic = {"discretization": Discretization(dealias=2 / 3)}, ["periodic"] * len(grid)
+    model = model_of(Domain(("periodic",), ("u", "v")), terms, [1] * len(grid), 0.5, *periodic, **settings)
+    monkeypatch.setattr(spectral, "vector_bytes", lambda: vector_bytes)
+    spectral.spectral_library.cache_clear()
+    model, start = model.with_tolerance(tolerance).to(dtype), white_noise(2, *grid).to(dtype)
+    assert_the_kernel_equals_torch(model, start, monkeypatch, 1e-10 if dtype == torch.float64 else 1e-5)
+
+
+def test_the_compiled_spectral_scheme_takes_walls(monkeypatch):
+    terms = [("p", -1, 1, "u"), ("u", -1, 1, "p"), ("u", -0.5, 1, "uu"), ("u", -30, 4, "u")]
+    model = model_of(Domain(("wall",), ("p", "u"), vectors=(("u",),)), terms, [1, 1.5], 0.5, "wall", "periodic")
+    assert_the_kernel_equals_torch(model.double(), white_noise(3, 9, 10), monkeypatch)
+
+
+def test_the_compiled_spectral_scheme_takes_an_equation_without_products(monkeypatch):
+    terms = [("p", -1, 1, "u"), ("u", -1, 1, "p"), ("u", -30, 4, "u")]
+    model = model_of(Domain(("periodic",), ("p", "u"), vectors=(("u",),)), terms, [1, 1], 0.5, "periodic", "periodic")
+    monkeypatch.setattr("prelowd_hpc.discovery.model.finite_differences", lambda *_: None)
+    assert_the_kernel_equals_torch(model.double(), white_noise(3, 8, 8), monkeypatch)
+
+
+def test_the_compiled_spectral_scheme_projects_incompressible_flow_and_forgives_noise(monkeypatch):
+    domain, noisy = Domain(("periodic",), vectors=(("u",),)), Diagnosis(noise=0.2)
+    settings = {"incompressible": ("u",), "discretization": Discretization(dealias=2 / 3), "diagnosis": noisy}
+    model = model_of(domain, [("u", -1, 1, "uu"), ("u", 0.01, 2, "u")], [1] * 3, 0.5, *["periodic"] * 3, **settings)
+    model = EquationModel(dataclasses.replace(model.equation(), band=1.0), model.spacing, 0.5, 1).requires_grad_(False)
+    assert_the_kernel_equals_torch(model.double(), 2 * white_noise(3, 10, 8, 12), monkeypatch)
+
+
+def test_a_sample_that_blows_up_harms_no_other_nor_a_later_call():
+    model = model_of(Domain(("periodic",)), [("u", 1, 0, "uu"), ("u", -30, 4, "u")], [1, 1], 1.0, *["periodic"] * 2)
+    predict, start = predictor(model, (10, 10)), torch.tensor([50, 0.2]).view(2, 1, 1, 1).expand(-1, -1, 10, 10)
+    for u in (predict(start), predict(start)):
+        assert not u[0].isfinite().any()
+        torch.testing.assert_close(u[1], start[1] / (1 - start[1]), rtol=1e-4, atol=0)
+
+
+def test_a_grid_with_a_large_prime_is_left_to_torch():
+    model = growth(37, 0.01, "periodic", "periodic").with_tolerance(1e-6)
+    torch.testing.assert_close(model(grown(37, 2, 0, waves=2)).float(), grown(37, 2, 0.01, waves=2).float())
+
+
+@pytest.mark.parametrize(("pair", "order"), [(ETDRK21, 2), (ETDRK32, 3), (ETDRK43, 4)])
+def test_each_embedded_pair_has_its_order_and_an_estimate_of_one_less(pair, order):
+    """The logistic equation v' = 2 v - v^2, from 0.3."""
+
+    def errors(dt):
+        v = np.array([0.3])
+        new, estimate, _ = pair.step(v, -(v**2), lambda v: -(v**2), etdrk4_weights(np.array([2.0]), dt, np))
+        return np.abs([*new - 2 / (1 + (2 / 0.3 - 1) * np.exp(-2 * dt)), *estimate])
+
+    assert np.log2(errors(0.02) / errors(0.01)) == pytest.approx([order + 1, order], abs=0.2)
 
 
 @pytest.mark.parametrize("dims", [1, 2])
