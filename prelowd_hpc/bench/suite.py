@@ -50,7 +50,7 @@ class Row:
         value: The measurement, or None if it could not be made.
         unit: The unit of `value` and `baseline`.
         baseline: The baseline's value for the same work.
-        gflops: The arithmetic rate that was reached, in GFLOP/s.
+        gflops: The rate of the matrix products that were executed, in GFLOP/s.
         note: A remark, such as why nothing was measured.
     """
 
@@ -165,11 +165,13 @@ class Suite:
         for what, changes in cases.items():
             run = _variant(workloads.runs_to_time(load_study("paper", changes))["finetune"], **_EAGER)
             reference, ours = self._time(_baseline(run), _fast(run))
-            yield Row(what, ours.seconds, baseline=reference.seconds, note=f"batch {run.training.batch_size}")
+            note = f"batch {run.training.batch_size}"
+            yield dataclasses.replace(_step(run, ours.mode, ours, reference), what=what, note=note)
         reference, ours = self._time(
             *(partial(workloads.rollout, self.target, baseline=side) for side in (True, False))
         )
-        yield Row(f"{_label(self.target)} rollout of one field, per step", ours.seconds, baseline=reference.seconds)
+        what, gflops = f"{_label(self.target)} rollout of one field, per step", ours.operations / ours.seconds / 1e9
+        yield Row(what, ours.seconds, baseline=reference.seconds, gflops=gflops or None)
         with tempfile.TemporaryDirectory() as folder:
             workspace = Workspace(load_study("rates", _DISCOVERY), folder)
             whole_runs.run_to_completion(workspace, workspace.runs, self.threads)
@@ -314,7 +316,7 @@ def _fast(run: Run) -> Callable[[], Workload]:
 
 
 def _step(run: Run, name: str, timing: Timing, reference: Timing) -> Row:
-    gflops = run.training.batch_size * run.model.cost(run.domain).step / timing.seconds / 1e9
+    gflops = (timing.operations or run.training.batch_size * run.model.cost(run.domain).step) / timing.seconds / 1e9
     notes = [timing.mode] if timing.mode != name else []
     notes += [f"first step {timing.first_seconds:.0f} s"] if "compiled" in timing.mode else []
     return Row(f"{_label(run)} step, {name}", timing.seconds, "s", reference.seconds, gflops, "; ".join(notes))

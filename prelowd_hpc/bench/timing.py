@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import torch
 
+from prelowd_hpc import kernels
+
 _ROUNDS = 3
 
 
@@ -34,11 +36,13 @@ class Timing(NamedTuple):
         seconds: Wall time per unit of work, in the median round.
         first_seconds: Wall time of the first call, which includes any compilation.
         mode: How the work actually ran.
+        operations: The floating-point operations of the C kernels' products per unit of work, or 0 without them.
     """
 
     seconds: float
     first_seconds: float
     mode: str
+    operations: float
 
 
 def _timed(workload: Workload, repeats: int) -> float:
@@ -70,9 +74,14 @@ def mean_seconds(workload: Workload, seconds: float) -> float:
 _workloads: list[Workload] = []  # in a worker process: the one workload that it times
 
 
-def _load(build: Callable[[], Workload]) -> float:
+def _load(build: Callable[[], Workload]) -> tuple[float, float]:
     _workloads.append(build())
-    return warm_up(_workloads[0])
+    _kernel_operations()
+    return warm_up(_workloads[0]), _kernel_operations() / _workloads[0].units
+
+
+def _kernel_operations() -> int:
+    return kernels.call("operations_done") if kernels.library() else 0
 
 
 def _time_round(seconds: float) -> tuple[float, str]:
@@ -102,8 +111,8 @@ def time_interleaved(builders: Sequence[Callable[[], Workload]], threads: int, s
             [process.submit(_time_round, seconds / _ROUNDS).result() for process in processes] for _ in range(_ROUNDS)
         ]
     return [
-        Timing(statistics.median(taken for taken, _ in results), first, results[-1][1])
-        for first, *results in zip(firsts, *rounds, strict=True)
+        Timing(statistics.median(taken for taken, _ in results), first, results[-1][1], operations)
+        for (first, operations), *results in zip(firsts, *rounds, strict=True)
     ]
 
 

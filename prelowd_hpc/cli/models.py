@@ -146,6 +146,9 @@ def fit(
 )
 @click.option("--picture", type=_FILE, help="Draw the first trajectory: .png, .pdf, or .gif to animate.")
 @click.option("--channel", metavar="NAME", help="The one to draw. [default: the first]")
+@click.option(
+    "--tolerance", type=float, help="For an equation: the error of a step, as a share of its change. 0.1 is fast."
+)
 @_model_and_input
 def predict(
     files: Files,
@@ -156,6 +159,7 @@ def predict(
     trajectory: int | None,
     picture: Path | None,
     channel: str | None,
+    tolerance: float | None,
     code: tuple[Path, ...],
     overwrite: bool,
     **given: Any,
@@ -169,10 +173,15 @@ def predict(
     output = _output(out, "-o", (".nc", ".npy", ".h5", ".hdf5"), overwrite, inputs)
     drawing = _output(picture, "--picture", (".png", ".pdf", ".gif"), overwrite, inputs) if picture else None
     from prelowd_hpc.api.forecast import Forecast
+    from prelowd_hpc.discovery.model import EquationModel
     from prelowd_hpc.operators.model_files import load_model
     from prelowd_hpc.plugins.metric import Metric
 
     operator = load_model(model, code)
+    if tolerance is not None:
+        if not isinstance(operator, EquationModel):
+            raise InputError(f"--tolerance is for a discovered equation, and {model} takes fixed steps. Leave it out.")
+        operator = operator.with_tolerance(tolerance)
     reading = _data_options(files, operator, **given)
     forecast = Forecast(operator, files.path, steps, from_snapshot=start, trajectory=trajectory, **reading)
     forecast.check_room(out)

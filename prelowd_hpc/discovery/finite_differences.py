@@ -30,7 +30,7 @@ from prelowd_hpc.numerics.tracing import TRACED, Number, Program, trace
 _ORDER = 8  # of accuracy. The difference from the stencils of two orders less is the estimate of the error
 _STABILITY_LIMIT = 2.7  # of step times rate of decay, for fourth-order Runge-Kutta
 # Of a stencil, which take about as long as one transform with its share of a spectral stage: in torch, and compiled.
-_FFT_INSTRUCTIONS = (450, 50)
+_FFT_INSTRUCTIONS = (450, 40)
 
 _Shape = tuple[str, Derivative, Monomial]  # a part without its weight
 

@@ -220,10 +220,13 @@ class _Field:
         windows = sliding_window_view(np.diff(lines), order + 1, axis=1).reshape(-1, order + 1)
         gram = windows.T @ windows
         gram = (gram + gram[::-1, ::-1]) / (2 * np.trace(gram) / len(gram) or 1.0) + _PRECISION**2 * np.eye(len(gram))
-        self._filter = np.append(-np.linalg.solve(gram[:-1, :-1], gram[:-1, -1]), 1.0)
+        weights = np.append(-np.linalg.solve(gram[:-1, :-1], gram[:-1, -1]), 1.0)
+        self._filters = sliding_window_view(np.pad(weights, order - 1), 2 * order)[::-1].T.copy()  # (2 order, order)
         rounding = np.finfo(np.float32).eps ** 2 * np.square(lines).mean() + 1e-300
         self._floor = order * (_PRECISION**2 * np.square(np.diff(lines)).mean() + rounding)
-        by_point = np.array([np.square(self._residuals(one)).mean(0) for one in self._outwards])
+        by_point = np.array(
+            [np.square(windows @ one).reshape(count, -1).mean(0) for one in (weights[::-1].copy(), weights)]
+        )
         inside = sliding_window_view(by_point, order, axis=1).sum(2) + self._floor
         self.usual, self.scatter = inside.mean(), 3 * math.sqrt(2 / (order * count))
         self.bound = inside.max() * max(inside.max() / self.usual, 1 + self.scatter)
@@ -232,8 +235,8 @@ class _Field:
         self.kink = float(self._error(ends, 1).mean())
 
     def _residuals(self, lines: Values) -> Values:
-        steps = np.diff(lines)  # filtered as one long line, without the windows that span two
-        return np.correlate(steps.ravel(), self._filter, "full")[: steps.size].reshape(steps.shape)[:, self._order :]
+        """From (lines, 2 order + 1) to the errors in predicting the last `order` of those points."""
+        return np.diff(lines) @ self._filters
 
     def _across(self, lines: Values, sign: int, shared: int, value: float | None = None) -> Values:
         """The errors in predicting the points beyond the last, (lines, order). `value` is that of a fixed end."""

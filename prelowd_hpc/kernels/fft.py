@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from prelowd_hpc.kernels.compiler import c_list, c_loop
 from prelowd_hpc.numerics.tracing import Complex, Number, from_parts, to_parts, trace
 
-_LARGEST_RADIX, _LARGEST_PRIME = 16, 31  # the butterfly of a prime p has about p^2 instructions
+_LARGEST_RADIX, _LARGEST_PRIME = 10, 31  # the butterfly of a prime p has about p^2 instructions
 
 
 @functools.cache

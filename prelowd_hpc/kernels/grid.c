@@ -24,7 +24,7 @@ static long plane_of(Pass p, long axis) { return p.points / p.net->axes[axis].po
 
 static long spectra_of(Pass p) {
     long floats = 0;
-    for (long axis = 0; axis < p.net->dims; axis++) floats += 2 * p.net->modes * plane_of(p, axis);
+    for (long axis = 0; axis < p.net->dims; axis++) floats += planes_of(p.net, p.net->axes + axis) * plane_of(p, axis);
     return floats;
 }
 
@@ -42,32 +42,22 @@ EXPORTED long grid_room(long threads, const Network *net, long group) {
     return floats;
 }
 
-static void mask(Pass p, const Axis *axis, long plane, float *spectrum) {
-    if (!axis->kept) return;
-#pragma omp parallel for num_threads(p.threads) schedule(static)
-    for (long row = 0; row < 2 * p.net->modes; row++)
-        for (float *line = spectrum + row * plane, *end = line + plane - SKEW; line < end; line += p.width)
-            for (long j = 0; j < p.width; j += LANES) AT(line + j) *= AT(axis->kept + row % 2 * p.width + j);
-}
-
 /* The sum over the axes of transform, mixing and inverse. With `d_weights` it is the adjoint, and adds to `total`. */
 static void convolve(Pass p, const Block *sets, const float *z, float *total, float *spectra, float *d_weights) {
     const Network *net = p.net;
-    for (long a = 0, before = p.samples, rows = 2 * net->modes; a < net->dims; before *= net->axes[a++].points) {
+    for (long a = 0, before = p.samples; a < net->dims; before *= net->axes[a++].points) {
         const Axis *axis = net->axes + a;
         const Block *set = sets + a % net->sets;
         long plane = plane_of(p, a), lines = p.points / axis->points, after = lines / before * p.width;
         float *spectrum = spectra && !d_weights && set->trains ? spectra : p.spectrum;
-        analyse(p.threads, axis, rows, plane, d_weights ? axis->synthesis : axis->analysis, before, after, z, spectrum);
-        mask(p, axis, plane, spectrum);
+        analyse(p.threads, net, axis, plane, d_weights ? axis->synthesis : axis->analysis, before, after, z, spectrum);
         if (d_weights && set->trains)
             mix_gradient(p.threads, set, net->modes, lines, plane, spectra, spectrum, d_weights + set->at);
         const float *factors = (d_weights ? net->backwards : net->weights) + set->at;
         mix(p.threads, set, net->modes, lines, plane, spectrum, factors, NULL, p.mixed);
-        mask(p, axis, plane, p.mixed);
-        synthesise(p.threads, axis, rows, plane, d_weights ? axis->analysis : axis->synthesis, before, after, p.mixed,
+        synthesise(p.threads, net, axis, plane, d_weights ? axis->analysis : axis->synthesis, before, after, p.mixed,
                    a || d_weights ? total : NULL, total);
-        if (spectra) spectra += rows * plane;
+        if (spectra) spectra += planes_of(net, axis) * plane;
     }
 }
 

@@ -2,7 +2,7 @@
  *
  * (a + ib)(C + iD) has the real part k - b (C + D) and the imaginary part k + a (D - C), where k = (a + b) C.
  * A spectrum is (modes, 2, lines, width), and its planes lie `plane` apart. `factors` is (modes, 3, width, width):
- * what multiplies a + b, b and a.
+ * what multiplies a + b, b and a. Between walls a mode has one plane and one real matrix, and there is no `base`.
  */
 #include "network.h"
 
@@ -21,7 +21,13 @@ void mix(long threads, const Block *set, long modes, long lines, long plane, con
 #pragma omp for schedule(static) collapse(2) nowait
         for (long mode = 0; mode < modes; mode++)
             for (long at = 0; at < lines; at += each) {
-                long rows = least(each, lines - at), size = width * width, place = 2 * mode * plane + at * width;
+                long rows = least(each, lines - at), size = width * width, place = mode * plane + at * width;
+                if (set->walls) {
+                    MULTIPLY(rows, width, width, spectrum + place, width, 1, factors + mode * size, width,
+                             mixed + place, width, .rounds = set->rounds);
+                    continue;
+                }
+                place += mode * plane;
                 const float *a = spectrum + place, *by = factors + 3 * mode * size;
                 MULTIPLY(rows, width, width, sum(rows * width, a, a + plane, both), width, 1, by, width, common, width,
                          .rounds = set->rounds);
@@ -37,20 +43,23 @@ void mix(long threads, const Block *set, long modes, long lines, long plane, con
 /* Adds to `d_factors`. */
 void mix_gradient(long threads, const Block *set, long modes, long lines, long plane, const float *spectrum,
                   const float *d_mixed, float *d_factors) {
-    long width = set->outputs, each = rows_at_once(set);
+    long width = set->outputs, each = rows_at_once(set), factors = set->walls ? 1 : 3;
 #pragma omp parallel num_threads(threads)
     {
         float *both = scratch(2 * each * width);
 #pragma omp for schedule(static) collapse(2) nowait
         for (long mode = 0; mode < modes; mode++)
-            for (long factor = 0; factor < 3; factor++)
+            for (long factor = 0; factor < factors; factor++)
                 for (long at = 0; at < lines; at += each) {
-                    long rows = least(each, lines - at), count = rows * width, place = 2 * mode * plane + at * width;
-                    const float *a = spectrum + place, *real = d_mixed + place;
-                    const float *left = factor ? a + plane * (factor == 1) : sum(count, a, a + plane, both);
-                    const float *right = real + plane * (factor == 2);
-                    if (!factor) right = sum(count, real, real + plane, both + count);
-                    float *total = d_factors + (3 * mode + factor) * width * width;
+                    long rows = least(each, lines - at), count = rows * width;
+                    long place = (set->walls ? 1 : 2) * mode * plane + at * width;
+                    const float *left = spectrum + place + plane * (factor == 1);
+                    const float *right = d_mixed + place + plane * (factor == 2);
+                    if (!factor && !set->walls) {
+                        left = sum(count, left, left + plane, both);
+                        right = sum(count, right, right + plane, both + count);
+                    }
+                    float *total = d_factors + (factors * mode + factor) * width * width;
                     MULTIPLY(width, width, rows, left, 1, width, right, width, total, width, total,
                              .rounds = set->rounds);
                 }

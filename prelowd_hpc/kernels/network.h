@@ -6,12 +6,15 @@
  */
 typedef struct {
     long at, inputs, outputs, trains, rounds;
+    long walls; /* for the Fourier weights of an axis with walls, one more than that axis */
 } Block;
 
+/* Between walls a channel has either cosines or sines, so a spectrum has one plane for each mode in place of two. */
 typedef struct {
-    long points, fold;
+    long points, fold, rows;
     const float *analysis, *synthesis; /* as in waves.h */
-    const float *kept;                 /* (2, width): the channels whose cosines count, then sines. NULL for all */
+    const long *row_of;                /* with walls, (modes, 2): a cosine's row and a sine's, or `rows` if unused */
+    const float *kept;                 /* with walls, (width): 1 for a channel of cosines, and 0 for one of sines */
 } Axis;
 
 typedef struct {
@@ -27,6 +30,8 @@ INLINE long rows_at_once(const Block *block) { return block->rounds ? 256 : 96; 
 enum { FF1, FF2, SHARE, FOURIER };
 
 INLINE const Block *of_layer(const Network *net, long layer) { return net->blocks + 2 + layer * (FOURIER + net->sets); }
+
+INLINE long planes_of(const Network *net, const Axis *axis) { return axis->kept ? net->modes : 2 * net->modes; }
 
 /* Each thread adds to its own copy of the dense blocks' gradients, and the copies lie `stride` apart. */
 typedef struct {
@@ -51,10 +56,10 @@ void mix(long threads, const Block *set, long modes, long lines, long plane, con
          const float *factors, const float *base, float *mixed);
 void mix_gradient(long threads, const Block *set, long modes, long lines, long plane, const float *spectrum,
                   const float *d_mixed, float *d_factors);
-void analyse(long threads, const Axis *axis, long rows, long plane, const float *waves, long before, long after,
-             const float *values, float *spectrum);
-void synthesise(long threads, const Axis *axis, long rows, long plane, const float *waves, long before, long after,
-                const float *spectrum, const float *base, float *values);
+void analyse(long threads, const Network *net, const Axis *axis, long plane, const float *waves, long before,
+             long after, const float *values, float *spectrum);
+void synthesise(long threads, const Network *net, const Axis *axis, long plane, const float *waves, long before,
+                long after, const float *spectrum, const float *base, float *values);
 void visit(long threads, const Network *net, const Block *share, long samples, long width, const float *inner,
            float *spectrum, float *read);
 void revisit(long threads, const Network *net, const Block *share, long samples, long width, const float *inner,

@@ -9,7 +9,18 @@ PANEL(two_by_columns, 8, WIDEST / 2, 0)
 PANEL(one_by_rows, 8, 1, 1)
 PANEL(one_by_columns, 8, 1, 0)
 
+static _Thread_local long operations;
+
+/* The floating-point operations of all products since the last call, for the benchmark. */
+EXPORTED long operations_done(long threads) {
+    long total = 0;
+#pragma omp parallel num_threads(threads) reduction(+ : total)
+    total += operations, operations = 0;
+    return total;
+}
+
 void multiply(Product *p) {
+    operations += 2 * p->m * p->n * p->k;
     int by_rows = p->a_column == 1;
     for (long step; p->n; p->n -= step) {
         if (p->rounds && p->n >= 32 && (step = multiply_rounded(p))) p->rounds = 0;

@@ -29,7 +29,7 @@ INLINE void visit_one(Layer w, const int fold, const float *inner, vec *dots, fl
             for (long q = 0; q < count; q++)
                 for (long j = 0; j < columns; j += LANES) {
                     vec v[4];
-                    FOLDS v[i] = AT(in_block(block, q, i) + j);
+                    FOLDS v[i] = AT(in_block(block, fold, q, i) + j);
                     butterfly(v, fold);
                     FOLDS v[i] = gated(v[i], v[i]);
                     for (long c = 0; c < w.outputs; c++) {
@@ -37,7 +37,7 @@ INLINE void visit_one(Layer w, const int fold, const float *inner, vec *dots, fl
                         FOLDS dots[c * SPAN + q * fold + i] += v[i] * weight;
                     }
                     butterfly(v, fold);
-                    FOLDS AT(in_block(block, q, i) + j) = v[i];
+                    FOLDS AT(in_block(block, fold, q, i) + j) = v[i];
                 }
             if (spectrum) to_spectrum(line, w.analysis, first, count, columns, block, spectrum + column);
         }
@@ -94,8 +94,8 @@ INLINE void revisit_one(Layer w, const int fold, const float *inner, const float
                 FOLDS given[i] = d_read + point(line, first + q, i) * w.outputs;
                 for (long j = 0; j < columns; j += LANES) {
                     vec v[4], d[4] = {0};
-                    FOLDS v[i] = AT(in_block(block, q, i) + j);
-                    if (d_spectrum) FOLDS d[i] = AT(in_block(back, q, i) + j);
+                    FOLDS v[i] = AT(in_block(block, fold, q, i) + j);
+                    if (d_spectrum) FOLDS d[i] = AT(in_block(back, fold, q, i) + j);
                     butterfly(v, fold), butterfly(d, fold);
                     FOLDS v[i] = gated(v[i], v[i]);
                     for (long c = 0, at = column + j; c < w.outputs; c++, at += w.width) {
@@ -105,7 +105,7 @@ INLINE void revisit_one(Layer w, const int fold, const float *inner, const float
                     }
                     FOLDS d[i] = gated(d[i], v[i]);
                     butterfly(d, fold);
-                    FOLDS AT(in_block(block, q, i) + j) = d[i];
+                    FOLDS AT(in_block(block, fold, q, i) + j) = d[i];
                 }
             }
             to_spectrum(line, w.synthesis, first, count, columns, block, d_inner + column);

@@ -3,7 +3,8 @@
  * With the points at the cells' centres, the points q, N - 1 - q, N/2 + q and N/2 - 1 - q differ for every wave in
  * sign alone, and the signs repeat every four rows: cosine and sine of an even mode, then of an odd one. So each
  * class of rows needs the first quarter of the points, after sums and differences of the four. `fold` is 4 where that
- * holds, and else 1. `waves` is (fold, rows of a class, points / fold), and a spectrum's rows lie `plane` apart.
+ * holds. Between walls only q and N - 1 - q pair up, the rows are even and odd by turns, and `fold` is 2. Else it is 1.
+ * `waves` is (fold, rows of a class, points / fold), and a spectrum's rows lie `plane` apart.
  */
 #include "network.h"
 
@@ -18,17 +19,24 @@ INLINE long point(Line line, long q, int which) {
     return which == 0 ? q : which == 1 ? line.points - 1 - q : line.points / 2 + (which == 2 ? q : -1 - q);
 }
 
-INLINE float *in_block(float *block, long q, int which) { return block + (which * SPAN / 4 + q) * COLUMNS; }
+INLINE float *in_block(float *block, long fold, long q, int which) {
+    return block + (which * (SPAN / fold) + q) * COLUMNS;
+}
 
-/* From four points to the four classes, and back. */
+/* From the points to their classes, and back. */
 INLINE void butterfly(vec *v, const int fold) {
     if (fold == 1) return;
-    vec a = v[0] + v[1], b = v[0] - v[1], c = v[2] + v[3], d = v[2] - v[3];
-    v[0] = a + c, v[1] = b + d, v[2] = a - c, v[3] = b - d;
+    vec a = v[0] + v[1], b = v[0] - v[1];
+    if (fold == 2) {
+        v[0] = a, v[1] = b;
+    } else {
+        vec c = v[2] + v[3], d = v[2] - v[3];
+        v[0] = a + c, v[1] = b + d, v[2] = a - c, v[3] = b - d;
+    }
 }
 
 INLINE const float *of_class(Line line, const float *waves, long which) {
-    return waves + which * ((line.rows + 3) / 4) * (line.points / 4);
+    return waves + which * ((line.rows + line.fold - 1) / line.fold) * (line.points / line.fold);
 }
 
 #define FOLDS UNROLLED for (int i = 0; i < fold; i++)
@@ -38,7 +46,8 @@ INLINE void from_spectrum(Line line, const float *waves, long first, long count,
                           float *block) {
     for (long i = 0, fold = line.fold; i < fold; i++)
         MULTIPLY(count, columns, (line.rows - i + fold - 1) / fold, of_class(line, waves, i) + first, 1,
-                 line.points / fold, spectrum + i * line.plane, fold * line.plane, in_block(block, 0, i), COLUMNS);
+                 line.points / fold, spectrum + i * line.plane, fold * line.plane, in_block(block, fold, 0, i),
+                 COLUMNS);
 }
 
 /* The first block sets the spectrum, and the others add to it. */
@@ -46,7 +55,7 @@ INLINE void to_spectrum(Line line, const float *waves, long first, long count, l
                         float *spectrum) {
     for (long i = 0, fold = line.fold; i < fold; i++, spectrum += line.plane)
         MULTIPLY((line.rows - i + fold - 1) / fold, columns, count, of_class(line, waves, i) + first,
-                 line.points / fold, 1, in_block(block, 0, i), COLUMNS, spectrum, fold * line.plane,
+                 line.points / fold, 1, in_block(block, fold, 0, i), COLUMNS, spectrum, fold * line.plane,
                  first ? spectrum : NULL);
 }
 

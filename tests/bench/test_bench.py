@@ -58,7 +58,7 @@ def test_each_row_times_the_work_that_it_names_against_the_textbook_ffno(tmp_pat
             with Operations() as operations:
                 workload.call()
             traces[len(traces) + 1] = operations, getattr(workload.call, "__self__", None)
-            yield timing.Timing(len(traces), len(traces), workload.mode())
+            yield timing.Timing(len(traces), len(traces), workload.mode(), 0)
 
     monkeypatch.setattr(suite, "time_interleaved", lambda *given: list(trace(*given)))
     monkeypatch.setattr(suite, "supports_precision", lambda precision, device: precision == "bf16")

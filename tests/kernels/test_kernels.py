@@ -123,6 +123,41 @@ def test_boundaries_equal_the_modules_called_one_by_one(boundaries, calls):
     assert "grid_backward" in calls
 
 
+@given(
+    axes=st.lists(
+        st.tuples(st.sampled_from(["wall", "fixed", "periodic"]), st.sampled_from([8, 9, 10, 70])),
+        min_size=1,
+        max_size=2,
+    ),
+    has_vector=st.booleans(),
+    width=st.sampled_from([3, 16, 72]),
+    modes=st.sampled_from([1, 2, 5]),
+    share_axes=st.booleans(),
+)
+def test_cosines_and_sines_of_any_shape_equal_the_modules(axes, has_vector, **settings):
+    torch.manual_seed(0)
+    boundaries, grid = zip(*axes, strict=True)
+    vector = ("u", "v")[: len(grid) * has_vector]
+    model = pl.FFNO(Domain(boundaries, ("h", *vector), vectors=(vector,) * has_vector), layers=2, **settings)
+    double, u = copy.deepcopy(model).double(), torch.randn(2, 1 + len(vector), *grid)
+    double.readout.register_forward_hook(lambda *_: None)
+    output, *gradients = errors(with_gradients(model, model, u), with_gradients(double, double, u.double()))
+    assert output < 1e-5
+    assert max(gradients) < 5e-3
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_the_operations_of_the_products_are_counted_on_all_threads(threads, calls, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    points, width, modes, lanes = 24, 16, 12, kernels.lanes()
+    model = pl.FFNO(2, width=width, modes=modes, layers=1, readout="branch").requires_grad_(False)
+    kernels.call("operations_done")
+    model(torch.randn(1, 1, points, points))
+    of_an_axis = 2 * points**2 * width * 2 * modes // 4 + points * modes * 3 * width**2
+    pointwise = points**2 * (width + width * 2 * width + 2 * width * lanes)
+    assert kernels.call("operations_done") == 2 * (2 * of_an_axis + pointwise)
+
+
 @pytest.mark.parametrize(("dims", "kernel"), [(1, "line_backward"), (2, "grid_backward")])
 def test_a_users_own_loop_and_the_trainer_take_the_kernels_unless_a_layer_is_watched(dims, kernel, calls):
     model, u = pl.FFNO(dims, width=4, modes=3), torch.randn(2, 1, *[8] * dims)

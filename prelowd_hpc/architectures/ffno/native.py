@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -26,20 +27,21 @@ class PackedLayout(NamedTuple):
     dense_size: int  # floats. The dense blocks come first
     size: int
 
-    def call(self, name: str, tensors: Sequence[Tensor | None], *others: Tensor | int) -> None:
+    def call(self, name: str, tensors: Sequence[Tensor | None], *others: Tensor | int | None) -> None:
         places = kernels.words(*tensors)
         kernels.call(name, len(tensors) // 2, self.blocks, self.shapes, ctypes.addressof(places), *others)
 
 
 @functools.lru_cache(maxsize=64)
-def _layout(shapes: tuple[Sequence[int] | None, ...], flags: tuple[tuple[bool, bool], ...], lanes: int) -> PackedLayout:
-    blocks, at, ends = [[0] * 5 for _ in shapes], 0, []
+def _layout(shapes: tuple[Sequence[int] | None, ...], flags: tuple[tuple[int, ...], ...], lanes: int) -> PackedLayout:
+    blocks, at, ends = [[0] * 6 for _ in shapes], 0, []
     for axes in (2, 4):
         for place, shape in enumerate(shapes):
             if shape is not None and len(shape) == axes:
                 outputs, inputs = (size + -size % lanes for size in shape[:2])
                 blocks[place] = [at, inputs, outputs, *flags[place]]
-                at += (1 + inputs) * outputs if axes == 2 else 3 * shape[2] * inputs * outputs
+                matrices = 1 if flags[place][-1] else 3  # of a mode
+                at += (1 + inputs) * outputs if axes == 2 else matrices * shape[2] * inputs * outputs
         ends.append(at)
     sizes = [(*(shape or ()), 0, 0, 0)[:3] for shape in shapes]
     first, second = (torch.tensor(table, dtype=torch.int64, device="cpu") for table in (blocks, sizes))
@@ -48,12 +50,14 @@ def _layout(shapes: tuple[Sequence[int] | None, ...], flags: tuple[tuple[bool, b
 
 class _Pack(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, layout: PackedLayout, with_gradient: bool, *flat: Tensor | None) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, layout: PackedLayout, with_gradient: bool, kept: Tensor | None, *flat: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         weights = torch.zeros(layout.size, dtype=torch.float32, device="cpu")
         backwards = weights.new_zeros(layout.size if with_gradient else layout.dense_size)
         given = [None if one is None else one.contiguous() for one in flat]
-        layout.call("pack", given, weights, backwards, with_gradient)
-        ctx.layout, ctx.shapes = layout, [None if one is None else one.shape for one in flat]
+        layout.call("pack", given, kept, weights, backwards, with_gradient)
+        ctx.layout, ctx.kept, ctx.shapes = layout, kept, [None if one is None else one.shape for one in flat]
         ctx.mark_non_differentiable(backwards)
         ctx.set_materialize_grads(False)
         return weights, backwards
@@ -63,18 +67,22 @@ class _Pack(torch.autograd.Function):
         found: list[Tensor | None] = [None] * len(ctx.shapes)
         if gradient is not None:
             for at in range(0, len(found), 2):
-                if any(ctx.needs_input_grad[2 + at : 4 + at]):
+                if any(ctx.needs_input_grad[3 + at : 5 + at]):
                     found[at : at + 2] = (one and gradient.new_empty(one) for one in ctx.shapes[at : at + 2])
-            ctx.layout.call("unpack", found, gradient.contiguous())
-        return None, None, *found
+            ctx.layout.call("unpack", found, ctx.kept, gradient.contiguous())
+        return None, None, None, *found
 
 
-def pack(entries: Sequence[Entry], rounds: Sequence[bool]) -> tuple[PackedLayout, Tensor, Tensor]:
+def pack(
+    entries: Sequence[Entry], rounds: Sequence[bool], walls: Sequence[int], kept: Tensor | None
+) -> tuple[PackedLayout, Tensor, Tensor]:
     """Copy the weights into one tensor, in a way that autograd can differentiate once.
 
     Args:
         entries: Each linear map's weight and bias.
         rounds: For each, whether its products round their operands to bf16.
+        walls: For each, 1 + its axis if it is the Fourier weights of an axis with walls, and else 0.
+        kept: As in `Native`.
 
     Returns:
         The layout, the packed weights, and their transposes for the backward pass.
@@ -83,14 +91,16 @@ def pack(entries: Sequence[Entry], rounds: Sequence[bool]) -> tuple[PackedLayout
         raise TypeError("Some of the model's weights are float32 on the CPU, and others are not.")
     shapes = tuple(None if weight is None else weight.shape for weight, _ in entries)
     trains = tuple(any(one is not None and one.requires_grad for one in entry) for entry in entries)
-    layout = _layout(shapes, tuple(zip(trains, rounds, strict=True)), kernels.lanes())
-    weights, backwards = _Pack.apply(layout, torch.is_grad_enabled(), *(one for entry in entries for one in entry))
+    layout = _layout(shapes, tuple(zip(trains, rounds, walls, strict=True)), kernels.lanes())
+    weights, backwards = _Pack.apply(
+        layout, torch.is_grad_enabled(), kept, *(one for entry in entries for one in entry)
+    )
     return layout, weights, backwards
 
 
 # A thread's share of a group of samples: values of the stream that stay in its cache, and the least lines per axis
 # and channel that make fetching the Fourier weights worth while.
-_CACHED, _LINES_PER_CHANNEL = 2**14, 2
+_CACHED, _LINES_PER_CHANNEL = 2**16, 2
 
 
 class Native(NamedTuple):
@@ -99,7 +109,8 @@ class Native(NamedTuple):
     rest: folded.Folded  # without its layers
     sizes: tuple[int, ...]  # channels, modes, layers and sets of Fourier weights
     has_bands: bool
-    kept: Tensor | None  # (axes, 2, width), as in `cosine_sine.parity_mask`
+    kept: Tensor | None  # with walls, (axes, width): 1 for the channels that keep their cosines
+    parts: tuple[tuple[int, ...], ...]  # for each axis, 0 if any channel keeps its cosines, and 1 if any its sines
     layout: PackedLayout
     weights: Tensor
     backwards: Tensor
@@ -113,9 +124,12 @@ def fold(lift: Any, layers: Sequence[Any], readout: Any, dims: int, residual: bo
     (width, channels), sets, kept = lift.weight.shape, len(layers[0].fourier), layers[0].kept
     modes = layers[0].fourier[0].shape[2]
     has_bands = dims > 1 and kept is None and 2 * modes * channels * sets <= width
-    w = folded.fold(
-        lift, layers, readout, dims, residual, "native", None, (), has_bands, lambda one: tuple(one.fourier)
-    )
+    sets = sets if kept is None else dims  # each axis has its own parities, and so its own matrices
+
+    def mixing(layer: Any) -> tuple[Tensor, ...]:
+        return tuple(itertools.islice(itertools.cycle(layer.fourier), sets))
+
+    w = folded.fold(lift, layers, readout, dims, residual, "native", None, (), has_bands, mixing)
     missing: Entry = None, None
     entries: list[Entry] = [w.lift, (w.read.weight, None) if w.reads == "stream" else missing]
     rounds = [False, False]
@@ -128,9 +142,15 @@ def fold(lift: Any, layers: Sequence[Any], readout: Any, dims: int, residual: bo
             (share, None),
             *((one, None) for one in layer.mix or [None] * sets),
         ]
-    kept = None if kept is None else _pad_to_lanes(kept.view(dims, 2, width).float())
+    walls = [0, 0, *[0, 0, 0, *((1 + axis) * w.mirrored[axis] for axis in range(sets))] * len(layers)]
+    parts = ((0, 1),) * dims
+    if kept is not None:
+        parts = tuple(tuple(itertools.compress((0, 1), one)) for one in kept.view(dims, 2, width).any(2).tolist())
+        kept = _pad_to_lanes(kept[:, :width].float())
     rest = w._replace(layers=(), lift=folded.Affine(*(one.detach() for one in w.lift)))
-    return Native(rest, (channels, modes, len(layers), sets), has_bands, kept, *pack(entries, rounds))
+    return Native(
+        rest, (channels, modes, len(layers), sets), has_bands, kept, parts, *pack(entries, rounds, walls, kept)
+    )
 
 
 def _pad_to_lanes(x: Tensor) -> Tensor:
@@ -139,15 +159,25 @@ def _pad_to_lanes(x: Tensor) -> Tensor:
 
 @functools.lru_cache(maxsize=16)
 @torch.inference_mode(False)
-def _axis_transform(points: int, modes: int, mirrored: bool) -> tuple[TruncatedDFT, tuple[int, int, Tensor, Tensor]]:
+def _axis_transform(
+    points: int, modes: int, mirrored: bool, parts: tuple[int, ...]
+) -> tuple[TruncatedDFT, tuple[int, int, int, Tensor, Tensor, Tensor]]:
     """The DFT matrices of an axis, and the leading members of its `Axis` struct in kernels/network.h."""
     basis = truncated_dft(points, modes, torch.empty(0, dtype=torch.float32, device="cpu"), mirrored)
-    radix = 1 if mirrored or points % 4 else 4
+    rows, radix = [*range(2 * modes)], 1 if points % 4 else 4
+    if mirrored:  # about the axis's middle, a cosine is even if its mode is, and a sine if its mode is odd
+        used = [2 * mode + part for part in parts for mode in range(part, modes)]
+        even, odd = ([row for row in used if (row // 2 + row) % 2 == parity] for parity in (0, 1))
+        rows, radix = [(even, odd)[place % 2][place // 2] for place in range(len(used))], 1 if points % 2 else 2
+    row_of = torch.tensor([rows.index(row) if row in rows else len(rows) for row in range(2 * modes)], device="cpu")
     first = (
-        F.pad(one[:, : points // radix], [0, 0, 0, -len(one) % radix]) for one in (basis.analysis, basis.synthesis.T)
+        F.pad(one[rows, : points // radix], [0, 0, 0, -len(rows) % radix])
+        for one in (basis.analysis, basis.synthesis.T)
     )
-    analysis, synthesis = (one.unflatten(0, (-1, radix)).transpose(0, 1).contiguous() for one in first)
-    return basis, (points, radix, analysis, synthesis)
+    analysis, synthesis = (
+        one.view(len(one) // radix, radix, points // radix).transpose(0, 1).contiguous() for one in first
+    )
+    return basis, (points, radix, len(rows), analysis, synthesis, row_of)
 
 
 class _Network:
@@ -155,7 +185,8 @@ class _Network:
 
     def __init__(self, native: Native, grid: Sequence[int]) -> None:
         mirrored, self.grid, self._native = native.rest.mirrored, grid, native
-        self._axis_transform = [_axis_transform(n, native.rest.modes, m) for n, m in zip(grid, mirrored, strict=True)]
+        axes = zip(grid, mirrored, native.parts, strict=True)
+        self._axis_transform = [_axis_transform(points, native.rest.modes, *others) for points, *others in axes]
         self.bases = [basis for basis, _ in self._axis_transform]
         kept = [native.kept[axis] if native.kept is not None and m else None for axis, m in enumerate(mirrored)]
         self._axes = kernels.words(
