@@ -309,10 +309,14 @@ class Refinement:
             while 1 < mode < highest and _misfit(cut_at(mode + step, where)) < _misfit(cut_at(mode, where)) - 0.01:
                 mode += step
         trials = [cut_at(highest), *itertools.starmap(cut_at, dict.fromkeys([(mode, where), *starts]))]
-        rivals = [one for one in trials if _misfit(one) < _misfit(fit) + 2 and abs(_misfit(one) - _misfit(fit)) > 0.1]
-        if not rivals:
+        rivals = [one for one in trials if abs(_misfit(one) - _misfit(fit)) > 0.1]
+        _, share, *present = fit.equation.discretization
+        if share < 1:  # what is filtered shows only once the terms have adapted
+            rivals += [cut_at(share * highest, one) for one in filters if [*one] != present]
+        schemes = {one.equation.discretization: one for one in rivals if _misfit(one) < _misfit(fit) + 2}
+        if not schemes:
             return fit
-        fit, *rivals = (self._gauss_newton(one, (), selects=False) for one in (fit, *rivals))
+        fit, *rivals = (self._gauss_newton(one, (), selects=False) for one in (fit, *schemes.values()))
         best = min(rivals, key=_misfit)
         return best if _misfit(best) < _misfit(fit) - 0.1 else fit
 

@@ -398,6 +398,22 @@ def test_a_reaction_that_the_datas_solver_filtered_as_a_whole_is_forecast_so_in_
     assert forecast_error(equation, runs(smooth((1, 1, 32, 32), 5)), 16, 0.2) < 1e-3
 
 
+@pytest.mark.parametrize(("seed", "diffusivity"), [(0, 5e-6), (1, 1.5e-5)])
+def test_no_term_is_bought_to_mimic_the_filter_of_the_datas_solver(seed, diffusivity):
+    """Gray-Scott, whose false terms fit so well that the true filter is worse until they are fitted anew."""
+
+    def rate(state):
+        u, v = np.fft.irfft(np.fft.rfft(state) * (np.arange(33) <= 15)).swapaxes(0, 1)
+        diffusion = diffusivity * np.array([[2], [1]]) * d(state, 1, 2)
+        return diffusion + np.stack([0.04 * (1 - u) - u * v**2, u * v**2 - 0.1 * v], 1)
+
+    blobs = np.exp(-((np.arange(64) / 64 - 0.5) ** 2) / np.random.default_rng(seed).uniform(0.002, 0.02, (8, 1)))
+    equation = discovered(solved(rate, np.stack([1 - 0.5 * blobs, 0.4 * blobs], 1), 4, 30), 1, 4)
+    assert equation.discretization == (0, 15 / 32, False, True)
+    expected = [-1, -0.1, -0.04, diffusivity, 2 * diffusivity, 0.04, 1]
+    assert sorted(equation.coefficients) == pytest.approx(expected, rel=2e-3)
+
+
 def test_noise_in_a_start_does_not_shorten_the_steps_of_a_dispersive_equation(monkeypatch):
     u = solved(lambda u: -3 * d(u**2, 20) - d(u, 20, 3), smooth((1, 1, 64), 3, 0.3), 0.05, 80)
     model, shares, step = (
