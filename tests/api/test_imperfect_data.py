@@ -121,21 +121,6 @@ def test_a_bare_square_or_cube_is_one_snapshot(pde, dims):
     assert error(np.load("forecast.npy")[0, :, 0], truth) < 1e-3
 
 
-def test_predict_takes_a_tolerance_for_an_equation_alone(pde):
-    truth = runs(2, t=np.array([0, 0.05]), count=1)[0]
-    np.save("start.npy", truth.values[0])
-    pl.save_model(pde, "pde.safetensors")
-    pl.save_model(pl.FFNO(2, width=4, modes=3), "network.safetensors")
-    given = ["start.npy", "--steps", 1, "-o", "forecast.npy", "--tolerance"]
-    assert "fixed steps" in invoke("predict", "network.safetensors", *given, 0.5, expect=2).stderr
-    assert "between 0 and 1" in invoke("predict", "pde.safetensors", *given, 5, expect=2).stderr
-    errors = []
-    for tolerance in (1e-4, 0.5):
-        invoke("predict", "pde.safetensors", *given, tolerance)
-        errors.append(error(np.load("forecast.npy")[0, :, 0], truth))
-    assert errors[0] < errors[1] < 0.01
-
-
 def test_as_many_starts_as_cells_are_not_taken_for_a_snapshot(pde):
     with pytest.raises(pl.PrelowdError, match="nx: 32 trajectories"):
         pl.rollout(pde, runs(1, count=32).values[:, 0], 1)

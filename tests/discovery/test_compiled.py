@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import scipy.integrate
 import torch
+from helpers import invoke
 
 import prelowd_hpc as pl
 from prelowd_hpc.discovery.equation import Diagnosis, Discretization, Equation
@@ -218,3 +219,18 @@ def test_a_tolerance_is_saved_and_a_bad_one_refused():
     with pytest.raises(pl.PrelowdError, match="between 0 and 1"):
         model.with_tolerance(0)
     assert Equation.from_dict(model.with_tolerance(0.01).equation().to_dict()).step_tolerance == 0.01
+
+
+def test_predict_takes_a_tolerance_for_an_equation_alone():
+    np.save("start.npy", start := 4 * grown(16, 2, 0).numpy()[None])
+    model = model_of(Domain(("periodic",)), [("u", -1, 0, "uuu")], [1, 1], 0.05, "periodic", "periodic")
+    pl.save_model(model, "pde.safetensors")
+    pl.save_model(pl.FFNO(2, width=4, modes=3), "network.safetensors")
+    given = ["start.npy", "--axes", "ntcxy", "--steps", 1, "-o", "forecast.npy", "--tolerance"]
+    assert "fixed steps" in invoke("predict", "network.safetensors", *given, 0.5, expect=2).stderr
+    assert "between 0 and 1" in invoke("predict", "pde.safetensors", *given, 5, expect=2).stderr
+    errors = []
+    for tolerance in (1e-4, 0.5):
+        invoke("predict", "pde.safetensors", *given, tolerance)
+        errors.append(abs(np.load("forecast.npy")[:, 1:] - start / np.sqrt(1 + 0.1 * start**2)).max())
+    assert errors[0] < 1e-5 < 1e-3 < errors[1] < 0.2
