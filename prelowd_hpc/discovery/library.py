@@ -42,7 +42,7 @@ def term_library(
         # In an incompressible flow, a product with the velocity's gradient is a flux in disguise.
         sloping = [name for name in one_of_each_vector(fields) if name not in statistics.incompressible]
         shapes += _shapes_with_gradients(sloping, sum(domain.vectors, ()))
-    terms = []
+    terms: list[Term] = []
     for field, (order, monomial) in itertools.product(one_of_each_vector(predicted), shapes):
         part = Part(field, (0,) * order, monomial)
         terms += isotropic_forms(part, domain)

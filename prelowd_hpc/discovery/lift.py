@@ -6,6 +6,7 @@ div(u u) or grad |u|^2. An odd number of indices has no such form, and the term 
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -23,7 +24,8 @@ LIFTS = ("isotropic", "axes")
 _Expansion = dict[tuple[str, Monomial], float]
 
 
-def isotropic_forms(part: Part, domain: Domain) -> list[Term]:
+@functools.lru_cache(maxsize=1024)
+def isotropic_forms(part: Part, domain: Domain) -> tuple[Term, ...]:
     """The distinct contractions of a part's indices on `domain`, whichever axes and components the part itself has.
 
     The first pairs the equation's component with a factor's, and outer derivatives with each other. So a flux becomes
@@ -31,7 +33,7 @@ def isotropic_forms(part: Part, domain: Domain) -> list[Term]:
     """
     vectors = {name: vector for vector in domain.vectors for name in vector}
     if any(name in vectors for variable, _ in part.monomial for name in variable.arguments):
-        return []
+        return ()
     indexed = [one for one, power in part.monomial if one.name in vectors or one.derivative for _ in range(power)]
     scalars = [(variable, power) for variable, power in part.monomial if variable not in indexed]
     slots = [("field", 0)] * (part.field in vectors)
@@ -61,7 +63,7 @@ def isotropic_forms(part: Part, domain: Domain) -> list[Term]:
         choices = itertools.product(*(range(min(map(extent, pair))) for pair in pairs))
         each = ([(slot, value) for pair, value in zip(pairs, one, strict=True) for slot in pair] for one in choices)
         forms.append(Term.of(map(instance, each)))
-    return list(dict.fromkeys(forms))
+    return tuple(dict.fromkeys(forms))
 
 
 def _pairings(slots: list[tuple[str, int]]) -> Iterator[list[tuple[tuple[str, int], tuple[str, int]]]]:

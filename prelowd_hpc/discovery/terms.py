@@ -5,6 +5,7 @@ the Laplacian of a 2D velocity is one term with the four parts u_xx, u_yy, v_xx 
 A derivative is the sorted tuple of its axes, so (0, 0, 1) is d^3 / dx^2 dy in any dimension.
 """
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -129,7 +130,8 @@ def monomial_of(*factors: str | Variable) -> Monomial:
     return product((Variable(factor) if isinstance(factor, str) else factor, 1) for factor in factors)
 
 
-def expanded(part: Part, constants: Collection[str] = ()) -> tuple[Part, ...]:
+@functools.lru_cache(maxsize=4096)
+def expanded(part: Part, constants: tuple[str, ...] = ()) -> tuple[Part, ...]:
     """The part with its outer derivative carried out by the product and chain rules: (u^2)_x becomes 2 u u_x.
 
     Args:

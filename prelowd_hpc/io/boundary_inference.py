@@ -231,8 +231,9 @@ class _Field:
         self.usual, self.scatter = inside.mean(), 3 * math.sqrt(2 / (order * count))
         self.bound = inside.max() * max(inside.max() / self.usual, 1 + self.scatter)
         cuts = np.unique(np.linspace(order + 2, points - 1, 8).astype(int))
-        ends = np.concatenate([one[:, cut - order - 1 : cut] for one in self._outwards for cut in cuts])
-        self.kink = float(self._error(ends, 1).mean())
+        mirror = self._across(np.eye(order + 1), 1, 0)  # from the last points of a line to its errors
+        errors = [one[:, cut - order - 1 : cut].copy() @ mirror for one in self._outwards for cut in cuts]
+        self.kink = float(np.mean([np.vdot(one, one) for one in errors]) / count / self._gain(1, 0) + self._floor)
 
     def _residuals(self, lines: Values) -> Values:
         """From (lines, 2 order + 1) to the errors in predicting the last `order` of those points."""
@@ -253,15 +254,16 @@ class _Field:
         return errors - parabola * (errors.mean(0) @ parabola) / (parabola @ parabola)
 
     def _error(self, lines: Values, sign: int, shared: int = 0, value: float | None = None) -> Values:
-        """The squared prediction error across the last point of each line, (lines,).
+        """The squared prediction error across the last point of each line, (lines,)."""
+        return np.square(self._across(lines, sign, shared, value)).sum(1) / self._gain(sign, shared) + self._floor
 
-        Noise is correlated with its mirror image. Dividing by the predictor's gain for white noise corrects for that.
-        """
-        if (gain := self._gains.get((sign, shared))) is None:
+    def _gain(self, sign: int, shared: int) -> float:
+        """The predictor's gain for white noise, which is correlated with its mirror image, over that without one."""
+        if (sign, shared) not in self._gains:
             impulses = np.eye(2 * self._order + 2)
-            gain = np.square(self._across(impulses, sign, shared)).sum() / np.square(self._across(impulses, 0, 0)).sum()
-            self._gains[sign, shared] = gain
-        return np.square(self._across(lines, sign, shared, value)).sum(1) / gain + self._floor
+            ours, periodic = (np.square(self._across(impulses, *way)).sum() for way in ((sign, shared), (0, 0)))
+            self._gains[sign, shared] = ours / periodic
+        return self._gains[sign, shared]
 
     def errors(self, sign: int, shared: int, values: Sequence[float] | None = None) -> Values:
         """The squared prediction error of each line at the low and the high end, (2, lines).

@@ -188,7 +188,7 @@ static long advance_one(Sample *s, real *u, real *out) {
     for (long c = 0; c < CHANNELS; c++) rounding = fmax(rounding, EPSILON * start[c]);
     for (long now = 0, level = 0, knows_rate = 0, end = p->substeps << MOST_HALVINGS; now < end;) {
         if (!(s->weights = p->weights[level])) return level;
-        on_blocks(s, knows_rate ? RESUME : BEGIN);
+        if (now || knows_rate) on_blocks(s, knows_rate ? RESUME : BEGIN); /* LOAD has begun the first step */
         for (int stage = knows_rate; stage < STAGES; stage++) {
             on_columns(s, GIVES[BEGIN], TAKES[STAGE], 0);
             on_blocks(s, STAGE + stage);

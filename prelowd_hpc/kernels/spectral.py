@@ -279,6 +279,7 @@ def _stages(equation: TracedEquation, pair: EmbeddedPair, places: _Places) -> li
             if name == "LOAD":
                 keep(0, start := equation.projected(lines[:channels], tables))
                 add_up(*equation.squares(start, tables), *equation.squares(start, tables, short=True))
+                given = equation.variables(start, tables)
             elif name == "STORE":
                 given = v
             elif number + 1 < pair.stages:

@@ -233,4 +233,4 @@ def test_predict_takes_a_tolerance_for_an_equation_alone():
     for tolerance in (1e-4, 0.5):
         invoke("predict", "pde.safetensors", *given, tolerance)
         errors.append(abs(np.load("forecast.npy")[:, 1:] - start / np.sqrt(1 + 0.1 * start**2)).max())
-    assert errors[0] < 1e-5 < 1e-3 < errors[1] < 0.2
+    assert errors[0] < 1e-5 < 1e-4 < errors[1] < 0.01

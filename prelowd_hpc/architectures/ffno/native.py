@@ -143,7 +143,7 @@ def fold(lift: Any, layers: Sequence[Any], readout: Any, dims: int, residual: bo
             *((one, None) for one in layer.mix or [None] * sets),
         ]
     walls = [0, 0, *[0, 0, 0, *((1 + axis) * w.mirrored[axis] for axis in range(sets))] * len(layers)]
-    parts = ((0, 1),) * dims
+    parts: tuple[tuple[int, ...], ...] = ((0, 1),) * dims
     if kept is not None:
         parts = tuple(tuple(itertools.compress((0, 1), one)) for one in kept.view(dims, 2, width).any(2).tolist())
         kept = _pad_to_lanes(kept[:, :width].float())
