@@ -20,6 +20,7 @@ import numpy as np
 import pandas as pd
 import torch
 import xarray as xr
+from threadpoolctl import threadpool_limits
 
 from prelowd_hpc.api.discover import discover
 from prelowd_hpc.api.rollout import rollout
@@ -84,7 +85,8 @@ def _on_cores(count: int) -> Iterator[None]:
     os.sched_setaffinity(0, sorted(cores)[-count:])
     torch.set_num_threads(count)
     try:
-        yield
+        with threadpool_limits(count, "blas"):  # threads that exist already keep their own affinity
+            yield
     finally:
         os.sched_setaffinity(0, cores)
         torch.set_num_threads(threads)

@@ -1,6 +1,7 @@
 """A Dataset as the float32 arrays that models work on, and the way back."""
 
 import dataclasses
+import functools
 import json
 import logging
 import math
@@ -10,6 +11,7 @@ from typing import Any, Literal, Protocol
 import numpy as np
 import xarray as xr
 from numpy.typing import DTypeLike, NDArray
+from threadpoolctl import ThreadpoolController
 
 from prelowd_hpc.errors import InputError, counted
 from prelowd_hpc.io.axes import AXES_OPTION, BY_DEFAULT
@@ -29,6 +31,8 @@ from prelowd_hpc.numerics.data_info import DataInfo, quantity, unit_conversion
 from prelowd_hpc.numerics.domain import Domain
 
 log = logging.getLogger(__name__)
+
+_thread_pools = functools.cache(ThreadpoolController)
 
 Indices = slice | range
 Offsets = Literal["auto", "centre"] | float | Sequence[float]
@@ -379,7 +383,9 @@ class Trajectories:
             axis.boundary = stated or prior or Boundary("periodic")
             if axis.coordinate.size >= FEWEST_POINTS:
                 try:
-                    self._test_boundary(place, stated if regrid else axis.boundary, prior, regrid)
+                    # Its products are small, and NumPy's threads would go on spinning against those of torch.
+                    with _thread_pools().limit(limits=1, user_api="blas"):
+                        self._test_boundary(place, stated if regrid else axis.boundary, prior, regrid)
                 except UnclearBoundary as why:
                     unclear = f"along {self._label(self._space[place])} are unclear: {why}."
                     if not may_postpone:

@@ -218,22 +218,34 @@ static long advance_one(Sample *s, real *u, real *out) {
 /* The reals that a team of threads needs, which start as zeros. */
 long room_size(void) { return FIELDS * WORK + SLOTS * 2 * CHANNELS * MODES + BLOCKS * 2 * CHANNELS * 16; }
 
-/* `u` and `out` are (batch, CHANNELS, NX, NY, NZ). Returns a level of halving whose weights are lacking, or else 0. */
-long advance(const Problem *problem, long teams, long members, long batch, real *room, real *u, real *out) {
+static long in_a_team(const Problem *problem, long members, real *room, real *u, real *out) {
     long lacking = 0;
-#pragma omp parallel for num_threads(teams) if (teams > 1) schedule(dynamic) reduction(max : lacking)
-    for (long sample = 0; sample < batch; sample++) {
-        real *own = room + omp_get_thread_num() * room_size(), *slots = own + FIELDS * WORK;
 #pragma omp parallel num_threads(members) reduction(max : lacking)
-        {
-            FLUSH_SUBNORMALS;
-            Sample s = {problem, own, .sums = (double *)(slots + SLOTS * 2 * CHANNELS * MODES)};
-            for (long slot = 0; slot < SLOTS; slot++) s.slots[slot] = slots + slot * 2 * CHANNELS * MODES;
-            if (posix_memalign((void **)&s.lines, 64, 2 * (FIELDS + 1) * PART * sizeof(real))) abort();
-            lacking = advance_one(&s, u + sample * CHANNELS * POINTS, out + sample * CHANNELS * POINTS);
-            free(s.lines);
-            KEEP_SUBNORMALS;
-        }
+    {
+        FLUSH_SUBNORMALS;
+        real *slots = room + FIELDS * WORK;
+        Sample s = {problem, room, .sums = (double *)(slots + SLOTS * 2 * CHANNELS * MODES)};
+        for (long slot = 0; slot < SLOTS; slot++) s.slots[slot] = slots + slot * 2 * CHANNELS * MODES;
+        if (posix_memalign((void **)&s.lines, 64, 2 * (FIELDS + 1) * PART * sizeof(real))) abort();
+        lacking = advance_one(&s, u, out);
+        free(s.lines);
+        KEEP_SUBNORMALS;
     }
+    return lacking;
+}
+
+/* `u` and `out` are (batch, CHANNELS, NX, NY, NZ). Returns a level of halving whose weights are lacking, or else 0.
+ * Either `teams` or `members` is 1: a team within another parallel region would start new threads at every call. */
+long advance(const Problem *problem, long teams, long members, long batch, real *room, real *u, real *out) {
+    const long size = CHANNELS * POINTS;
+    long lacking = 0;
+    if (teams == 1) {
+        for (long at = 0; at < batch * size && !lacking; at += size)
+            lacking = in_a_team(problem, members, room, u + at, out + at);
+        return lacking;
+    }
+#pragma omp parallel for num_threads(teams) schedule(dynamic) reduction(max : lacking)
+    for (long at = 0; at < batch * size; at += size)
+        if (lacking < 1) lacking = in_a_team(problem, 1, room + omp_get_thread_num() * room_size(), u + at, out + at);
     return lacking;
 }
