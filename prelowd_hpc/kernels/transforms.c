@@ -57,7 +57,8 @@ void analyse(long threads, const Network *net, const Axis *axis, long plane, con
                 for (long row = 0; row < planes_of(net, axis); row++)
                     for (long j = 0; j < columns; j += 16) __builtin_prefetch(to + row * plane + columns + j, 1, 2);
                 BY_FOLD(analyse_columns, waves, after, columns, ahead, from, rows ? rows : to);
-                if (rows) EACH_VECTOR_BETWEEN_WALLS(AT(to + mode * plane + j) = is_even * AT(cosine) + is_odd * AT(sine))
+                if (rows)
+                    EACH_VECTOR_BETWEEN_WALLS(AT(to + mode * plane + j) = is_even * AT(cosine) + is_odd * AT(sine))
             }
         free(rows);
     }
