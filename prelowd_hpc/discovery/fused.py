@@ -80,8 +80,10 @@ class FusedRightHandSide(RightHandSide):
         """From fields (batch, channels, *grid) to those `dt` later, by the steps that `ControlledETDRK` would take.
 
         The grid's halved axis must be the first, and the equation `is_fusable`. None if the terms do not compile to
-        vector instructions.
+        vector instructions, or are linear and so take one exact step.
         """
+        if self.is_linear:
+            return None
         grid, names, variables = self.grid, self.domain.channels, tuple(self._multipliers)
         layout, control = Layout(tuple(grid.period), grid.real), ErrorControl(self)
         tables = Tables(layout)

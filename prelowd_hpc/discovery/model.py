@@ -195,9 +195,9 @@ class EquationModel(Operator, Foldable):
         return functools.partial(stencils.advance, fallback=spectral) if stencils else spectral
 
     def _spectral_solver(self, like: Tensor, is_controlled: bool, fuses: bool) -> Callable[[Tensor], Tensor]:
-        side = self.right_hand_side(like, halved=0 if fuses else -1)
-        if fuses and not side.is_linear and (solver := side.compiled_solver(self.dt, self.substeps)):
+        if fuses and (solver := self.right_hand_side(like, halved=0).compiled_solver(self.dt, self.substeps)):
             return solver
+        side = self.right_hand_side(like)
         if is_controlled and not side.is_linear:
             integrate: Callable[[Tensor], Tensor] = ControlledETDRK(side, self.dt, self.substeps)
         else:
