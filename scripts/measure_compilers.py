@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from prelowd_hpc.kernels.compiler import c_list, c_loop, compiled
+from prelowd_hpc.kernels.compiler import c_list, c_loop, c_pointers, compiled
 from prelowd_hpc.numerics.stencils import Offset, difference
 from prelowd_hpc.numerics.tracing import Number, Program, trace
 
@@ -64,7 +64,7 @@ def by_numba(program: Program) -> Rate:
 
 
 def by_cc(program: Program) -> Rate:
-    arguments = f"(real *[]){{{c_list(f'u + {place}' for place in PLACES)}}}, (real *[]){{out, out + {COUNT}}}"
+    arguments = c_list([c_pointers(f"u + {place}" for place in PLACES), c_pointers(["out", f"out + {COUNT}"])])
     source = (
         c_loop("loop", program, inline=True) + f"void rate(real *u, real *out) {{ loop({COUNT}, {arguments}, 0); }}"
     )

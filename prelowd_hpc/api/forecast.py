@@ -33,6 +33,7 @@ from prelowd_hpc.io.write import forecast_writer
 from prelowd_hpc.numerics.data_info import DataInfo, quantity, unit_conversion
 from prelowd_hpc.numerics.domain import default_names
 from prelowd_hpc.operators.operator import Operator
+from prelowd_hpc.operators.scaling import max_over_components
 from prelowd_hpc.plugins.metric import Metric
 from prelowd_hpc.progress import progress_bar
 
@@ -290,7 +291,7 @@ class Forecast:
                 self._check_range(start, flagged)
                 length = max(1, _BLOCK_VALUES // start.numel())  # steps in a block
                 truths = self._truths(rows, 0 if is_trained else self.compared, length, device)
-                largest = torch.maximum(max_magnitudes(start, domain), known.to(device))
+                largest = torch.maximum(max_magnitudes(start, domain), max_over_components(known, domain).to(device))
                 states = [start]
                 steps = roll(predict, start, truths, largest, domain, 1 if sizes else _ROOM_TO_GROW)
                 for number, step in enumerate(steps, start=1):

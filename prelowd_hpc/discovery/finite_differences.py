@@ -126,7 +126,7 @@ def finite_differences(
 def _is_local(equation: Equation) -> bool:
     """Whether a point's rate depends only on its neighbours' values, and a ghost cell only copies a cell."""
     variables = [one for part in equation.parts for one, _ in part.monomial]
-    return has_mirror_images(equation) and not (
+    return has_mirror_images(equation.parts, equation.domain) and not (
         equation.incompressible
         or any(term.centred for term in equation.terms)
         or any(one.potential or set(one.arguments) & set(AXES) for one in variables)

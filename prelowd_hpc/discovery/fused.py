@@ -33,7 +33,11 @@ _ZERO = Complex(0.0, 0.0)
 def is_fusable(equation: Equation, grid: Sequence[int]) -> bool:
     """Whether it is one periodic problem for all samples, on a grid that the kernel takes once it is mirrored."""
     domain = equation.domain
-    return not domain.parameters and has_mirror_images(equation) and has_fast_transforms(domain.padded_shape(grid))
+    return (
+        not domain.parameters
+        and has_mirror_images(equation.parts, domain)
+        and has_fast_transforms(domain.padded_shape(grid))
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +113,7 @@ class FusedRightHandSide(RightHandSide):
             solenoidal,
             tuple(map(tables.add, self._direction() if solenoidal else ())),
             control.scales,
-            tables.add(control.short_waves()) if control.noise else Factor("zero", "zero"),
+            tables.add(control.short_waves) if control.noise else Factor("zero", "zero"),
         )
         library = spectral_library(terms, control.pair, layout, tuple(one.shape for one in tables.arrays))
         if library is None:

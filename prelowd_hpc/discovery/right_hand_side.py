@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -45,7 +45,7 @@ def _parity(monomial: Monomial, domain: Domain) -> list[int]:
     return [math.prod(sign(one, axis) ** abs(n) for one, n in monomial) for axis in range(domain.dims)]
 
 
-def has_parity(part: Part, domain: Domain) -> bool:
+def _has_parity(part: Part, domain: Domain) -> bool:
     """Whether the part is even or odd across each mirrored boundary just as its field is."""
     row = domain.channels.index(part.field)
     return domain.is_periodic or all(
@@ -55,11 +55,10 @@ def has_parity(part: Part, domain: Domain) -> bool:
     )
 
 
-def has_mirror_images(equation: Equation) -> bool:
-    """Whether the solution goes on beyond each boundary as its periodic copy or its mirror image."""
-    domain = equation.domain
+def has_mirror_images(parts: Iterable[Part], domain: Domain) -> bool:
+    """Whether these parts go on beyond each boundary as their periodic copies or their mirror images."""
     is_homogeneous = not domain.fixed_values and "open" not in domain.boundaries
-    return is_homogeneous and all(has_parity(part, domain) for part in equation.parts)
+    return is_homogeneous and all(_has_parity(part, domain) for part in parts)
 
 
 class Calculus:
@@ -244,15 +243,14 @@ class RightHandSide:
 
     def _admissible(self, part: Part) -> tuple[Part, ...]:
         """A flux whose continuation beyond the boundaries would not be smooth is differentiated by the product rule."""
-        is_smooth = not self.domain.fixed_values and "open" not in self.domain.boundaries
-        if self._linear_in(part) is not None or (is_smooth and has_parity(part, self.domain)):
+        if self._linear_in(part) is not None or has_mirror_images([part], self.domain):
             return (part,)
         return expanded(part, self.domain.parameters)
 
     def _linear_in(self, part: Part) -> int | None:
         """The channel whose modes the part merely multiplies, if there is one."""
         fields = [(one, power) for one, power in part.monomial if one.name not in self.domain.parameters]
-        if len(fields) != 1 or fields[0] != (Variable(fields[0][0].name), 1) or not has_parity(part, self.domain):
+        if len(fields) != 1 or fields[0] != (Variable(fields[0][0].name), 1) or not _has_parity(part, self.domain):
             return None
         sees_the_ramp = self.domain.fixed_values and len(part.derivative) < 2
         return None if sees_the_ramp else self.domain.channels.index(fields[0][0].name)

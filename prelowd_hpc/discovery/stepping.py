@@ -35,6 +35,7 @@ class ErrorControl:
         self.scales = tuple(1 / side.calculus.unit(Variable(name)) for name in side.domain.channels)
         self.noise = 0.0 if equation.tolerance or equation.diagnosis.noise < NOISY else equation.diagnosis.noise
 
+    @functools.cached_property
     def short_waves(self) -> Tensor:
         """A mask, (*modes), of the waves that are shorter than the fitted data's signal."""
         return ~self._calculus.lowpass([self._calculus.equation.band * h for h in self._calculus.spacing])
@@ -56,7 +57,7 @@ class ControlledETDRK:
     def __call__(self, modes: Tensor) -> Tensor:
         """The Fourier coefficients, (batch, channels, *modes), after `dt`."""
         size, control = self._norms(modes), self._control
-        noise = np.minimum(self._norms(modes * control.short_waves()), control.noise * size) if control.noise else 0.0
+        noise = np.minimum(self._norms(modes * control.short_waves), control.noise * size) if control.noise else 0.0
         step = functools.partial(self._step, size, SHARE_OF_NOISE * noise)
         state = (modes, self._side.nonlinear(modes)) if control.pair.ends_with_rate else (modes,)
         return integrate(step, state, self._substeps)[0]

@@ -51,13 +51,13 @@ def _max_norms(u: Tensor) -> Tensor:
     return torch.maximum(values.amax(2), -values.amin(2))
 
 
-def explosion_bounds(largest: Tensor, domain: Domain) -> Tensor:
+def explosion_bounds(largest: Tensor) -> Tensor:
     """The magnitudes beyond which a prediction has blown up: `EXPLODED` times the `largest` true ones so far.
 
-    Both are (batch, channels). A channel that has been zero, up to rounding, is bounded by the largest of the others.
+    Both are (batch, channels), with one value for all components of a vector, as `max_magnitudes` gives. A channel that
+    has been zero, up to rounding, is bounded by the largest of the others.
     """
-    largest, finite = max_over_components(largest, domain), torch.finfo(largest.dtype).max
-    top = largest.amax(-1, keepdim=True)
+    top, finite = largest.amax(-1, keepdim=True), torch.finfo(largest.dtype).max
     bounds = EXPLODED * largest.where(largest > _ROUNDING * top, top)
     return bounds.where(bounds > 0, finite).clamp(max=finite)
 

@@ -83,9 +83,9 @@ def roll(
         state = predict(state)
         if truth is not None:
             largest, without_truth = torch.maximum(largest, max_magnitudes(truth, domain)), None
-            bounds = explosion_bounds(largest, domain)
+            bounds = explosion_bounds(largest)
         elif without_truth is None:
-            bounds = without_truth = explosion_bounds(largest * blowup_factor, domain)
+            bounds = without_truth = explosion_bounds(largest * blowup_factor)
         yield Step(state, truth, largest, has_exploded(state, bounds))
 
 

@@ -78,6 +78,11 @@ def c_list(items: Iterable[object]) -> str:
     return ", ".join(map(str, items))
 
 
+def c_pointers(addresses: Iterable[str]) -> str:
+    """An array of pointers, as the `inputs` and `outputs` of a `c_loop`."""
+    return f"(real *[]){{{c_list(addresses)}}}"
+
+
 def c_loop(name: str, program: Program, *, inline: bool = False) -> str:
     """A program as one fused loop, `name(count, inputs, outputs, parameters)`.
 

@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Sequence
 
-from prelowd_hpc.kernels.compiler import c_list, c_loop
+from prelowd_hpc.kernels.compiler import c_list, c_loop, c_pointers
 from prelowd_hpc.numerics.tracing import Complex, Number, from_parts, to_parts, trace
 
 _LARGEST_RADIX, _LARGEST_PRIME = 10, 31  # the butterfly of a prime p has about p^2 instructions
@@ -34,8 +34,7 @@ def c_fft(points: int) -> str:
     lines, body, length, starts = list[str](), [], points, [0]
 
     def places(arrays: Sequence[str], first: str, stride: int, count: int) -> str:
-        addresses = (f"{one} + ({first} + {i * stride}) * LANES" for i in range(count) for one in arrays)
-        return f"(real *[]){{{c_list(addresses)}}}"
+        return c_pointers(f"{one} + ({first} + {i * stride}) * LANES" for i in range(count) for one in arrays)
 
     for radix in early:
         name, stride = f"pass_{points}_{length}", length // radix

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prelowd_hpc.kernels.compiler import c_list, c_loop, compiled, vector_bytes
+from prelowd_hpc.kernels import words
+from prelowd_hpc.kernels.compiler import c_list, c_loop, c_pointers, compiled, vector_bytes
 from prelowd_hpc.kernels.fft import c_fft, radices
 from prelowd_hpc.numerics.etdrk import EmbeddedPair
 from prelowd_hpc.numerics.step_control import MOST_HALVINGS
@@ -158,7 +159,7 @@ def spectral_library(
         c_loop("product", equation.products, inline=True),
         "static void products(real *lines, real *fixed, const real *restrict coefficients) {",
         "for (long x = 0; x < NX; x++)",
-        f"product(LANES, {_array(values[:variables] + fixed)}, {_array(values)}, coefficients);",
+        f"product(LANES, {c_pointers(values[:variables] + fixed)}, {c_pointers(values)}, coefficients);",
         "}",
         *(stage.source(f"stage_{number}", places) for number, stage in enumerate(stages)),
         f"static __typeof__(stage_0) *const ARITHMETIC[] = {{{c_list(f'stage_{n}' for n in range(len(stages)))}}};",
@@ -194,7 +195,7 @@ class SpectralKernel:
         weights: Callable[[int], Tensor],
     ) -> None:
         self._library, self._problem, self._weights_of, self._room = library, problem, weights, fixed.new_empty(0, 0)
-        self._tables = (ctypes.c_void_p * len(tables))(*(one.data_ptr() for one in tables))
+        self._tables = words(*tables)
         self._weights, self._alive = (ctypes.c_void_p * (MOST_HALVINGS + 1))(), [*tables, coefficients, fixed]
         problem.tables, problem.weights = map(ctypes.addressof, (self._tables, self._weights))
         problem.coefficients, problem.fixed = coefficients.data_ptr(), fixed.data_ptr()
@@ -236,17 +237,13 @@ class _Stage(NamedTuple):
     gives: int
 
     def source(self, name: str, places: _Places) -> str:
-        inputs = _array([place for group in places for place in group])
+        inputs = c_pointers([place for group in places for place in group])
         return (
             f"{c_loop(f'{name}_loop', self.program, inline=True)}"
             f"static void {name}(long block, real *lines, real *const *restrict slots, real *weights, "
             "real *const *restrict tables, real *restrict sums) {\n"
-            f"for (long z = 0; z < NZ; z++) {name}_loop(LANES, {inputs}, {_array(self.destinations)}, 0);\n}}"
+            f"for (long z = 0; z < NZ; z++) {name}_loop(LANES, {inputs}, {c_pointers(self.destinations)}, 0);\n}}"
         )
-
-
-def _array(addresses: Sequence[str]) -> str:
-    return f"(real *[]){{{c_list(addresses)}}}"
 
 
 def _stages(equation: TracedEquation, pair: EmbeddedPair, places: _Places) -> list[_Stage]:
